@@ -1,0 +1,3 @@
+from gaudi_models.cli.main import main
+
+raise SystemExit(main())

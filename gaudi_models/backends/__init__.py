@@ -1,0 +1,17 @@
+"""What differs between devices: a few operations, graph capture and memory figures."""
+
+from gaudi_models.backends.base import Backend
+from gaudi_models.errors import DeviceError
+from gaudi_models.options import RunOptions
+
+
+def create_backend(options: RunOptions) -> Backend:
+    if options.device == "cpu":
+        from gaudi_models.backends.cpu import CpuBackend
+
+        return CpuBackend(options)
+    if options.device == "cuda":
+        from gaudi_models.backends.cuda import CudaBackend
+
+        return CudaBackend(options)
+    raise DeviceError(f"there is no backend for the device {options.device!r}")

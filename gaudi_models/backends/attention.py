@@ -1,0 +1,59 @@
+"""Attention in plain torch. Queries are [B, H, T, D]; keys and values are [B, Hkv, S, D]."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys each query sees."""
+
+    span: Tensor  # [S], the slots attended over
+    padding: Tensor  # [B], left padding of each row
+    mask: Tensor | None  # [B, 1, T, S], True to attend; None: causal after the padding, and T == S
+
+
+def eager_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, fp32: bool) -> Tensor:
+    batch, heads, length, head_dim = q.shape
+    kv_heads = k.shape[1]
+    # Qwen2's scores pass 2,000, where bf16 values are 8 apart: the product itself must be fp32.
+    if fp32:
+        q, k = q.float(), k.float()
+    grouped = q.reshape(batch, kv_heads, -1, head_dim)  # heads that share a key share one matmul
+    scores = (grouped @ k.transpose(2, 3)).view(batch, heads, length, -1) * scale
+    weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1).to(v.dtype)
+    return (weights.view(batch, kv_heads, -1, k.shape[2]) @ v).view(batch, heads, length, head_dim)
+
+
+def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    batch, heads, length, head_dim = q.shape
+    if length == 1:
+        # Heads that share a key pose as several queries, so the cache is read once and not copied.
+        grouped = q.reshape(batch, k.shape[1], -1, head_dim)
+        return F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale).reshape(q.shape)
+    return F.scaled_dot_product_attention(q, _repeat(k, heads), _repeat(v, heads), mask, scale=scale)
+
+
+def causal_sdpa(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+    """The causal kernel takes no mask, so each row is rotated until its padding comes last."""
+    heads, length = q.shape[1:3]
+    slots, padding = visibility.span, visibility.padding[:, None]
+    there, back = (slots + padding) % length, (slots - padding + length) % length
+    q, k, v = (_reorder(states, there) for states in (q, k, v))
+    out = F.scaled_dot_product_attention(q, _repeat(k, heads), _repeat(v, heads), is_causal=True, scale=scale)
+    return _reorder(out, back)
+
+
+def _reorder(states: Tensor, order: Tensor) -> Tensor:
+    return states.gather(2, order.long()[:, None, :, None].expand_as(states))
+
+
+def _repeat(states: Tensor, heads: int) -> Tensor:
+    # Not enable_gqa: together with a mask, CUDA then falls back to its slowest kernel.
+    batch, kv_heads, length, head_dim = states.shape
+    return (
+        states[:, :, None].expand(-1, -1, heads // kv_heads, -1, -1).reshape(batch, heads, length, head_dim)
+    )

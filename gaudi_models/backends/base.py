@@ -1,0 +1,104 @@
+"""The operations that a device may replace, in plain torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gaudi_models.backends.attention import Visibility, causal_sdpa, eager_attention, masked_sdpa
+from gaudi_models.backends.compiler import RegionCompiler
+from gaudi_models.backends.experts import ExpertWeights, dense_experts, gathered_experts, looped_experts
+from gaudi_models.options import RunOptions
+
+StepFunction = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes."""
+
+    allocated: int
+    peak: int
+    total: int
+
+
+class Backend(ABC):
+    device: torch.device
+    collective_library: str
+    records_graphs = False  # whether `record` is how this run honours --use_hpu_graphs
+    stop_check_interval = 8  # steps between looks at the new tokens, since a look stalls the device
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.dtype: torch.dtype = getattr(torch, options.dtype)
+        self.attention_path = options.attention
+        self.compiler: RegionCompiler | None = None
+        self.recorded_graphs = 0
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        wide = x.float()
+        gain = weight.float() + offset if offset else weight
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * gain).to(x.dtype)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """x is [B, H, T, D]; cos and sin are fp32 [B, 1, T, D]."""
+        first, second = x.chunk(2, dim=-1)
+        return (x * cos + torch.cat((-second, first), dim=-1) * sin).to(x.dtype)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+        if visibility.mask is None:
+            return causal_sdpa(q, k, v, visibility, scale)
+        if self.attention_path == "eager":
+            return eager_attention(q, k, v, visibility.mask, scale, fp32=not self.options.softmax_bf16)
+        return masked_sdpa(q, k, v, visibility.mask, scale)
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+        if chosen.numel() <= experts.gate.shape[0]:
+            return gathered_experts(x, chosen, weights, experts)
+        route = dense_experts if self.needs_static_shapes() else looped_experts
+        return route(x, chosen, weights, experts)
+
+    def needs_static_shapes(self) -> bool:
+        """Whether the code now running may neither read from the device nor let data decide a shape."""
+        return torch.compiler.is_compiling()
+
+    def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor(values, dtype=dtype).to(self.device)
+
+    def record(self, step: StepFunction, inputs: Sequence[Tensor]) -> StepFunction:
+        """`step` as a graph that replays on new inputs of these shapes. Each replay reuses one output."""
+        raise NotImplementedError(f"{type(self).__name__} records no graphs")
+
+    @property
+    def graph_count(self) -> int:
+        return self.recorded_graphs + (self.compiler.graph_count if self.compiler else 0)
+
+    def flush(self) -> None:  # noqa: B027
+        """Launch the queued operations, on a device that queues them."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the device, if it runs ahead of the host."""
+
+    def notes(self) -> list[str]:
+        """Where this run does not do literally what its options say."""
+        if self.options.softmax_bf16 and self.attention_path != "eager":
+            return ["--attn_softmax_bf16 has no effect here: torch's flash attention keeps scores in fp32"]
+        return []
+
+    def software(self) -> dict[str, str]:
+        """The versions that decide this device's speed."""
+        return {"torch": str(torch.__version__)}
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The device, for people and as the key of throughput thresholds."""
+
+    @abstractmethod
+    def memory(self) -> Memory: ...

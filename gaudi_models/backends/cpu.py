@@ -1,0 +1,53 @@
+"""The CPU: graphs are compiled layers."""
+
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from gaudi_models.backends.base import Backend, Memory
+from gaudi_models.backends.compiler import RegionCompiler
+from gaudi_models.backends.experts import ExpertWeights, looped_experts
+from gaudi_models.options import RunOptions
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+    collective_library = "gloo"
+    stop_check_interval = 1
+
+    def __init__(self, options: RunOptions) -> None:
+        super().__init__(options)
+        if options.graphs or options.compile:
+            self.compiler = RegionCompiler("inductor", options.static_compile)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if torch.compiler.is_compiling() and x.shape[:-1].numel() == 1:
+            # On one row, a compiled multiply and sum reads the weights faster than the matmul library.
+            out = (x.float()[..., None, :] * weight.float()).sum(-1)
+            return (out if bias is None else out + bias).to(x.dtype)
+        return super().linear(x, weight, bias)
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+        if self.needs_static_shapes():
+            return super().experts(x, chosen, weights, experts)
+        return looped_experts(x, chosen, weights, experts)  # here, reading the routing is free
+
+    def describe(self) -> str:
+        return f"cpu ({processor_name()}, {torch.get_num_threads()} threads)"
+
+    def memory(self) -> Memory:
+        now = psutil.Process().memory_info().rss
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Memory(now, max(now, peak), psutil.virtual_memory().total)
+
+
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

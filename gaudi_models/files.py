@@ -1,0 +1,60 @@
+"""Reading files as people save them, and writing them without ever leaving half of one."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from gaudi_models.errors import GaudiModelsError
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, -16 or -32, with or without a byte-order mark."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise GaudiModelsError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise GaudiModelsError(
+            f"{path}: byte {error.start} is not Unicode; save the file as UTF-8"
+        ) from error
+
+
+def read_json(path: Path) -> Any:
+    return _parse(read_text(path), path, first_line=1)
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    # Not splitlines(): that also splits at separators which JSON allows inside a string.
+    lines = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return [_parse(line, path, number) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        conflict = text[error.pos :].startswith("<<<<<<<")
+        cause = "an unresolved merge conflict" if conflict else f"not valid JSON ({error.msg})"
+        raise GaudiModelsError(f"{path}, line {first_line + error.lineno - 1}: {cause}") from error
+    except RecursionError as error:
+        raise GaudiModelsError(f"{path}: nested too deeply") from error
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Afterwards `path` holds the old text or the new, whatever happens on the way."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("w", encoding="utf-8", newline="\n") as stream:
+                stream.write(text)
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise GaudiModelsError(f"cannot write {path}: {error.strerror}") from error

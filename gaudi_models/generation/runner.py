@@ -1,0 +1,88 @@
+"""Runs a decoder's steps, and owns what outlives one: caches and graphs."""
+
+from collections.abc import Callable, Hashable
+
+from torch import Tensor
+
+from gaudi_models.backends.base import Backend, StepFunction
+from gaudi_models.cache import KVCache
+from gaudi_models.layers.step import StepInputs
+from gaudi_models.models.decoder import Decoder, RunRegion, run_directly
+
+
+class StepRunner:
+    def __init__(self, model: Decoder, backend: Backend) -> None:
+        self.model, self.backend, self.options = model, backend, backend.options
+        self.cache_allocations = 0
+        self._kept: dict[tuple[int, int], KVCache] = {}
+        self._graphs: dict[Hashable, StepFunction] = {}
+
+    def empty_cache(self, batch_size: int, capacity: int) -> KVCache:
+        """A cache of at least this capacity.
+
+        reuse_cache keeps one, and replaces it when it is too small. Without that flag a cache dies with
+        its request, unless graphs were recorded: they hold its address, so one is kept for each shape.
+        """
+        reuse = self.options.reuse_cache
+        for (rows, slots), cache in self._kept.items():
+            if rows == batch_size and (slots == capacity or (reuse and slots > capacity)):
+                cache.clear()
+                return cache
+        if reuse:
+            self._kept.clear()
+            self._graphs.clear()
+        cache = self.model.allocate_cache(batch_size, capacity, self.backend)
+        self.cache_allocations += 1
+        if reuse or self.backend.records_graphs:
+            self._kept[batch_size, capacity] = cache
+        return cache
+
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
+        if not self.options.reuse_cache:
+            self._kept.clear()
+
+    def prefill(self, inputs: StepInputs, cache: KVCache | None) -> Tensor:
+        """Logits [B, V] at slot `inputs.last`."""
+
+        def step(inputs: StepInputs, run: RunRegion) -> Tensor:
+            hidden = self.model(inputs, self.backend, cache, None, run)
+            if self.options.trim_logits:
+                return self.model.logits(hidden.index_select(1, inputs.last), self.backend, run).squeeze(1)
+            return self.model.logits(hidden, self.backend, run).index_select(1, inputs.last).squeeze(1)
+
+        return self._run(step, inputs, ("prefill", cache), capture=not self.options.limit_graphs)
+
+    def decode(self, inputs: StepInputs, cache: KVCache, span: int) -> Tensor:
+        """Logits [B, V] after one more token per row."""
+
+        def step(inputs: StepInputs, run: RunRegion) -> Tensor:
+            hidden = self.model(inputs, self.backend, cache, span, run)
+            return self.model.logits(hidden, self.backend, run).squeeze(1)
+
+        return self._run(step, inputs, ("decode", cache, span), capture=True)
+
+    def score(self, inputs: StepInputs, positions: int) -> Tensor:
+        """Log-probabilities [B, positions, V] after the last tokens of left-padded rows, with no cache."""
+
+        def step(inputs: StepInputs, run: RunRegion) -> Tensor:
+            hidden = self.model(inputs, self.backend, None, None, run)
+            return self.model.logits(hidden[:, -positions:].contiguous(), self.backend, run).log_softmax(-1)
+
+        return self._run(step, inputs, ("score", positions), capture=not self.options.limit_graphs)
+
+    def _run(
+        self,
+        step: Callable[[StepInputs, RunRegion], Tensor],
+        inputs: StepInputs,
+        key: Hashable,
+        capture: bool,
+    ) -> Tensor:
+        backend = self.backend
+        run = backend.compiler.run if backend.compiler and (capture or self.options.compile) else run_directly
+        if not (capture and backend.records_graphs):
+            return step(inputs, run)
+        key = (key, tuple(inputs.tokens.shape))
+        if key not in self._graphs:
+            self._graphs[key] = backend.record(lambda *tensors: step(StepInputs(*tensors), run), inputs)
+        return self._graphs[key](*inputs).clone()  # the next replay overwrites the graph's own output

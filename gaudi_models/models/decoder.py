@@ -1,0 +1,101 @@
+"""The decoder that every family runs on. It holds weights; options and state arrive with each call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gaudi_models.backends.base import Backend
+from gaudi_models.cache import KVCache, LayerCache
+from gaudi_models.config import ModelConfig
+from gaudi_models.layers.attention import Attention
+from gaudi_models.layers.basic import Combine, Embedding, Linear, RMSNorm, whole_already
+from gaudi_models.layers.mlp import GatedMLP
+from gaudi_models.layers.moe import MixtureOfExperts
+from gaudi_models.layers.rope import Rotary
+from gaudi_models.layers.step import Step, StepInputs, visible_keys
+
+# Runs `region(*args)`, a layer or the head: as it is, or compiled.
+RunRegion = Callable[..., Tensor]
+
+
+def run_directly(region: Callable[..., Tensor], *args: Any) -> Tensor:
+    return region(*args)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: ModelConfig, index: int) -> None:
+        super().__init__()
+        moe = config.moe
+        self.input_layernorm = RMSNorm(config)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config)
+        self.mlp = (
+            MixtureOfExperts(config, moe)
+            if moe and index in moe.layers
+            else GatedMLP(config, config.intermediate_size)
+        )
+
+    def forward(self, x: Tensor, step: Step, cache: LayerCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x, step.backend), step, cache)
+        return x + self.mlp(self.post_attention_layernorm(x, step.backend), step.backend)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = Embedding(config)
+        self.rotary = Rotary(config.rope, config.head_dim)
+        self.layers = nn.ModuleList(DecoderLayer(config, index) for index in range(config.num_layers))
+        self.norm = RMSNorm(config)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size)
+        self.combine_logits: Combine = whole_already
+
+    def allocate_cache(self, batch_size: int, capacity: int, backend: Backend) -> KVCache:
+        config = self.config
+        kv_heads = self.get_parameter("layers.0.self_attn.k_proj.weight").shape[0] // config.head_dim
+        return KVCache(config.num_layers, (batch_size, kv_heads, capacity, config.head_dim), backend)
+
+    def forward(
+        self,
+        inputs: StepInputs,
+        backend: Backend,
+        cache: KVCache | None = None,
+        span: int | None = None,
+        run: RunRegion = run_directly,
+    ) -> Tensor:
+        """Hidden states [B, T, H]. With a `span`, one token per row attends to that many cached slots."""
+        steps = self._steps(inputs, backend, span)
+        x = self.embed_tokens(inputs.tokens)
+        for index, (layer, window) in enumerate(zip(self.layers, self.config.windows, strict=True)):
+            if backend.compiler:
+                backend.compiler.mark_length(x, 1)
+            x = run(layer, x, steps[window], cache.layers[index] if cache else None)
+            backend.flush()
+        return x
+
+    def logits(self, hidden: Tensor, backend: Backend, run: RunRegion = run_directly) -> Tensor:
+        """fp32 [B, T, V], the same on every rank."""
+        if backend.compiler:
+            backend.compiler.mark_length(hidden, 1)
+        return self.combine_logits(run(self._head, hidden, backend)).float()
+
+    def _head(self, hidden: Tensor, backend: Backend) -> Tensor:
+        return self.lm_head(self.norm(hidden, backend), backend)
+
+    def _steps(self, inputs: StepInputs, backend: Backend, span: int | None) -> dict[int | None, Step]:
+        """One step record for each window size that the layers use."""
+        tokens, padding, last = inputs
+        prefill, width = span is None, tokens.shape[1]
+        slots = torch.arange(width, dtype=last.dtype, device=last.device) if prefill else last
+        cos, sin = self.rotary((slots - padding[:, None]).clamp(min=0), last + 1 - padding)
+        causal_flag = prefill and backend.attention_path == "flash_causal"
+        steps = {}
+        for window in dict.fromkeys(self.config.windows):
+            visibility = visible_keys(slots, span or width, padding, window, causal_flag)
+            steps[window] = Step(backend, prefill, slots.long(), cos, sin, visibility)
+            if backend.compiler:
+                steps[window].mark_lengths(backend.compiler)
+        return steps

@@ -1,0 +1,96 @@
+"""One run's options. They travel as one record, and are checked once, here."""
+
+from dataclasses import dataclass
+
+from gaudi_models.errors import OptionError
+
+DTYPES = ("float32", "bfloat16")
+ATTENTION_PATHS = ("eager", "flash", "flash_causal")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    device: str = "cpu"
+    dtype: str = "float32"
+    attention: str = "eager"
+    softmax_bf16: bool = False
+    use_kv_cache: bool = True
+    reuse_cache: bool = False
+    bucket_size: int = 0  # 0: one shape for the whole request
+    bucket_internal: bool = False
+    trim_logits: bool = True
+    graphs: bool = False
+    limit_graphs: bool = False  # leave prefill uncaptured
+    compile: bool = False
+    static_compile: bool = False  # compile each length apart
+
+    def __post_init__(self) -> None:
+        bucketed = self.bucket_size > 0
+        rules = (
+            (self.dtype in DTYPES, f"dtype {self.dtype!r} is not one of {DTYPES}"),
+            (
+                self.attention in ATTENTION_PATHS,
+                f"attention {self.attention!r} is not one of {ATTENTION_PATHS}",
+            ),
+            (self.bucket_size >= 0, "--bucket_size must be positive"),
+            (self.dtype == "bfloat16" or not self.softmax_bf16, "--attn_softmax_bf16 needs --bf16"),
+            (self.use_kv_cache or not self.reuse_cache, "--reuse_cache needs --use_kv_cache"),
+            (self.use_kv_cache or not self.bucket_internal, "--bucket_internal needs --use_kv_cache"),
+            (bucketed or not self.bucket_internal, "--bucket_internal needs a positive --bucket_size"),
+            (
+                self.bucket_internal or not (self.reuse_cache and bucketed),
+                "--reuse_cache with --bucket_size needs --bucket_internal: a reused cache cannot grow",
+            ),
+            (self.graphs or not self.limit_graphs, "--limit_hpu_graphs needs --use_hpu_graphs"),
+            (self.compile or not self.static_compile, "--force_static_compile needs --torch_compile"),
+        )
+        for holds, message in rules:
+            if not holds:
+                raise OptionError(message)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 27
+
+    def __post_init__(self) -> None:
+        if not 0 < self.temperature < float("inf"):
+            raise OptionError("--temperature must be positive; leave out --do_sample for greedy decoding")
+        if self.top_k is not None and self.top_k < 1:
+            raise OptionError("--top_k must be at least 1")
+        if not 0 < self.top_p <= 1:
+            raise OptionError("--top_p must be above 0 and at most 1")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A batch of prompts, as token ids without padding, and how to continue them."""
+
+    prompts: list[list[int]]
+    max_new_tokens: int
+    pad_to: int = 0  # pad on the left to at least this width
+    pad_token_id: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    sampling: Sampling | None = None  # None: greedy
+
+    def __post_init__(self) -> None:
+        if not self.prompts or not all(self.prompts):
+            raise OptionError("a prompt is empty: there is nothing to continue")
+        if self.max_new_tokens < 1:
+            raise OptionError("--max_new_tokens must be at least 1")
+
+    @property
+    def prompt_width(self) -> int:
+        return max(self.pad_to, *map(len, self.prompts))
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """The largest request that a warm-up prepares for. It says nothing of any request's tokens."""
+
+    batch_size: int
+    prompt_width: int
+    max_new_tokens: int

@@ -1,0 +1,1 @@
+"""Tensor parallelism: starting ranks, joining them, and dealing out a model's weights."""

@@ -1,0 +1,104 @@
+"""The ranks that hold one model, and the collectives between them."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed
+import torch.nn.functional as F
+from torch import Tensor
+
+from gaudi_models.backends.base import Backend
+from gaudi_models.errors import DeviceError
+from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, launched_world_size
+
+
+@dataclass
+class RankGroup:
+    rank: int = 0
+    size: int = 1
+    comm: Any = torch.distributed  # or deepspeed.comm, which has the same functions
+    collectives: int = 0
+
+    def sum(self, partial: Tensor) -> Tensor:
+        """May overwrite `partial`."""
+        if torch.compiler.is_compiling():
+            return _sum_over_ranks(partial)
+        self.collectives += 1
+        total = partial.contiguous()
+        self.comm.all_reduce(total)
+        return total
+
+    def concatenate(self, part: Tensor, widths: list[int]) -> Tensor:
+        """Joins the last axis, of which each rank has its `widths[rank]`."""
+        self.collectives += 1
+        padded = F.pad(part, (0, max(widths) - widths[self.rank])).contiguous()
+        parts = [torch.empty_like(padded) for _ in widths]
+        self.comm.all_gather(parts, padded)
+        return torch.cat([each[..., :width] for each, width in zip(parts, widths, strict=True)], dim=-1)
+
+    def agree(self, value: Tensor) -> Tensor:
+        """Rank 0's value, on every rank."""
+        if self.size > 1:
+            self.collectives += 1
+            self.comm.broadcast(value, 0)
+        return value
+
+
+# A process belongs to one group for life.
+_world = RankGroup()
+
+
+@torch.library.custom_op("gaudi_models::sum_over_ranks", mutates_args=())
+def _sum_over_ranks(partial: Tensor) -> Tensor:
+    """Opaque to the compiler, so that a compiled layer stays one graph whichever library carries the sum."""
+    return _world.sum(partial.clone())
+
+
+@_sum_over_ranks.register_fake
+def _(partial: Tensor) -> Tensor:
+    return partial.new_empty(partial.shape)
+
+
+def join_ranks(backend: Backend, deepspeed: bool = False) -> RankGroup:
+    """The group that a launcher put this process in; alone, if there was none."""
+    size = launched_world_size()
+    if size > 1 and _world.size == 1:
+        rank = int(os.environ["RANK"])
+        rendezvous = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
+        if deepspeed:
+            _world.comm = _start_deepspeed(backend, rendezvous, rank, size)
+        else:
+            torch.distributed.init_process_group(
+                backend.collective_library, rendezvous, rank=rank, world_size=size
+            )
+        _world.rank, _world.size = rank, size
+    return _world
+
+
+def leave_ranks() -> None:
+    """Call on every rank after the work succeeded, so that none leaves while another still needs it."""
+    if _world.size > 1:
+        _world.comm.barrier()
+        torch.distributed.destroy_process_group()
+        _world.rank, _world.size = 0, 1
+
+
+def _start_deepspeed(backend: Backend, rendezvous: str, rank: int, size: int) -> Any:
+    if backend.collective_library == "gloo":
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or it takes any GPU that it finds
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise DeviceError("DeepSpeed is not installed; install it, or pass --parallel_strategy tp") from error
+    # Its shared-memory all-reduce is not used, yet would be compiled at start-up and leave files in /dev/shm.
+    getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(
+        backend.collective_library,
+        auto_mpi_discovery=False,
+        init_method=rendezvous,
+        rank=rank,
+        world_size=size,
+    )
+    return deepspeed.comm

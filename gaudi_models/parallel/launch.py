@@ -1,0 +1,98 @@
+"""Starting ranks on this host, and making sure that they end."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+RENDEZVOUS_VARIABLE = "GAUDI_MODELS_RENDEZVOUS"
+_PARENT_VARIABLE = "GAUDI_MODELS_PARENT"
+
+
+def launched_world_size() -> int:
+    """As deepspeed, torchrun and LocalRanks all announce it."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def end_with_parent() -> None:
+    """In a rank that LocalRanks started: die with the parent, even one that was killed outright."""
+    parent = os.environ.pop(_PARENT_VARIABLE, None)
+
+    def watch(pid: int) -> None:
+        while os.getppid() == pid:
+            time.sleep(0.2)
+        os.killpg(0, signal.SIGKILL)
+
+    if parent:
+        threading.Thread(target=watch, args=(int(parent),), daemon=True).start()
+
+
+class LocalRanks:
+    """`python ARGUMENTS` once per rank. They meet through a file, so there is no port to collide on."""
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        size: int,
+        environment: Mapping[str, str],
+        streams: Callable[[int, Path], dict[str, Any]] = lambda rank, folder: {},
+    ) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="gaudi-models-ranks-")
+        self.folder = Path(self._scratch.name)
+        self.processes: list[subprocess.Popen[bytes]] = []
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        shared = {
+            "OMP_NUM_THREADS": str(max(1, usable_cores() // size)),
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            **os.environ,
+            **environment,
+            "WORLD_SIZE": str(size),
+            "LOCAL_WORLD_SIZE": str(size),
+            RENDEZVOUS_VARIABLE: f"file://{self.folder / 'rendezvous'}",
+            _PARENT_VARIABLE: str(os.getpid()),
+        }
+        try:
+            for rank in range(size):
+                variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                # A session of its own, so that ending a rank ends its compiler processes too.
+                process = subprocess.Popen(
+                    [sys.executable, *arguments],
+                    env=variables,
+                    start_new_session=True,
+                    **streams(rank, self.folder),
+                )
+                self.processes.append(process)
+        except BaseException:
+            self.close()
+            raise
+
+    def wait(self) -> int:
+        """0 when all have succeeded, or the status of the first to fail."""
+        while True:
+            statuses = [process.poll() for process in self.processes]
+            if failed := next((status for status in statuses if status), 0):
+                return failed
+            if None not in statuses:
+                return 0
+            time.sleep(0.05)
+
+    def close(self) -> None:
+        for process in self.processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        for process in self.processes:
+            process.wait()
+        self.processes = []
+        self._scratch.cleanup()
