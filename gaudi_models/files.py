@@ -43,6 +43,16 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         raise GaudiModelsError(f"{path}: nested too deeply") from error
 
 
+def prepare_folder(folder: Path) -> None:
+    """Before long work, so that its result is not lost to a mistyped path."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise GaudiModelsError(f"cannot make the folder {folder}: {error.strerror}") from error
+    if not os.access(folder, os.W_OK):
+        raise GaudiModelsError(f"cannot write in {folder}")
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Afterwards `path` holds the old text or the new, whatever happens on the way."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")

@@ -77,6 +77,11 @@ class Backend(ABC):
         raise NotImplementedError(f"{type(self).__name__} records no graphs")
 
     @property
+    def compiles_shapes(self) -> bool:
+        """Whether the first use of a shape costs more than later ones."""
+        return self.records_graphs or self.compiler is not None
+
+    @property
     def graph_count(self) -> int:
         return self.recorded_graphs + (self.compiler.graph_count if self.compiler else 0)
 

@@ -79,20 +79,24 @@ class Generator:
             rows.token_ids, reasons, steps, first_token - started, time.perf_counter() - first_token
         )
 
-    def reserve(self, envelope: Envelope) -> None:
-        """Requests inside `envelope` will share its shapes, and with reuse_cache one cache."""
-        self._warmed = envelope
-
     def warm_up(self, envelope: Envelope, samplings: Sequence[Sampling | None] = (None,)) -> None:
         """Runs every shape that a request inside `envelope` can meet, so that none compiles later."""
-        self.reserve(envelope)
+        self._warmed = envelope
         batch_size, widest, budget = envelope.batch_size, envelope.prompt_width, envelope.max_new_tokens
-        for sampling in samplings:
-            self.generate(Request([[0] * widest] * batch_size, budget, sampling=sampling))
-        if bucket := self.backend.options.bucket_size:
+        options = self.backend.options
+        if not self.backend.compiles_shapes:  # then the only thing to prepare is the reused cache
+            if options.reuse_cache:
+                plan = plan_shapes(Request([[0] * widest] * batch_size, budget), options)
+                self.runner.empty_cache(batch_size, plan.total)
+            return
+        for index, sampling in enumerate(samplings):
+            self.generate(
+                Request([[0] * widest] * batch_size, min(budget, 3) if index else budget, sampling=sampling)
+            )
+        if bucket := options.bucket_size:
             # From one below each edge, three tokens decode in that bucket and then cross into the next.
             for edge in range(bucket, widest + bucket, bucket):
-                self.generate(Request([[0] * max(1, min(edge - 1, widest))] * batch_size, min(3, budget)))
+                self.generate(Request([[0] * max(1, min(edge - 1, widest))] * batch_size, min(budget, 3)))
 
     def _check(self, request: Request) -> None:
         config = self.model.config

@@ -14,6 +14,7 @@ from typing import Any
 
 RENDEZVOUS_VARIABLE = "GAUDI_MODELS_RENDEZVOUS"
 _PARENT_VARIABLE = "GAUDI_MODELS_PARENT"
+_LAST_WORDS_SECONDS = 5
 
 
 def launched_world_size() -> int:
@@ -78,14 +79,18 @@ class LocalRanks:
             self.close()
             raise
 
-    def wait(self) -> int:
-        """0 when all have succeeded, or the status of the first to fail."""
+    def wait(self) -> tuple[int, int]:
+        """Until all have succeeded or one has failed; returns that one's rank and exit status."""
         while True:
             statuses = [process.poll() for process in self.processes]
-            if failed := next((status for status in statuses if status), 0):
-                return failed
+            if any(statuses):
+                # The others mostly fail too, and rank 0 should have its say before it is ended.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self.processes[0].wait(_LAST_WORDS_SECONDS)
+                failures = [(rank, status) for rank, p in enumerate(self.processes) if (status := p.poll())]
+                return min(failures, key=lambda failure: failure[1] > 0)  # a killed rank is the cause
             if None not in statuses:
-                return 0
+                return 0, 0
             time.sleep(0.05)
 
     def close(self) -> None:

@@ -1,0 +1,75 @@
+"""Judge a checkpoint on a cover of the matrix, against a reference computed on the spot."""
+
+import argparse
+import contextlib
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gaudi_models.cli.parsing import add_device, add_flag, at_least
+from gaudi_models.devices import require_devices, resolve_device
+from gaudi_models.errors import OptionError
+from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.suite.case import WORLD_SIZES, Case
+from gaudi_models.suite.outcome import Outcome, Status, exit_status
+from gaudi_models.suite.selection import check_cases
+from gaudi_models.suite.subjects import custom_subject
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flag(
+        parser, "--model", "--model_name_or_path", required=True, metavar="M", help="a hub name or a folder"
+    )
+    add_device(parser)
+    add_flag(
+        parser, "--world_size", type=int, choices=WORLD_SIZES, help="ranks of the sharded case (default: 2)"
+    )
+    add_flag(
+        parser, "--case_timeout", type=at_least(1), metavar="SECONDS", help="how long a rank may stay silent"
+    )
+
+
+def run(args: argparse.Namespace, words: Sequence[str]) -> int:
+    started, device = time.perf_counter(), resolve_device(args.device)
+    require_devices(device, args.world_size or 1)
+    subject = custom_subject(args.model)
+
+    from gaudi_models.suite.session import Suite, SuiteSettings
+
+    with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
+        settings = SuiteSettings(
+            device, Path(scratch), deadline=args.case_timeout, workloads=("mixed", "chat")
+        )
+        with contextlib.closing(Suite(settings)) as suite:
+            checkpoint = suite.checkpoint(subject)
+            if (args.world_size or 1) > checkpoint.config.num_heads:
+                raise OptionError(f"--world-size {args.world_size} is more than this model's attention heads")
+            ranks = args.world_size or min(2, checkpoint.config.num_heads)
+            cases = check_cases(subject, ranks, chat=bool(load_tokenizer(checkpoint).chat_template))
+            print(
+                f"{args.model} ({subject.family}): {len(cases)} cases on {device}, against transformers in fp32"
+            )
+            suite.references.outputs(subject, checkpoint)
+            outcomes = _table(cases, suite.check_outputs)
+
+    for case, outcome in outcomes.items():
+        if outcome.status not in (Status.PASS, Status.NOT_RUN):
+            print(f"\n{case.id}: {outcome.summary}\n{outcome.details}")
+    counts = Counter(outcome.status for outcome in outcomes.values())
+    totals = ", ".join(f"{count} {status.value}" for status, count in counts.items())
+    print(f"\n{totals} in {time.perf_counter() - started:.0f} s")
+    return exit_status(counts)
+
+
+def _table(cases: Sequence[Case], check: Callable[[Case], Outcome]) -> dict[Case, Outcome]:
+    """Each row is printed as it runs, so the table is the progress too."""
+    names = [case.id.removeprefix(f"{case.subject.name}-") for case in cases]
+    width, outcomes = max(map(len, names)), {}
+    print(f"\n{'':5}  {'case':<{width}}  {'verdict':<13}  figure")
+    for number, (name, case) in enumerate(zip(names, cases, strict=True), 1):
+        print(f"{f'{number}/{len(cases)}':>5}  {name:<{width}}  ", end="", flush=True)
+        outcomes[case] = outcome = check(case)
+        print(f"{outcome.status.value:<13}  {outcome.summary}", flush=True)
+    return outcomes

@@ -1,0 +1,171 @@
+"""Score a model with lm-eval, with the flags of optimum-habana's run_lm_eval.py."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.cli.model_flags import add_model_flags, run_options
+from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, at_least
+from gaudi_models.cli.ranks import run_on_ranks, trusts_remote_code
+from gaudi_models.errors import OptionError
+from gaudi_models.evaluation import DEFAULT_BUCKETS
+from gaudi_models.files import prepare_folder, read_json, write_atomically
+from gaudi_models.generation.text import load_tokenizer
+
+if TYPE_CHECKING:
+    from gaudi_models.engines.native import NativeEngine
+
+# Flags that lm-eval takes as they are. Any of them makes the questions differ from a stored reference's.
+_PROMPTING = (
+    "num_fewshot",
+    "system_instruction",
+    "apply_chat_template",
+    "fewshot_as_multiturn",
+    "gen_kwargs",
+)
+# run_lm_eval.py parses these too, and then ignores them.
+_GENERATE_ONLY = (
+    *("prompt", "use_chat_template", "chat_template", "max_input_tokens", "max_new_tokens", "ignore_eos"),
+    *("no-ignore_eos", "do_sample", "temperature", "top_k", "top_p", "num_return_sequences", "warmup"),
+    *("n_iterations", "clear_hpu_graphs_cache", "show_graphs_count", "output_dir", "max_graphs"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser)
+    group = parser.add_argument_group("evaluation")
+    add_flag(group, "--tasks", nargs="+", default=["hellaswag", "lambada_openai", "piqa", "winogrande"])
+    add_flag(
+        group, "--limit", "-L", type=float, help="questions for each task: a count, or a fraction below 1"
+    )
+    add_flag(
+        group,
+        "--samples",
+        "-E",
+        metavar="JSON",
+        help='chosen questions, as {"task": [0, 5]} or a file of that',
+    )
+    add_flag(
+        group, "--buckets", type=at_least(1), nargs="+", default=DEFAULT_BUCKETS, help="padded input lengths"
+    )
+    add_eval_data(group)
+    add_baselines(group)
+    add_flag(group, "--num_fewshot", "-f", type=at_least(0))
+    add_flag(group, "--system_instruction")
+    add_flag(group, "--apply_chat_template", nargs="?", const=True, default=False)
+    add_switch(group, "--fewshot_as_multiturn", "examples as turns; needs --apply_chat_template")
+    add_flag(group, "--gen_kwargs", help="for generating tasks, as in max_gen_toks=64,do_sample=true")
+    add_flag(group, "--metadata", metavar="JSON", help="passed to the tasks; may set max_length")
+    add_switch(group, "--confirm_run_unsafe_code", "allow tasks that run the model's code")
+    add_flag(group, "--output_file", "-o", required=True, metavar="FILE", help="lm-eval's result JSON")
+    add_switch(group, "--log_samples", "keep each question's record in that file")
+    add_switch(group, "--show_config", "print that file too")
+    for name in _GENERATE_ONLY:
+        add_flag(parser, f"--{name}", nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace, words: Sequence[str]) -> int:
+    options = run_options(args)
+    _check(args)
+    metadata, samples = _json_flag(args, "metadata"), _json_flag(args, "samples")
+    prepare_folder(Path(args.output_file).parent)
+
+    def work(checkpoint: Checkpoint, load: Callable[[], "NativeEngine"]) -> int:
+        from lm_eval import simple_evaluate
+
+        from gaudi_models.evaluation.model import GaudiModelsLM
+        from gaudi_models.evaluation.tasks import load_tasks
+
+        names = [name for word in args.tasks for name in word.split(",")]
+        tasks, manager = load_tasks(names, args.eval_data, metadata, needs_examples=bool(args.num_fewshot))
+        tokenizer, engine = load_tokenizer(checkpoint, trusts_remote_code(args)), load()
+        max_length = (metadata or {}).get("max_length")
+        model = GaudiModelsLM(
+            engine.generator, checkpoint, tokenizer, args.batch_size, args.buckets, max_length, args.seed
+        )
+        started = time.perf_counter()
+        results = simple_evaluate(
+            model,
+            tasks=tasks,
+            task_manager=manager,
+            limit=args.limit and (int(args.limit) if args.limit >= 1 else args.limit),
+            samples=samples,
+            batch_size=args.batch_size,
+            device=engine.backend.describe(),
+            confirm_run_unsafe_code=args.confirm_run_unsafe_code,
+            **({} if engine.group.rank == 0 else {"bootstrap_iters": 0}),
+            **{name: getattr(args, name) for name in _PROMPTING},
+        )
+        if engine.group.rank > 0:
+            return 0
+        _report(args, results | {"duration": time.perf_counter() - started})
+        return _judge(args, checkpoint, results["samples"], options.dtype)
+
+    return run_on_ranks(args, words, options, work)
+
+
+def _check(args: argparse.Namespace) -> None:
+    for name in _GENERATE_ONLY:
+        if hasattr(args, name.replace("-", "_")):
+            raise OptionError(
+                f"--{name} does not apply to eval: the tasks, --buckets and --gen_kwargs decide that"
+            )
+    if args.limit is not None and not 0 < args.limit < float("inf"):
+        raise OptionError("--limit must be positive")
+    if args.limit and args.samples:
+        raise OptionError("--limit and --samples contradict each other")
+    if args.fewshot_as_multiturn and not args.apply_chat_template:
+        raise OptionError("--fewshot_as_multiturn needs --apply_chat_template")
+    if isinstance(args.apply_chat_template, str):
+        raise OptionError("--apply_chat_template takes no name: the tokenizer's default template is used")
+    if Path(args.output_file).is_dir():
+        raise OptionError(f"--output_file {args.output_file} is a folder")
+
+
+def _json_flag(args: argparse.Namespace, name: str) -> dict[str, Any] | None:
+    text = getattr(args, name)
+    if text is None:
+        return None
+    try:
+        value = json.loads(text) if text.lstrip().startswith(("{", "[")) else read_json(Path(text))
+    except json.JSONDecodeError as error:
+        raise OptionError(f"--{name} is not valid JSON ({error.msg})") from error
+    if not isinstance(value, dict):
+        raise OptionError(f"--{name} must be a JSON object")
+    return value
+
+
+def _report(args: argparse.Namespace, results: dict[str, Any]) -> None:
+    from lm_eval.utils import handle_non_serializable, make_table
+
+    kept = {key: value for key, value in results.items() if key != "samples" or args.log_samples}
+    kept["args"] = {name: value for name, value in vars(args).items() if name != "token"}
+    text = json.dumps(kept, indent=2, default=handle_non_serializable, ensure_ascii=False)
+    write_atomically(Path(args.output_file), text + "\n")
+    print(text if args.show_config else "", make_table(results), sep="\n")
+
+
+def _judge(args: argparse.Namespace, checkpoint: Checkpoint, samples: dict[str, Any], dtype: str) -> int:
+    from gaudi_models.suite.gates.scores import ScoreBaseline, answers_from, judge_scores, shared_with
+    from gaudi_models.suite.outcome import exit_status
+    from gaudi_models.suite.store import BaselineStore
+
+    stored = BaselineStore(Path(args.baselines)).find(ScoreBaseline, checkpoint.fingerprint())
+    if stored is None:
+        print(
+            f"Not judged: {args.baselines} holds no reference for this checkpoint. "
+            "`gaudi-models baselines record --gate lm-eval --model M` records one."
+        )
+        return 0
+    answers = shared_with(stored, answers_from(samples))
+    if left_out := [task for task in samples if task not in answers]:
+        print(f"Not judged: {', '.join(left_out)}, since the reference does not hold these questions.")
+    if not answers:
+        return 0
+    outcome = judge_scores(stored, answers, dtype)
+    print(f"{outcome.details}\n{outcome.status.value}: {outcome.summary}")
+    return exit_status([outcome.status])

@@ -1,0 +1,48 @@
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from gaudi_models import __version__
+from gaudi_models.cli import baselines, check, evaluate, generate
+from gaudi_models.errors import GaudiModelsError
+
+_COMMANDS = {"check": check, "generate": generate, "eval": evaluate, "baselines": baselines}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gaudi-models",
+        description="Run LLMs on Gaudi, CPU and CUDA, and check that they are right.",
+        epilog="Exit status: 0 passed, 1 regression, 2 could not run.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = build_parser().parse_args(words)
+    _show_warnings()
+    try:
+        return _COMMANDS[args.command].run(args, words)
+    except GaudiModelsError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except Exception:
+        logging.getLogger("gaudi_models").exception("unexpected error")
+        return 2  # Python's own 1 would read as a regression
+
+
+def _show_warnings() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    logger = logging.getLogger("gaudi_models")
+    logger.handlers, logger.propagate = [handler], False

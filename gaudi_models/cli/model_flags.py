@@ -1,0 +1,120 @@
+"""The flags that `generate` and `eval` share, with optimum-habana's names and defaults."""
+
+import argparse
+import os
+
+from gaudi_models.cli.parsing import add_device, add_flag, add_switch, at_least
+from gaudi_models.cli.refused import add_refused, refuse_unsupported
+from gaudi_models.devices import resolve_device
+from gaudi_models.errors import OptionError
+from gaudi_models.options import RunOptions
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    add_flag(
+        group, "--model_name_or_path", "--model", required=True, metavar="M", help="a hub name or a folder"
+    )
+    add_flag(group, "--model_revision", default="main", help="the hub revision")
+    add_flag(group, "--token", help="a hub token; HF_TOKEN works too")
+    add_switch(group, "--trust_remote_code", "let the tokenizer run its own code; model code is never run")
+    add_switch(group, "--trust_remote_code_tokenizer", "the same")
+    add_device(group)
+    add_switch(group, "--bf16", "bfloat16 in place of float32")
+    add_flag(group, "--batch_size", type=at_least(1), default=1)
+    add_flag(group, "--seed", type=int, default=27, help="for sampling")
+
+    group = parser.add_argument_group("attention")
+    add_switch(group, "--use_flash_attention", "the device's fused attention")
+    add_switch(
+        group, "--flash_attention_causal_mask", "in prefill, the kernel's causal flag in place of a mask"
+    )
+    add_switch(
+        group, "--flash_attention_recompute", "in prefill, do not keep the probabilities (torch never does)"
+    )
+    add_flag(
+        group,
+        "--flash_attention_fast_softmax",
+        nargs="?",
+        const=True,
+        type=_boolean,
+        metavar="BOOL",
+        help="Gaudi's approximate softmax",
+    )
+    add_flag(group, "--attn_implementation", default="eager", help="eager, or sdpa for --use_flash_attention")
+    add_switch(group, "--attn_softmax_bf16", "round scores to bf16; this ruins models with large scores")
+    add_switch(group, "--sdp_on_bf16", "let torch's fallback SDPA kernel reduce in bf16")
+
+    group = parser.add_argument_group("static shapes")
+    add_switch(group, "--use_kv_cache", "without it, every step runs the whole text again")
+    add_switch(group, "--reuse_cache", "allocate the cache once, not for each request")
+    add_flag(group, "--bucket_size", type=at_least(-1), default=-1, help="grow shapes in steps of this size")
+    add_switch(group, "--bucket_internal", "keep one cache, and attend over the current bucket of it")
+    add_switch(group, "--trim_logits", "in prefill, compute logits for the last token only")
+    add_switch(group, "--reduce_recompile", "prepare inputs on the host, as is always done")
+
+    group = parser.add_argument_group("graphs")
+    add_switch(
+        group, "--use_hpu_graphs", "capture steps and replay them (on a CPU: compile them)", "--use_graphs"
+    )
+    add_switch(group, "--limit_hpu_graphs", "leave prefill uncaptured")
+    add_switch(group, "--torch_compile", "compile each kind of layer")
+    add_switch(group, "--regional_compile", "layer by layer, as --torch_compile always does")
+    add_switch(group, "--force_static_compile", "compile each length apart")
+
+    group = parser.add_argument_group("several ranks")
+    add_flag(group, "--world_size", type=at_least(1), metavar="N", help="start N ranks on this host")
+    add_flag(
+        group,
+        "--parallel_strategy",
+        choices=("none", "tp", "ep"),
+        default="none",
+        help="under a launcher, none joins the ranks through DeepSpeed and tp through torch.distributed",
+    )
+    add_flag(group, "--local_rank", type=int, default=0, help="set by launchers; LOCAL_RANK overrides it")
+    add_switch(group, "--verbose_workers", "print on every rank")
+    add_refused(parser)
+
+
+def run_options(args: argparse.Namespace) -> RunOptions:
+    refuse_unsupported(args)
+    flash = args.use_flash_attention or args.attn_implementation == "sdpa"
+    for name in ("flash_attention_causal_mask", "flash_attention_recompute", "flash_attention_fast_softmax"):
+        if getattr(args, name) and not flash:
+            raise OptionError(f"--{name} needs --use_flash_attention")
+    rules = (
+        (args.attn_implementation in ("eager", "sdpa"), "--attn_implementation must be eager or sdpa"),
+        (args.parallel_strategy != "ep", "--parallel_strategy ep is not supported: tp shards every expert"),
+        (args.torch_compile or not args.regional_compile, "--regional_compile needs --torch_compile"),
+        (
+            args.bucket_size > 0 or not args.reduce_recompile,
+            "--reduce_recompile needs a positive --bucket_size",
+        ),
+        (args.bf16 or not args.sdp_on_bf16, "--sdp_on_bf16 needs --bf16"),
+        (not args.flash_attention_fast_softmax, "--flash_attention_fast_softmax needs a Gaudi"),
+        (not os.environ.get("QUANT_CONFIG"), "QUANT_CONFIG is set, but quantisation is not implemented"),
+    )
+    for holds, message in rules:
+        if not holds:
+            raise OptionError(message)
+    return RunOptions(
+        device=resolve_device(args.device),
+        dtype="bfloat16" if args.bf16 else "float32",
+        attention="flash_causal" if args.flash_attention_causal_mask else "flash" if flash else "eager",
+        softmax_bf16=args.attn_softmax_bf16,
+        use_kv_cache=args.use_kv_cache,
+        reuse_cache=args.reuse_cache,
+        bucket_size=max(args.bucket_size, 0),
+        bucket_internal=args.bucket_internal,
+        trim_logits=args.trim_logits,
+        graphs=args.use_hpu_graphs,
+        limit_graphs=args.limit_hpu_graphs,
+        compile=args.torch_compile,
+        static_compile=args.force_static_compile,
+    )
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0", "yes", "no"):
+        raise argparse.ArgumentTypeError("expected true or false")
+    return text.lower() in ("true", "1", "yes")

@@ -1,0 +1,86 @@
+"""Running a command on its ranks: under a launcher, alone, or by starting them."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.devices import require_devices
+from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.options import RunOptions
+from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, LocalRanks, end_with_parent, launched_world_size
+
+if TYPE_CHECKING:
+    from gaudi_models.engines.native import NativeEngine
+
+logger = logging.getLogger(__name__)
+
+# Gets a function that loads the model, to call once its own inputs have proved sound; returns the exit status.
+Work = Callable[[Checkpoint, Callable[[], "NativeEngine"]], int]
+
+
+def trusts_remote_code(args: argparse.Namespace) -> bool:
+    return args.trust_remote_code or args.trust_remote_code_tokenizer
+
+
+def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOptions, work: Work) -> int:
+    end_with_parent()
+    launched = launched_world_size()
+    if launched > 1 and args.world_size not in (None, launched):
+        raise OptionError(f"--world-size {args.world_size} contradicts the launcher's {launched} ranks")
+    if launched == 1:
+        require_devices(options.device, args.world_size or 1)
+    if args.model_revision != "main" and os.path.isdir(args.model_name_or_path):
+        raise OptionError("--model_revision applies to hub names, not to a folder")
+    checkpoint = Checkpoint.find(
+        args.model_name_or_path, args.model_revision, args.token, code=trusts_remote_code(args)
+    )
+    if launched == 1 and (args.world_size or 1) > 1:
+        return _start_ranks(args, words, options.device)
+
+    def load() -> "NativeEngine":
+        import torch
+
+        from gaudi_models.engines.native import NativeEngine
+
+        if args.sdp_on_bf16:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for every device
+        deepspeed = args.parallel_strategy == "none" and RENDEZVOUS_VARIABLE not in os.environ
+        engine = NativeEngine(checkpoint, options, deepspeed=deepspeed)
+        for note in engine.backend.notes() if engine.group.rank == 0 else []:
+            logger.warning(note)
+        return engine
+
+    status = work(checkpoint, load)
+    from gaudi_models.parallel.group import leave_ranks
+
+    leave_ranks()
+    return status
+
+
+def _start_ranks(args: argparse.Namespace, words: Sequence[str], device: str) -> int:
+    # Anyone on the host can read a command line, so the token travels in the environment.
+    arguments = ["-m", "gaudi_models", *_without_token(words), "--device", device]
+    environment = {"HF_TOKEN": args.token} if args.token else {}
+
+    def error_stream(rank: int, folder: Path) -> dict[str, object]:
+        quiet = rank > 0 and not args.verbose_workers
+        return {"stderr": (folder / f"{rank}.log").open("wb")} if quiet else {}
+
+    with contextlib.closing(LocalRanks(arguments, args.world_size, environment, error_stream)) as ranks:
+        rank, status = ranks.wait()
+        if status and (log := ranks.folder / f"{rank}.log").exists():
+            print(f"rank {rank}: {log.read_text(errors='replace')}", end="", file=sys.stderr)
+    if status < 0:
+        raise GaudiModelsError(f"rank {rank} was killed by signal {-status}")
+    return status
+
+
+def _without_token(words: Sequence[str]) -> list[str]:
+    pairs = zip(["", *words], words, strict=False)
+    return [word for before, word in pairs if "--token" not in (before, word.partition("=")[0])]

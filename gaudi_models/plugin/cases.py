@@ -1,0 +1,97 @@
+"""Turning the selection into tests, and the fixtures that run them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import pytest
+
+from gaudi_models.plugin.options import PLAN, RunPlan
+from gaudi_models.suite.case import Case
+from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.selection import EvalCase, recorded_rows
+
+if TYPE_CHECKING:
+    from gaudi_models.suite.session import Suite
+
+_GATES = {"output_case": "outputs", "eval_case": "lm-eval", "throughput_case": "throughput"}
+
+
+def _cases(plan: RunPlan, gate: str) -> Sequence[Case | EvalCase]:
+    if gate not in plan.gates:
+        return []
+    if gate == "lm-eval":
+        return [
+            EvalCase(case, recorded_rows(case.subject)) for case in plan.named_cases
+        ] or plan.selection.eval_cases()
+    selected = plan.selection.output_cases if gate == "outputs" else plan.selection.throughput_cases
+    return plan.named_cases or selected()
+
+
+def _case_of(item: pytest.Item) -> tuple[str, Case] | None:
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    for fixture, gate in _GATES.items():
+        if isinstance(case := parameters.get(fixture), Case | EvalCase):
+            return gate, case.case if isinstance(case, EvalCase) else case
+    return None
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    for fixture in _GATES.keys() & metafunc.fixturenames:
+        cases = _cases(metafunc.config.stash[PLAN], _GATES[fixture])
+        metafunc.parametrize(fixture, cases, ids=[case.id for case in cases])
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    plan = config.stash[PLAN]
+
+    def wanted(item: pytest.Item) -> bool:
+        if _GATES.keys() & getattr(item, "fixturenames", ()):
+            return _case_of(item) is not None  # pytest makes a placeholder for a gate with no cases
+        return plan.other_tests and plan.selection.nightly == bool(item.get_closest_marker("nightly"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(scope="session")
+def suite(request: pytest.FixtureRequest) -> Iterator["Suite"]:
+    from gaudi_models.suite.session import Suite, SuiteSettings
+
+    plan, option = request.config.stash[PLAN], request.config.option
+    running = Suite(
+        SuiteSettings(
+            device=plan.device,
+            scratch=plan.scratch,
+            baselines=plan.baselines,
+            eval_data=option.eval_data,
+            update_references=option.update_baselines and plan.gates != ("throughput",),
+            update_thresholds=option.update_baselines,
+            deadline=option.case_timeout,
+        )
+    )
+    yield running
+    running.close()
+
+
+@pytest.fixture
+def expect_pass(request: pytest.FixtureRequest) -> Callable[[Outcome], None]:
+    """Ends the test as the outcome says."""
+    plan, found = request.config.stash[PLAN], _case_of(request.node)
+
+    def conclude(outcome: Outcome) -> None:
+        __tracebackhide__ = True
+        status, lines = outcome.status, [f"{outcome.status.value}: {outcome.summary}", outcome.details]
+        properties = {"status": status.name, "summary": outcome.summary}
+        if found:
+            gate, case = found
+            properties |= {"gate": gate, "subject": case.subject.name}
+            lines.append(f"Run it again: pytest --gate {gate} {case.selector(plan.device)}")
+        if status is Status.PASS:
+            properties["details"] = outcome.details
+        request.node.user_properties += properties.items()
+        if status is Status.NOT_RUN or (status is Status.UNAVAILABLE and plan.may_leave_out):
+            pytest.skip(lines[0])
+        if status is not Status.PASS:
+            pytest.fail("\n".join(filter(None, lines)), pytrace=False)
+
+    return conclude

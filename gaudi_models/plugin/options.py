@@ -1,0 +1,124 @@
+"""pytest's options, read once into one record."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gaudi_models.devices import DEVICES, require_devices, resolve_device
+from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.evaluation import DATA_VARIABLE
+from gaudi_models.suite.case import WORLD_SIZES, Case, parse_case
+from gaudi_models.suite.selection import Selection
+from gaudi_models.suite.subjects import SUBJECTS, TIERS, custom_subject
+
+GATES = ("outputs", "throughput", "lm-eval")
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    device: str
+    selection: Selection
+    named_cases: tuple[Case, ...]
+    gates: tuple[str, ...]
+    other_tests: bool  # whether tests that are not cases run too
+    may_leave_out: bool  # whether a lack of network or data is a skip and not a failure
+    baselines: Path
+    scratch: Path
+
+
+PLAN = pytest.StashKey[RunPlan]()
+
+
+def _list_of(allowed: Sequence[Any]) -> Callable[[str], list[Any]]:
+    known = {str(value): value for value in allowed}
+
+    def parse(text: str) -> list[Any]:
+        if unknown := [word for word in text.split(",") if word not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return [known[word] for word in text.split(",")]
+
+    return parse
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("gaudi-models").addoption
+    several: dict[str, Any] = {"action": "extend", "default": []}
+    add("--device", choices=DEVICES, default="auto", help="where the models run (default: auto)")
+    add("--world-size", type=_list_of(WORLD_SIZES), **several, metavar="N[,N]", help="cases on N ranks")
+    add("--tier", type=_list_of(TIERS), **several, metavar="TIER[,TIER]", help=", ".join(TIERS))
+    add("--gate", type=_list_of(GATES), **several, metavar="GATE[,GATE]", help=", ".join(GATES))
+    add("--model", action="append", default=[], metavar="PATH", help="judge this folder or hub name")
+    add("--case", action="append", default=[], metavar="ID", help="run this case alone")
+    add(
+        "--nightly",
+        action="store_true",
+        help="the whole tiny matrix, the small-tier cover and the slow tests",
+    )
+    add(
+        "--update-baselines",
+        action="store_true",
+        help="record baselines anew, and keep those whose cases pass",
+    )
+    add("--baselines", metavar="DIR", help="the baselines folder (default: baselines/ in the root directory)")
+    add("--eval-data", metavar="DIR", default=os.environ.get(DATA_VARIABLE), help=f"or set {DATA_VARIABLE}")
+    add(
+        "--case-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="how long a rank may stay silent (default: by tier)",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "nightly: slow, so run only with --nightly")
+    try:
+        config.stash[PLAN] = _read_plan(config)
+    except GaudiModelsError as error:
+        raise pytest.UsageError(str(error)) from error
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    """xdist: the workers share the controller's device and scratch folder."""
+    plan = node.config.stash[PLAN]
+    node.workerinput["gaudi_models"] = {"device": plan.device, "scratch": str(plan.scratch)}
+
+
+def _read_plan(config: pytest.Config) -> RunPlan:
+    option = config.option
+    if shared := getattr(config, "workerinput", {}).get("gaudi_models"):
+        device, scratch = shared["device"], shared["scratch"]
+    else:
+        device = resolve_device(option.device)
+        require_devices(device, max(option.world_size, default=1))
+        folder = tempfile.TemporaryDirectory(prefix="gaudi-models-run-")
+        config.add_cleanup(folder.cleanup)
+        scratch = folder.name
+    if "throughput" in option.gate and getattr(option, "numprocesses", None):
+        raise OptionError("--gate throughput cannot run under -n: the workers would slow each other down")
+
+    models = tuple(map(custom_subject, option.model))
+    subjects = [*models, *(subject for tier in SUBJECTS.values() for subject in tier)]
+    narrowed = bool(option.world_size or option.model or option.case)
+    in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
+    return RunPlan(
+        device=device,
+        selection=Selection(
+            tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly
+        ),
+        named_cases=tuple(parse_case(case_id, subjects) for case_id in option.case),
+        gates=tuple(option.gate) or (("outputs",) if narrowed else ("outputs", "lm-eval")),
+        other_tests=not (narrowed or option.tier or option.gate or option.update_baselines),
+        may_leave_out=not (
+            in_ci or option.tier or option.model or option.case or option.gate or option.nightly
+        ),
+        baselines=Path(option.baselines) if option.baselines else config.rootpath / "baselines",
+        scratch=Path(scratch),
+    )

@@ -1,0 +1,57 @@
+"""Dataclasses to and from JSON, and the versioned files that hold them."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.files import read_json, write_atomically
+
+Record = TypeVar("Record")
+
+_adapter = functools.cache(TypeAdapter)
+_LINE_WIDTH = 400
+
+
+def to_plain(record: Any, kind: Any = None) -> Any:
+    return _adapter(kind or type(record)).dump_python(record)
+
+
+def from_plain(kind: Any, values: Any) -> Any:
+    return _adapter(kind).validate_python(values)
+
+
+def read_record(path: Path, kind: type[Record], format_name: str, version: int) -> Record:
+    values = read_json(path)
+    if not isinstance(values, dict) or values.get("format") != format_name:
+        raise GaudiModelsError(f"{path} is not a {format_name} file")
+    if values.get("version") != version:
+        raise GaudiModelsError(
+            f"{path} has format version {values.get('version')}, and this release reads {version}; "
+            "upgrade gaudi-models"
+        )
+    try:
+        return from_plain(kind, values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise GaudiModelsError(f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from error
+
+
+def write_record(path: Path, record: Any, format_name: str, version: int) -> None:
+    write_atomically(path, _layout({"format": format_name, "version": version, **to_plain(record)}) + "\n")
+
+
+def _layout(value: Any, indent: str = "") -> str:
+    """JSON with one line for each step or question, so that a change reviews as a diff."""
+    flat = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    if len(flat) <= _LINE_WIDTH or not any(isinstance(item, dict | list | tuple) for item in items):
+        return flat
+    inner = indent + " "
+    if isinstance(value, dict):
+        lines = [f"{inner}{json.dumps(str(key))}: {_layout(item, inner)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    return "[\n" + ",\n".join(inner + _layout(item, inner) for item in value) + f"\n{indent}]"

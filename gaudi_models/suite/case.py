@@ -1,0 +1,83 @@
+"""One cell of the matrix, and its id."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gaudi_models.errors import OptionError
+from gaudi_models.options import RunOptions
+from gaudi_models.suite.subjects import Subject
+
+BUCKET_SIZE = 32
+WORLD_SIZES = (1, 2, 4, 8)
+
+# Each axis, with the word that each of its values puts in an id. An axis added later must
+# give its default no word, so that existing ids stay as they are.
+AXES: dict[str, dict[Any, str]] = {
+    "attention": {"eager": "eager", "flash": "flash", "flash_causal": "flash_causal"},
+    "reuse_cache": {False: "no_reuse", True: "reuse"},
+    "bucketing": {"none": "bucket_none", "external": "bucket_external", "internal": "bucket_internal"},
+    "world_size": {size: f"tp{size}" for size in WORLD_SIZES},
+    "dtype": {"float32": "fp32", "bfloat16": "bf16"},
+    "fast_path": {"": "", "graphs": "graphs", "decode_graphs": "decode_graphs", "compile": "compile"},
+    "trim_logits": {True: "", False: "all_logits"},
+    "workload": {"mixed": "", "long": "long", "chat": "chat"},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    subject: Subject
+    attention: str = "flash"
+    reuse_cache: bool = True
+    bucketing: str = "internal"
+    world_size: int = 1
+    dtype: str = "bfloat16"
+    fast_path: str = ""
+    trim_logits: bool = True
+    workload: str = "mixed"
+
+    @property
+    def id(self) -> str:
+        words = (words[getattr(self, axis)] for axis, words in AXES.items())
+        return "-".join([self.subject.name, *filter(None, words)])
+
+    @property
+    def valid(self) -> bool:
+        return not (self.reuse_cache and self.bucketing == "external")
+
+    @property
+    def precision(self) -> str:
+        """Whose noise sets this case's limits."""
+        return self.dtype
+
+    def selector(self, device: str) -> str:
+        """The pytest options that pick this case alone."""
+        model = ["--model", self.subject.source] if self.subject.tier == "custom" else []
+        return shlex.join(["--device", device, *model, "--case", self.id])
+
+    def options(self, device: str) -> RunOptions:
+        return RunOptions(
+            device=device,
+            dtype=self.dtype,
+            attention=self.attention,
+            reuse_cache=self.reuse_cache,
+            bucket_size=0 if self.bucketing == "none" else BUCKET_SIZE,
+            bucket_internal=self.bucketing == "internal",
+            trim_logits=self.trim_logits,
+            graphs=self.fast_path in ("graphs", "decode_graphs"),
+            limit_graphs=self.fast_path == "decode_graphs",
+            compile=self.fast_path == "compile",
+        )
+
+
+def parse_case(case_id: str, subjects: Iterable[Subject]) -> Case:
+    words = case_id.split("-")
+    subject = next((subject for subject in subjects if subject.name == "-".join(words[:2])), None)
+    if subject is not None:
+        values = {axis: value for axis in AXES for value, word in AXES[axis].items() if word in words[2:]}
+        case = Case(subject, **values)
+        if case.id == case_id and case.valid:
+            return case
+    raise OptionError(f"{case_id} is not a case id; `pytest --collect-only -q` lists some")

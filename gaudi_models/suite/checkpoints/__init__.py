@@ -1,0 +1,29 @@
+"""The checkpoints that the suite builds for itself, kept in a cache folder."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gaudi-models"
+    return Path(os.environ.get("GAUDI_MODELS_CACHE") or default)
+
+
+def built(name: str, build: Callable[[Path], None]) -> Path:
+    """Builds once per version of the recipes in this package. A half-built folder is never seen."""
+    recipes = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    folder = cache_folder() / hashlib.sha256(recipes).hexdigest()[:12] / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            partial = folder.with_name(f"{name}.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            build(partial)
+            partial.rename(folder)
+    return folder

@@ -1,0 +1,1 @@
+"""The verdicts. Each takes what an engine did and what is stored, and runs nothing itself."""

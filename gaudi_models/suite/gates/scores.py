@@ -1,0 +1,114 @@
+"""Gate 3: lm-eval results, paired question by question with those of lm-eval's own `hf` model."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, ClassVar
+
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.suite.baseline import Origin
+from gaudi_models.suite.outcome import Outcome, Status
+
+SIGNIFICANCE = 0.005
+# Multiples of what bf16 costs the reference.
+DRIFT_FACTORS = {"bfloat16": 3.0, "float32": 0.05}
+CRITERION = (
+    "Criterion: each question is paired with the stored fp32 reference. A task fails if it loses more answers "
+    f"than it gains beyond chance (exact sign test, one-sided, p < {SIGNIFICANCE}), or if its log-likelihoods "
+    f"drift by more than {DRIFT_FACTORS['bfloat16']:g} times what bf16 costs the reference "
+    f"({DRIFT_FACTORS['float32']:g} times in fp32)."
+)
+_RIGHT_OR_WRONG = ("acc", "acc_norm", "exact_match")
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str  # a digest of the prompt and choices; the data itself is not stored
+    correct: dict[str, bool]  # by metric
+    loglikelihoods: list[float]
+    bf16_drift: float = 0.0  # in a baseline: how far bf16 moves the reference's log-likelihoods
+
+
+Answers = dict[str, list[Answer]]  # by task
+
+
+@dataclass(frozen=True)
+class ScoreBaseline:
+    FOLDER: ClassVar[str] = "lm_eval"
+    VERSION: ClassVar[int] = 1
+
+    origin: Origin
+    tasks: Answers
+
+
+def answers_from(samples: Mapping[str, Sequence[dict[str, Any]]]) -> Answers:
+    """From the `samples` of lm-eval's results."""
+
+    def answer(sample: dict[str, Any]) -> Answer:
+        responses = [each[0] if isinstance(each, list | tuple) else each for each in sample["filtered_resps"]]
+        asked = json.dumps([sample["arguments"], sample["filter"]], default=str)
+        return Answer(
+            question=hashlib.sha256(asked.encode()).hexdigest()[:10],
+            correct={metric: bool(sample[metric]) for metric in _RIGHT_OR_WRONG if metric in sample},
+            loglikelihoods=[round(each, 5) for each in responses if isinstance(each, float)],
+        )
+
+    return {task: [answer(sample) for sample in rows] for task, rows in samples.items()}
+
+
+def drift(one: Answer, other: Answer) -> float:
+    return fmean([abs(a - b) for a, b in zip(one.loglikelihoods, other.loglikelihoods, strict=True)] or [0])
+
+
+def shared_with(stored: ScoreBaseline, found: Answers) -> Answers:
+    """The answers to questions that the baseline holds too."""
+    known = {(task, answer.question) for task, answers in stored.tasks.items() for answer in answers}
+    shared = {task: [a for a in answers if (task, a.question) in known] for task, answers in found.items()}
+    return {task: answers for task, answers in shared.items() if answers}
+
+
+def judge_scores(stored: ScoreBaseline, found: Answers, dtype: str) -> Outcome:
+    lines: list[tuple[bool, str]] = []
+    for task, answers in found.items():
+        known = {answer.question: answer for answer in stored.tasks.get(task, [])}
+        pairs = [(known[answer.question], answer) for answer in answers if answer.question in known]
+        if len(pairs) < len(answers):
+            raise GaudiModelsError(
+                f"the stored reference holds {len(pairs)} of these {len(answers)} {task} questions: "
+                "the data or lm-eval's definition has changed, so record the baseline again"
+            )
+        lines += [_judge_metric(task, metric, pairs) for metric in pairs[0][0].correct]
+        if pairs[0][0].loglikelihoods:
+            moved = fmean(drift(*pair) for pair in pairs)
+            limit = DRIFT_FACTORS[dtype] * fmean(reference.bf16_drift for reference, _ in pairs)
+            lines.append(
+                (moved <= limit, f"{task} log-likelihoods: mean drift {moved:.2g}, limit {limit:.2g}")
+            )
+    details = "\n".join([CRITERION, *(f"{'ok  ' if ok else 'FAIL'} {line}" for ok, line in lines)])
+    if failures := [line for ok, line in lines if not ok]:
+        return Outcome(Status.REGRESSION, failures[0], details)
+    return Outcome(Status.PASS, f"{len(found)} tasks agree with the reference", details)
+
+
+def _judge_metric(task: str, metric: str, pairs: list[tuple[Answer, Answer]]) -> tuple[bool, str]:
+    marks = [(reference.correct[metric], answer.correct[metric]) for reference, answer in pairs]
+    lost, gained, count = marks.count((True, False)), marks.count((False, True)), len(marks)
+    expected, score = (100 * fmean(column) for column in zip(*marks, strict=True))
+    needed = _losses_to_fail(gained)
+    right = sum(was_right for was_right, _ in marks)
+    power = f"{100 * (needed - gained) / count:.1f} points" if needed <= right else "none at this size"
+    return lost < needed, (
+        f"{task} {metric}: {score:.1f} against {expected:.1f} on {count} questions, {lost} lost and {gained} gained; "
+        f"smallest detectable drop: {power}"
+    )
+
+
+def _losses_to_fail(gained: int) -> int:
+    from scipy.stats import binom
+
+    lost = gained + 1
+    while binom.cdf(gained, lost + gained, 0.5) >= SIGNIFICANCE:
+        lost += 1
+    return lost

@@ -1,0 +1,123 @@
+"""Gate 2: first-token and decode time against thresholds recorded on the same device and software.
+
+Each timed run is followed by a probe: fixed work that runs none of our code. A slow run beside a slow probe
+says something about the machine, not about the model.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import ClassVar
+
+from gaudi_models.suite.outcome import Outcome, Status
+
+TOLERANCE = 0.05
+NOISY_SPREAD = 0.15
+RUNS_PER_ROUND = 5
+ROUNDS_TO_FAIL = 3
+ROUNDS_TO_RECORD = 6
+PHASES = ("first_token", "decode")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds, for one run."""
+
+    first_token: float
+    decode: float  # per step
+    probe: float
+
+
+@dataclass(frozen=True)
+class Threshold:
+    seconds: float  # the median of the rounds' medians
+    spread: float  # how far the furthest round was from that, as a share
+
+    def drop(self, seconds: float) -> float:
+        """The share of the speed that is lost."""
+        return 1 - self.seconds / seconds
+
+    @property
+    def allowed_drop(self) -> float:
+        return max(TOLERANCE, self.spread)
+
+
+@dataclass(frozen=True)
+class CaseThresholds:
+    fingerprint: str
+    first_token: Threshold
+    decode: Threshold
+    probe: Threshold
+
+
+@dataclass(frozen=True)
+class ThroughputBaseline:
+    FOLDER: ClassVar[str] = "throughput"
+    VERSION: ClassVar[int] = 1
+
+    device: str
+    software: dict[str, str]
+    cases: dict[str, CaseThresholds]
+
+
+Round = Sequence[Timing]
+
+
+def record_thresholds(fingerprint: str, time_round: Callable[[], Round]) -> tuple[CaseThresholds, Outcome]:
+    rounds = [time_round() for _ in range(ROUNDS_TO_RECORD)]
+
+    def threshold(phase: str) -> Threshold:
+        medians = [_typical(runs, phase) for runs in rounds]
+        centre = median(medians)
+        return Threshold(float(f"{centre:.4g}"), round(max(abs(1 - centre / each) for each in medians), 3))
+
+    recorded = CaseThresholds(fingerprint, *map(threshold, (*PHASES, "probe")))
+    summary = ", ".join(
+        f"{phase} {1000 * each.seconds:.1f} ms ±{each.spread:.0%}"
+        for phase, each in zip(PHASES, (recorded.first_token, recorded.decode), strict=True)
+    )
+    if max(recorded.first_token.spread, recorded.decode.spread) > NOISY_SPREAD:
+        return recorded, Outcome(Status.INCONCLUSIVE, f"too noisy to record: {summary}")
+    return recorded, Outcome(Status.PASS, f"measured {summary}")
+
+
+def judge_throughput(stored: CaseThresholds, time_round: Callable[[], Round]) -> Outcome:
+    """A phase passes in the first round that is within its threshold, so a drop has to repeat."""
+    rounds: list[Round] = []
+    slow = list(PHASES)
+
+    def drop(runs: Round, phase: str) -> float:
+        return getattr(stored, phase).drop(_typical(runs, phase))
+
+    def describe(phase: str) -> str:
+        threshold, best = getattr(stored, phase), min(_typical(runs, phase) for runs in rounds)
+        return (
+            f"{phase} {1000 * best:.1f} ms against {1000 * threshold.seconds:.1f} ms "
+            f"(speed {-threshold.drop(best):+.0%}, limit -{threshold.allowed_drop:.0%})"
+        )
+
+    while slow and len(rounds) < ROUNDS_TO_FAIL:
+        rounds.append(time_round())
+        slow = [phase for phase in slow if drop(rounds[-1], phase) > getattr(stored, phase).allowed_drop]
+    summary = "; ".join(map(describe, slow or PHASES))
+    if not slow:
+        return Outcome(Status.PASS, summary)
+
+    machine = max(0.0, median(drop(runs, "probe") for runs in rounds))
+    if machine > stored.probe.allowed_drop:
+        return Outcome(
+            Status.INCONCLUSIVE, f"the machine itself is {machine:.0%} slower than recorded: {summary}"
+        )
+    for phase in slow:
+        # Noise only ever adds time, so a real slowdown shows in the very fastest run too.
+        threshold, fastest = (
+            getattr(stored, phase),
+            min(getattr(run, phase) for runs in rounds for run in runs),
+        )
+        if threshold.drop(fastest) > threshold.allowed_drop + machine:
+            return Outcome(Status.REGRESSION, f"slower in {len(rounds)} rounds of {len(rounds)}: {summary}")
+    return Outcome(Status.INCONCLUSIVE, f"the runs scatter too widely to tell: {summary}")
+
+
+def _typical(runs: Round, phase: str) -> float:
+    return median(getattr(run, phase) for run in runs)

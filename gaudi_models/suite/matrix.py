@@ -1,0 +1,63 @@
+"""The matrix, and the covers that stand in for it where running all of it costs too much."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gaudi_models.suite.case import AXES, Case
+from gaudi_models.suite.subjects import Subject
+
+_MAIN_AXES = ("attention", "reuse_cache", "bucketing", "world_size", "dtype")
+
+
+def cells(subjects: Iterable[Subject], world_sizes: Sequence[int]) -> list[Case]:
+    values = [world_sizes if axis == "world_size" else list(AXES[axis]) for axis in _MAIN_AXES]
+    every = (Case(*combination) for combination in itertools.product(subjects, *values))
+    return [case for case in every if case.valid]
+
+
+def vary(cases: Iterable[Case], **axes: Sequence[Any]) -> list[Case]:
+    """Each case with each combination of these values."""
+    combinations = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    return [replace(case, **combination) for case in cases for combination in combinations]
+
+
+def cover(cases: Sequence[Case], strength: int = 2) -> list[Case]:
+    """A few of `cases` that still hold every pair of axis values (strength 1: every value) among them.
+
+    Greedy and deterministic, so that a cover changes only when its cases do.
+    """
+
+    def combinations(case: Case) -> frozenset[Any]:
+        values = [case.subject.name, *((axis, getattr(case, axis)) for axis in AXES)]
+        return frozenset(itertools.combinations(values, strength))
+
+    holds = {case: combinations(case) for case in cases}
+    missing = frozenset().union(*holds.values())
+    chosen = []
+    while missing:
+        chosen.append(max(holds, key=lambda case: len(holds[case] & missing)))  # noqa: B023
+        missing -= holds[chosen[-1]]
+    return chosen
+
+
+def one_each(subjects: Sequence[Subject], world_size: int, turn: int = 0) -> list[Case]:
+    """One cell for each subject. Five in a row hold every attention path, cache mode and dtype."""
+    cache_modes = [
+        (True, "internal"),
+        (False, "external"),
+        (True, "none"),
+        (False, "internal"),
+        (False, "none"),
+    ]
+    paths, dtypes = list(AXES["attention"]), ["bfloat16", "float32"]
+    return [
+        Case(subject, paths[index % 3], *cache_modes[index % 5], world_size, dtypes[index % 2])
+        for index, subject in enumerate(subjects, turn)
+    ]
+
+
+def in_running_order(cases: Iterable[Case]) -> list[Case]:
+    """Each pool starts once, and loads a checkpoint once for each dtype."""
+    return sorted(set(cases), key=lambda case: (case.world_size, case.subject.name, case.dtype, case.id))

@@ -1,0 +1,27 @@
+"""How a case ended."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class Status(enum.Enum):
+    PASS = "pass"
+    REGRESSION = "REGRESSION"
+    ERROR = "could not run"  # something should have worked and did not: a dead rank, a missing baseline
+    INCONCLUSIVE = "inconclusive"  # timed on a noisy machine
+    UNAVAILABLE = "left out"  # no network or no data
+    NOT_RUN = "not run"  # this host or this checkpoint cannot serve the case
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    summary: str  # one line
+    details: str = ""
+
+
+def exit_status(statuses: Iterable[Status]) -> int:
+    """0: checked and right. 1: a regression, which nothing else may hide. 2: could not tell."""
+    found = set(statuses) - {Status.NOT_RUN}
+    return 1 if Status.REGRESSION in found else 0 if found == {Status.PASS} else 2

@@ -1,0 +1,52 @@
+"""One rank of a pool: reads an order from each line of stdin, and answers on one line of stdout."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import pkgutil
+import signal
+import sys
+import traceback
+import typing
+from typing import Any
+
+from gaudi_models.errors import GaudiModelsError, UnavailableError, first_line
+from gaudi_models.parallel.launch import end_with_parent
+from gaudi_models.records import from_plain, to_plain
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "allocation failed")
+
+
+def serve() -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    end_with_parent()
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints belongs in the log
+    for line in sys.stdin:
+        print(json.dumps(_answer(json.loads(line))), file=replies, flush=True)
+
+
+def _answer(order: dict[str, Any]) -> dict[str, Any]:
+    try:
+        job = pkgutil.resolve_name(order["job"])
+        *_, argument_type, result_type = typing.get_type_hints(job).values()
+        with pkgutil.resolve_name(order["plant"])() if order["plant"] else contextlib.nullcontext():
+            return {"result": to_plain(job(from_plain(argument_type, order["argument"])), result_type)}
+    except GaudiModelsError as error:
+        return {
+            "kind": "unavailable" if isinstance(error, UnavailableError) else "refused",
+            "error": str(error),
+        }
+    except Exception as error:
+        traceback.print_exc()
+        memory = isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+        return {
+            "kind": "memory" if memory else "crash",
+            "error": f"{type(error).__name__}: {first_line(error)}",
+        }
+
+
+if __name__ == "__main__":
+    serve()

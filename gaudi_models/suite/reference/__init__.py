@@ -1,0 +1,1 @@
+"""The reference is transformers. Nothing in this package runs our layers."""

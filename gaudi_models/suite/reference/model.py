@@ -1,0 +1,132 @@
+"""Loading transformers' own model, whole or one layer at a time."""
+
+import contextlib
+import math
+import resource
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from accelerate import init_empty_weights
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.errors import CheckpointError
+from gaudi_models.suite.baseline import Origin
+from gaudi_models.suite.subjects import Subject
+
+_HEADROOM = 1.5  # for loading, activations and logits
+_VERSION_4 = transformers.__version__.startswith("4.")
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def origin(subject: Subject, checkpoint: Checkpoint, method: str, **software: str) -> Origin:
+    versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
+    return Origin(subject.provenance, checkpoint.fingerprint(), method, versions | software)
+
+
+def fits_in_memory(checkpoint: Checkpoint) -> bool:
+    values = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.tensor_files)
+    return 4 * values * _HEADROOM < _available_memory()
+
+
+def _available_memory() -> int:
+    used = psutil.Process().memory_info()
+    limits = [psutil.virtual_memory().available]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()) - used.rss)
+    for kind, taken in (
+        (resource.RLIMIT_DATA, getattr(used, "data", used.rss)),
+        (resource.RLIMIT_AS, used.vms),
+    ):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(limit - taken)
+    return min(limits)
+
+
+def load_reference(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype = torch.float32,
+    attention: str = "sdpa",
+    by_layer: bool = False,
+) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    # Version 5's default route through the experts refuses widths that are not multiples of 8.
+    arguments: dict[str, Any] = (
+        {"torch_dtype": dtype} if _VERSION_4 else {"dtype": dtype, "experts_implementation": "eager"}
+    )
+    arguments["attn_implementation"] = attention
+    config = _config(checkpoint)
+    if by_layer:
+        with init_empty_weights(include_buffers=False):
+            model = transformers.AutoModelForCausalLM.from_config(config, **arguments)
+        _stream_layers(model, checkpoint, dtype)
+    else:
+        # transformers would fill a missing weight with random numbers, and only warn.
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder, config=config, use_safetensors=True, output_loading_info=True, **arguments
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise CheckpointError(f"{checkpoint.folder}: the weight {missing[0]} is missing")
+    model.generation_config = (
+        transformers.GenerationConfig()
+    )  # no penalties, sampling or EOS of the checkpoint's
+    return model.eval().requires_grad_(False)
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    settings = dict(checkpoint.settings)
+    if _VERSION_4:
+        # Version 4 would silently ignore version 5's rope settings, and take Gemma's old "gelu" literally.
+        if rope := dict(settings.pop("rope_parameters", None) or {}):
+            settings["rope_theta"] = rope.pop("rope_theta", settings.get("rope_theta", 10000.0))
+            settings["rope_scaling"] = rope if rope.get("rope_type", "default") != "default" else None
+        if settings["model_type"] == "gemma" and settings.get("hidden_act") == "gelu":
+            settings["hidden_act"] = "gelu_pytorch_tanh"
+    return transformers.AutoConfig.for_model(**settings)
+
+
+def _stream_layers(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    """Each decoder layer is read just before it runs, and dropped right after."""
+
+    def load(module: torch.nn.Module, prefix: str) -> None:
+        names = [name for name, _ in module.named_parameters()]
+        module.load_state_dict(
+            {name: _stored(checkpoint, f"{prefix}.{name}", dtype) for name in names}, assign=True
+        )
+
+    def drop(layer: torch.nn.Module, *_: Any) -> None:
+        layer.to("meta")
+
+    load(model.model.embed_tokens, "model.embed_tokens")
+    load(model.model.norm, "model.norm")
+    if "lm_head.weight" in checkpoint.tensor_files or not model.config.tie_word_embeddings:
+        load(model.lm_head, "lm_head")
+    else:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    for index, layer in enumerate(model.model.layers):
+        layer.register_forward_pre_hook(lambda layer, _, index=index: load(layer, f"model.layers.{index}"))
+        layer.register_forward_hook(drop)
+
+
+def _stored(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
+    """Translates between transformers 4's module per expert and transformers 5's stacked experts."""
+    mlp, is_expert, rest = name.partition(".experts.")
+    if name in checkpoint.tensor_files or not is_expert:
+        return checkpoint.read(name).to(dtype)
+    if rest in ("gate_up_proj", "down_proj"):
+        parts = ("gate_proj", "up_proj") if rest == "gate_up_proj" else (rest,)
+        experts = range(checkpoint.shape(f"{mlp}.gate.weight")[0])
+        rows = [
+            checkpoint.read(f"{mlp}.experts.{expert}.{part}.weight") for expert in experts for part in parts
+        ]
+        return torch.cat(rows).unflatten(0, (len(experts), -1)).to(dtype)
+    expert, projection, _ = rest.split(".")
+    index = (slice(int(expert), int(expert) + 1),)
+    if projection == "down_proj":
+        return checkpoint.read(f"{mlp}.experts.down_proj", index)[0].to(dtype)
+    return (
+        checkpoint.read(f"{mlp}.experts.gate_up_proj", index)[0].chunk(2)[projection == "up_proj"].to(dtype)
+    )

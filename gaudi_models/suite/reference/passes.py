@@ -1,0 +1,66 @@
+"""The two things asked of the reference model: to choose tokens, and to score them."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@torch.no_grad()
+def greedy_tokens(model: Any, prompts: list[list[int]], steps: int) -> list[list[int]]:
+    if _rope_is_dynamic(model) and len(prompts) > 1:  # a row would depend on the longest in its batch
+        return [greedy_tokens(model, [prompt], steps)[0] for prompt in prompts]
+    _reset_rope(model)
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    output = model.generate(
+        tokens, attention_mask=mask, max_new_tokens=steps, do_sample=False, pad_token_id=0, eos_token_id=None
+    )
+    return output[:, width:].tolist()
+
+
+@torch.no_grad()
+def score(model: Any, prompt: list[int], tokens: list[int], shifts: Sequence[int] = (0,)) -> Tensor:
+    """Log-probabilities [shifts, steps, V] before each of `tokens`, from one pass with no cache or padding.
+
+    Rotary attention depends on distances alone, so shifting all positions leaves the exact result as it is
+    and changes the rounding: each shift is another sample of what a precision costs.
+    """
+    text = torch.tensor([prompt + tokens[:-1]]).expand(len(shifts), -1)
+    length = text.shape[1]
+    if _rope_is_dynamic(model) and length + max(shifts) > model.config.max_position_embeddings:
+        return _score_step_by_step(model, text, len(prompt))
+    _reset_rope(model)
+    positions = torch.arange(length) + torch.tensor(shifts)[:, None]
+    output = model(
+        text,
+        attention_mask=torch.ones_like(text),
+        position_ids=positions,
+        use_cache=False,
+        logits_to_keep=len(tokens),
+    )
+    return output.logits.float().log_softmax(-1)
+
+
+def _score_step_by_step(model: Any, text: Tensor, prompt_length: int) -> Tensor:
+    """Past its trained length, dynamic rope is defined by a cache: each key keeps the angles of its own step."""
+    _reset_rope(model)
+    cache, logits = None, []
+    for part in (text[:, :prompt_length], *text[:, prompt_length:, None].unbind(1)):
+        output = model(part, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        cache = output.past_key_values
+        logits.append(output.logits)
+    return torch.cat(logits, dim=1).float().log_softmax(-1)
+
+
+def _rope_is_dynamic(model: Any) -> bool:
+    return model.model.rotary_emb.rope_type == "dynamic"
+
+
+def _reset_rope(model: Any) -> None:
+    """transformers' dynamic rope remembers the longest text that it has seen."""
+    if _rope_is_dynamic(model):
+        model.model.rotary_emb = type(model.model.rotary_emb)(copy.deepcopy(model.config))

@@ -1,0 +1,45 @@
+"""The baselines folder."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import TypeVar
+
+from gaudi_models.records import read_record, write_record
+from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.suite.gates.scores import ScoreBaseline
+from gaudi_models.suite.gates.throughput import ThroughputBaseline
+
+Baseline = TypeVar("Baseline", OutputBaseline, ScoreBaseline, ThroughputBaseline)
+Reference = TypeVar("Reference", OutputBaseline, ScoreBaseline)
+
+
+class BaselineStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, kind: type[Baseline], name: str) -> Path:
+        return self.folder / kind.FOLDER / f"{name}.json"
+
+    def read(self, kind: type[Baseline], name: str) -> Baseline | None:
+        path = self.path(kind, name)
+        return read_record(path, kind, f"gaudi-models/{kind.FOLDER}", kind.VERSION) if path.exists() else None
+
+    def write(self, name: str, baseline: Baseline) -> Path:
+        path = self.path(type(baseline), name)
+        write_record(path, baseline, f"gaudi-models/{baseline.FOLDER}", baseline.VERSION)
+        return path
+
+    def find(self, kind: type[Reference], fingerprint: str) -> Reference | None:
+        """By content, so that a folder of weights finds the baseline that was recorded under its hub name."""
+        for path in sorted((self.folder / kind.FOLDER).glob("*.json")):
+            if (baseline := self.read(kind, path.stem)) and baseline.origin.fingerprint == fingerprint:
+                return baseline
+        return None
+
+
+def machine_name(device: str, software: dict[str, str]) -> str:
+    """Throughput thresholds hold for one device and one set of software versions."""
+    digest = hashlib.sha256(json.dumps([device, software], sort_keys=True).encode()).hexdigest()[:8]
+    return f"{re.sub(r'[^a-z0-9]+', '_', device.lower()).strip('_')}-{digest}"

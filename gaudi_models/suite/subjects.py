@@ -1,0 +1,69 @@
+"""The checkpoints under test, in three tiers, and any that the user brings."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.models import FAMILIES
+from gaudi_models.suite.checkpoints import built
+
+TIERS = ("tiny", "small", "full")
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Subject:
+    family: str
+    tier: str  # one of TIERS, or "custom"
+    source: str = ""  # a hub name or a folder; empty for those that the suite builds
+    label: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}-{self.tier}" + (f"_{self.label}" if self.label else "")
+
+    @property
+    def provenance(self) -> str:
+        if self.tier == "tiny":
+            return "seeded random weights"
+        if not self.source:
+            return f"derived from {SMALL_MODEL}"
+        return Path(self.source).name if Path(self.source).exists() else self.source
+
+    def checkpoint(self, weights: bool = True) -> Checkpoint:
+        """Fetched or built on first use."""
+        if self.source:
+            return Checkpoint.find(self.source, weights=weights)
+        if self.tier == "tiny":
+            from gaudi_models.suite.checkpoints.tiny import build_tiny
+
+            return Checkpoint(built(self.name, partial(build_tiny, self.family)))
+        from gaudi_models.suite.checkpoints.derived import build_derived
+
+        return Checkpoint(
+            built(self.name, lambda to: build_derived(self.family, Checkpoint.find(SMALL_MODEL), to))
+        )
+
+
+def custom_subject(name_or_path: str) -> Subject:
+    family = Checkpoint.find(name_or_path, weights=False).config.family
+    path = Path(name_or_path).expanduser()
+    label = re.sub(r"\W+", "_", (path.resolve() if path.is_dir() else path).name).strip("_").lower()
+    return Subject(family, "custom", name_or_path, label)
+
+
+TINY = {family: Subject(family, "tiny") for family in FAMILIES}
+SMALL = {family: Subject(family, "small", SMALL_MODEL if family == "llama" else "") for family in FAMILIES}
+FULL = (
+    Subject("llama", "full", "meta-llama/Llama-2-7b-hf", "2_7b"),
+    Subject("llama", "full", "meta-llama/Llama-3.1-8B", "3_1_8b"),
+    Subject("mistral", "full", "mistralai/Mistral-7B-Instruct-v0.2", "7b_instruct"),
+    Subject("qwen2", "full", "Qwen/Qwen2-0.5B-Instruct", "0_5b_instruct"),
+    Subject("qwen2", "full", "Qwen/Qwen2-7B", "7b"),
+    Subject("qwen2_moe", "full", "Qwen/Qwen1.5-MoE-A2.7B", "a2_7b"),
+    Subject("qwen2_moe", "full", "Qwen/Qwen2-57B-A14B-Instruct", "57b_instruct"),
+    Subject("gemma", "full", "google/gemma-1.1-2b-it", "2b_it"),
+)
+SUBJECTS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": FULL}

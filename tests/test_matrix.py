@@ -1,0 +1,13 @@
+"""The three gates. The plugin supplies the cases; `pytest --help` lists the options that choose them."""
+
+
+def test_outputs(suite, output_case, expect_pass):
+    expect_pass(suite.check_outputs(output_case))
+
+
+def test_lm_eval(suite, eval_case, expect_pass):
+    expect_pass(suite.check_scores(eval_case))
+
+
+def test_throughput(suite, throughput_case, expect_pass):
+    expect_pass(suite.check_throughput(throughput_case))
