@@ -94,9 +94,7 @@ class Checkpoint:
 
     def _settings_that_matter(self) -> dict[str, Any]:
         return {
-            key: value
-            for key, value in self.settings.items()
-            if key not in ("_name_or_path", "transformers_version")
+            key: value for key, value in self.settings.items() if key not in ("_name_or_path", "transformers_version")
         }
 
     def _slice(self, name: str) -> Any:
@@ -128,9 +126,7 @@ def _open(path: Path) -> Any:
     except (SafetensorError, OSError) as error:
         with path.open("rb") as stream:
             if stream.read(32).startswith(b"version https://git-lfs"):
-                raise CheckpointError(
-                    f"{path} is a Git LFS pointer, not weights; run `git lfs pull`"
-                ) from error
+                raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`") from error
         raise CheckpointError(f"{path} is truncated or not safetensors ({first_line(error)})") from error
 
 

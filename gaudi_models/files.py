@@ -17,9 +17,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise GaudiModelsError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise GaudiModelsError(
-            f"{path}: byte {error.start} is not Unicode; save the file as UTF-8"
-        ) from error
+        raise GaudiModelsError(f"{path}: byte {error.start} is not Unicode; save the file as UTF-8") from error
 
 
 def read_json(path: Path) -> Any:

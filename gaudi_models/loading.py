@@ -52,12 +52,7 @@ class _WeightReader:
 
     def read(self, name: str, shape: tuple[int, ...], share: Share) -> Tensor:
         stored = self.checkpoint.tensor_files
-        if (
-            name == _EMBEDDING
-            and name not in stored
-            and _HEAD in stored
-            and self.checkpoint.config.tie_embeddings
-        ):
+        if name == _EMBEDDING and name not in stored and _HEAD in stored and self.checkpoint.config.tie_embeddings:
             name = _HEAD
         if match := _STACKED_EXPERTS.fullmatch(name):
             return self._read_experts(match[1], match[2], shape, share)
@@ -72,18 +67,12 @@ class _WeightReader:
         return torch.equal(self.read(_HEAD, shape, share), self.read(_EMBEDDING, shape, share))
 
     def unused(self) -> list[str]:
-        return sorted(
-            name for name in self.checkpoint.tensor_files.keys() - self._used if "rotary_emb" not in name
-        )
+        return sorted(name for name in self.checkpoint.tensor_files.keys() - self._used if "rotary_emb" not in name)
 
     def _read_experts(self, prefix: str, projection: str, shape: tuple[int, ...], share: Share) -> Tensor:
-        if (
-            f"{prefix}.gate_up_proj" not in self.checkpoint.tensor_files
-        ):  # transformers 4: a module per expert
+        if f"{prefix}.gate_up_proj" not in self.checkpoint.tensor_files:  # transformers 4: a module per expert
             names = (f"{prefix}.{expert}.{projection}.weight" for expert in range(shape[0]))
-            return torch.stack(
-                [self._read_part(name, shape[1:], share.dim - 1, share.indices) for name in names]
-            )
+            return torch.stack([self._read_part(name, shape[1:], share.dim - 1, share.indices) for name in names])
         if projection == "down_proj":
             return self._read_part(f"{prefix}.down_proj", shape, share.dim, share.indices)
         experts, width, hidden = shape
@@ -95,9 +84,7 @@ class _WeightReader:
     def _read_part(self, name: str, shape: tuple[int, ...], dim: int, indices: range | None) -> Tensor:
         folder = self.checkpoint.folder
         if (found := self.checkpoint.shape(name)) != shape:
-            raise CheckpointError(
-                f"{folder}: {name} has shape {list(found)}, but config.json implies {list(shape)}"
-            )
+            raise CheckpointError(f"{folder}: {name} has shape {list(found)}, but config.json implies {list(shape)}")
         self._used.add(name)
         if indices is None:
             tensor = self.checkpoint.read(name)

@@ -28,10 +28,7 @@ class RunOptions:
         bucketed = self.bucket_size > 0
         rules = (
             (self.dtype in DTYPES, f"dtype {self.dtype!r} is not one of {DTYPES}"),
-            (
-                self.attention in ATTENTION_PATHS,
-                f"attention {self.attention!r} is not one of {ATTENTION_PATHS}",
-            ),
+            (self.attention in ATTENTION_PATHS, f"attention {self.attention!r} is not one of {ATTENTION_PATHS}"),
             (self.bucket_size >= 0, "--bucket_size must be positive"),
             (self.dtype == "bfloat16" or not self.softmax_bf16, "--attn_softmax_bf16 needs --bf16"),
             (self.use_kv_cache or not self.reuse_cache, "--reuse_cache needs --use_kv_cache"),

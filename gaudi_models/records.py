@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from gaudi_models.files import read_json, write_atomically
 
 Record = TypeVar("Record")
 
-_adapter = functools.cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 _LINE_WIDTH = 400
 
 
@@ -30,8 +31,7 @@ def read_record(path: Path, kind: type[Record], format_name: str, version: int) 
         raise GaudiModelsError(f"{path} is not a {format_name} file")
     if values.get("version") != version:
         raise GaudiModelsError(
-            f"{path} has format version {values.get('version')}, and this release reads {version}; "
-            "upgrade gaudi-models"
+            f"{path} has format version {values.get('version')}, and this release reads {version}; upgrade gaudi-models"
         )
     try:
         return from_plain(kind, values)

@@ -54,6 +54,4 @@ def _reorder(states: Tensor, order: Tensor) -> Tensor:
 def _repeat(states: Tensor, heads: int) -> Tensor:
     # Not enable_gqa: together with a mask, CUDA then falls back to its slowest kernel.
     batch, kv_heads, length, head_dim = states.shape
-    return (
-        states[:, :, None].expand(-1, -1, heads // kv_heads, -1, -1).reshape(batch, heads, length, head_dim)
-    )
+    return states[:, :, None].expand(-1, -1, heads // kv_heads, -1, -1).reshape(batch, heads, length, head_dim)

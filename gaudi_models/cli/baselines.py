@@ -18,13 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which = record.add_mutually_exclusive_group(required=True)
     add_flag(which, "--tier", choices=TIERS)
     add_flag(which, "--model", metavar="M", help="a hub name or a folder")
-    add_flag(
-        record,
-        "--only",
-        nargs="+",
-        metavar="NAME",
-        help="these checkpoints of the tier, such as qwen2-full_7b",
-    )
+    add_flag(record, "--only", nargs="+", metavar="NAME", help="these checkpoints of the tier, such as qwen2-full_7b")
     add_flag(record, "--gate", choices=_GATES, help="default: each gate that has a case for the checkpoint")
     add_baselines(record)
     add_eval_data(record)

@@ -20,13 +20,7 @@ if TYPE_CHECKING:
     from gaudi_models.engines.native import NativeEngine
 
 # Flags that lm-eval takes as they are. Any of them makes the questions differ from a stored reference's.
-_PROMPTING = (
-    "num_fewshot",
-    "system_instruction",
-    "apply_chat_template",
-    "fewshot_as_multiturn",
-    "gen_kwargs",
-)
+_PROMPTING = ("num_fewshot", "system_instruction", "apply_chat_template", "fewshot_as_multiturn", "gen_kwargs")
 # run_lm_eval.py parses these too, and then ignores them.
 _GENERATE_ONLY = (
     *("prompt", "use_chat_template", "chat_template", "max_input_tokens", "max_new_tokens", "ignore_eos"),
@@ -39,19 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     group = parser.add_argument_group("evaluation")
     add_flag(group, "--tasks", nargs="+", default=["hellaswag", "lambada_openai", "piqa", "winogrande"])
-    add_flag(
-        group, "--limit", "-L", type=float, help="questions for each task: a count, or a fraction below 1"
-    )
-    add_flag(
-        group,
-        "--samples",
-        "-E",
-        metavar="JSON",
-        help='chosen questions, as {"task": [0, 5]} or a file of that',
-    )
-    add_flag(
-        group, "--buckets", type=at_least(1), nargs="+", default=DEFAULT_BUCKETS, help="padded input lengths"
-    )
+    add_flag(group, "--limit", "-L", type=float, help="questions for each task: a count, or a fraction below 1")
+    add_flag(group, "--samples", "-E", metavar="JSON", help='chosen questions, as {"task": [0, 5]} or a file of that')
+    add_flag(group, "--buckets", type=at_least(1), nargs="+", default=DEFAULT_BUCKETS, help="padded input lengths")
     add_eval_data(group)
     add_baselines(group)
     add_flag(group, "--num_fewshot", "-f", type=at_least(0))
@@ -111,9 +95,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 def _check(args: argparse.Namespace) -> None:
     for name in _GENERATE_ONLY:
         if hasattr(args, name.replace("-", "_")):
-            raise OptionError(
-                f"--{name} does not apply to eval: the tasks, --buckets and --gen_kwargs decide that"
-            )
+            raise OptionError(f"--{name} does not apply to eval: the tasks, --buckets and --gen_kwargs decide that")
     if args.limit is not None and not 0 < args.limit < float("inf"):
         raise OptionError("--limit must be positive")
     if args.limit and args.samples:

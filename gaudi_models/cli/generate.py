@@ -59,9 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     options, sampling = run_options(args), _sampling(args)
     if args.chat_template and (args.prompt or args.use_chat_template):
-        raise OptionError(
-            "--chat_template holds the whole prompt; leave out --prompt and --use_chat_template"
-        )
+        raise OptionError("--chat_template holds the whole prompt; leave out --prompt and --use_chat_template")
     if args.prompt and not all(args.prompt):
         raise OptionError("--prompt is empty: there is nothing to continue")
     if args.clear_hpu_graphs_cache and not options.graphs:
@@ -119,19 +117,13 @@ def _outputs_block(prompts: list[str], result: "Measurement", copies: int) -> st
     lines = ["", "Input/outputs:"]
     for index, prompt in enumerate(prompts):
         texts = result.texts[index * copies : (index + 1) * copies]
-        lines += [
-            f"input {index + 1}: {(prompt,)}",
-            *(f"output {n}: {(text,)}" for n, text in enumerate(texts, 1)),
-            "",
-        ]
+        lines += [f"input {index + 1}: {(prompt,)}", *(f"output {n}: {(text,)}" for n, text in enumerate(texts, 1)), ""]
     return "\n".join(lines)
 
 
 def _stats_block(result: "Measurement", engine: "NativeEngine") -> str:
     backend, memory = engine.backend, engine.backend.memory()
-    next_token = (
-        "none made" if result.next_token_seconds is None else f"{1000 * result.next_token_seconds:.2f} ms"
-    )
+    next_token = "none made" if result.next_token_seconds is None else f"{1000 * result.next_token_seconds:.2f} ms"
     figures = {
         "Throughput (including tokenization)": f"{result.throughput:.2f} tokens/second",
         "Number of HPU graphs": backend.graph_count,

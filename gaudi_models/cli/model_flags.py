@@ -12,9 +12,7 @@ from gaudi_models.options import RunOptions
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
-    add_flag(
-        group, "--model_name_or_path", "--model", required=True, metavar="M", help="a hub name or a folder"
-    )
+    add_flag(group, "--model_name_or_path", "--model", required=True, metavar="M", help="a hub name or a folder")
     add_flag(group, "--model_revision", default="main", help="the hub revision")
     add_flag(group, "--token", help="a hub token; HF_TOKEN works too")
     add_switch(group, "--trust_remote_code", "let the tokenizer run its own code; model code is never run")
@@ -26,12 +24,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("attention")
     add_switch(group, "--use_flash_attention", "the device's fused attention")
-    add_switch(
-        group, "--flash_attention_causal_mask", "in prefill, the kernel's causal flag in place of a mask"
-    )
-    add_switch(
-        group, "--flash_attention_recompute", "in prefill, do not keep the probabilities (torch never does)"
-    )
+    add_switch(group, "--flash_attention_causal_mask", "in prefill, the kernel's causal flag in place of a mask")
+    add_switch(group, "--flash_attention_recompute", "in prefill, do not keep the probabilities (torch never does)")
     add_flag(
         group,
         "--flash_attention_fast_softmax",
@@ -54,9 +48,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_switch(group, "--reduce_recompile", "prepare inputs on the host, as is always done")
 
     group = parser.add_argument_group("graphs")
-    add_switch(
-        group, "--use_hpu_graphs", "capture steps and replay them (on a CPU: compile them)", "--use_graphs"
-    )
+    add_switch(group, "--use_hpu_graphs", "capture steps and replay them (on a CPU: compile them)", "--use_graphs")
     add_switch(group, "--limit_hpu_graphs", "leave prefill uncaptured")
     add_switch(group, "--torch_compile", "compile each kind of layer")
     add_switch(group, "--regional_compile", "layer by layer, as --torch_compile always does")
@@ -86,10 +78,7 @@ def run_options(args: argparse.Namespace) -> RunOptions:
         (args.attn_implementation in ("eager", "sdpa"), "--attn_implementation must be eager or sdpa"),
         (args.parallel_strategy != "ep", "--parallel_strategy ep is not supported: tp shards every expert"),
         (args.torch_compile or not args.regional_compile, "--regional_compile needs --torch_compile"),
-        (
-            args.bucket_size > 0 or not args.reduce_recompile,
-            "--reduce_recompile needs a positive --bucket_size",
-        ),
+        (args.bucket_size > 0 or not args.reduce_recompile, "--reduce_recompile needs a positive --bucket_size"),
         (args.bf16 or not args.sdp_on_bf16, "--sdp_on_bf16 needs --bf16"),
         (not args.flash_attention_fast_softmax, "--flash_attention_fast_softmax needs a Gaudi"),
         (not os.environ.get("QUANT_CONFIG"), "QUANT_CONFIG is set, but quantisation is not implemented"),

@@ -20,14 +20,7 @@ def add_switch(group: Any, name: str, text: str, *aliases: str) -> None:
 
 
 def add_device(group: Any) -> None:
-    add_flag(
-        group,
-        "--device",
-        "-d",
-        choices=DEVICES,
-        default="auto",
-        help="default: an accelerator if there is one",
-    )
+    add_flag(group, "--device", "-d", choices=DEVICES, default="auto", help="default: an accelerator if there is one")
 
 
 def add_eval_data(group: Any) -> None:
@@ -36,13 +29,7 @@ def add_eval_data(group: Any) -> None:
 
 
 def add_baselines(group: Any) -> None:
-    add_flag(
-        group,
-        "--baselines",
-        metavar="DIR",
-        default="baselines",
-        help="the baselines folder (default: baselines)",
-    )
+    add_flag(group, "--baselines", metavar="DIR", default="baselines", help="the baselines folder (default: baselines)")
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

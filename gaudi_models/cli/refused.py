@@ -49,8 +49,7 @@ REFUSALS = (
     Refusal("that file is a pickle, and pickles are never loaded", {"mlcommons_dataset": _TEXT}),
     Refusal("there is no flex attention; use --use_flash_attention", {"use_flex_attention": _SWITCH}),
     Refusal(
-        "attention runs on the whole batch",
-        {"attn_batch_split": _number(1), "decode_attn_batch_split": _number(1)},
+        "attention runs on the whole batch", {"attn_batch_split": _number(1), "decode_attn_batch_split": _number(1)}
     ),
     Refusal(
         "the compiler's limits and specialisation are set for these models",

@@ -14,11 +14,7 @@ from gaudi_models.parallel.group import join_ranks
 
 class NativeEngine:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        options: RunOptions,
-        model: Decoder | None = None,
-        deepspeed: bool = False,
+        self, checkpoint: Checkpoint, options: RunOptions, model: Decoder | None = None, deepspeed: bool = False
     ) -> None:
         """`model` spares loading: one that an earlier engine loaded for this checkpoint, dtype and device."""
         self.checkpoint = checkpoint
@@ -28,9 +24,7 @@ class NativeEngine:
         self.generator = Generator(self.model, self.backend, self.group)
 
     def counts(self) -> Counts:
-        return Counts(
-            self.backend.graph_count, self.generator.runner.cache_allocations, self.group.collectives
-        )
+        return Counts(self.backend.graph_count, self.generator.runner.cache_allocations, self.group.collectives)
 
     def observe(self, forced: ForcedRequest) -> Observation:
         seen: list[tuple[Tensor, Tensor]] = []
@@ -53,9 +47,7 @@ class NativeEngine:
                 ObservedRow(
                     token_ids=generation.token_ids[row],
                     finish_reason=generation.finish_reasons[row],
-                    logprobs=[
-                        logprobs[ids].tolist() for (logprobs, _), ids in zip(mine, watched, strict=False)
-                    ],
+                    logprobs=[logprobs[ids].tolist() for (logprobs, _), ids in zip(mine, watched, strict=False)],
                     chosen=[token for _, token in mine],
                     chosen_logprobs=[logprobs[token].item() for logprobs, token in mine],
                 )

@@ -30,9 +30,7 @@ class Counts:
     collectives: int
 
     def since(self, earlier: "Counts") -> "Counts":
-        return Counts(
-            *(now - then for now, then in zip(vars(self).values(), vars(earlier).values(), strict=True))
-        )
+        return Counts(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values(), strict=True)))
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,7 @@ class GaudiModelsLM(TemplateLM):
     def tokenizer_name(self) -> str:
         return self.tokenizer.name_or_path.replace("/", "__")
 
-    def apply_chat_template(
-        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
-    ) -> str:
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         return self.tokenizer.apply_chat_template(
             chat_history,
             tokenize=False,
@@ -106,9 +104,7 @@ class GaudiModelsLM(TemplateLM):
         budget = settings.pop("max_gen_toks")
         if budget >= self.max_length:
             raise OptionError(f"max_gen_toks = {budget} leaves no room within max_length = {self.max_length}")
-        prompts = [
-            self.tok_encode(text)[budget - self.max_length :] or [self.prefix_token_id] for text in contexts
-        ]
+        prompts = [self.tok_encode(text)[budget - self.max_length :] or [self.prefix_token_id] for text in contexts]
         request = Request(
             prompts=prompts + prompts[-1:] * (self.batch_size - len(prompts)),
             max_new_tokens=budget,

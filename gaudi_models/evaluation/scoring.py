@@ -30,9 +30,7 @@ def score_pairs(
         for start in range(0, len(order), batch_size):
             indices = order[start : start + batch_size]
             filled = indices + indices[-1:] * (batch_size - len(indices))  # the last batch keeps the shape
-            results.update(
-                zip(filled, _score_batch(runner, [pairs[i] for i in filled], buckets), strict=True)
-            )
+            results.update(zip(filled, _score_batch(runner, [pairs[i] for i in filled], buckets), strict=True))
             progress.update(len(indices))
     return [results[index] for index in range(len(pairs))]
 

@@ -16,16 +16,13 @@ _SPLIT_KEYS = ("training_split", "validation_split", "test_split", "fewshot_spli
 
 
 def load_tasks(
-    names: list[str],
-    data_folder: str | None,
-    metadata: dict[str, Any] | None = None,
-    needs_examples: bool = False,
+    names: list[str], data_folder: str | None, metadata: dict[str, Any] | None = None, needs_examples: bool = False
 ) -> tuple[list[Any], TaskManager]:
     """Tasks and groups, ready for `simple_evaluate`. A folder holds `<task>/<split>.jsonl`."""
     if data_folder and not Path(data_folder).is_dir():
         raise OptionError(f"--eval-data (or {DATA_VARIABLE}): {data_folder} is not a folder")
     manager = _task_manager(names, metadata)
-    loaded = []
+    loaded: list[Any] = []
     for name in names:
         if name not in manager.task_index:
             raise OptionError(f"--tasks: lm-eval has no task named {name!r}")
@@ -40,9 +37,7 @@ def load_tasks(
 def _task_manager(names: list[str], metadata: dict[str, Any] | None) -> TaskManager:
     """Indexing all of lm-eval's definitions takes ten seconds, so the likely folders are tried first."""
     root = Path(lm_eval.tasks.__file__).parent
-    likely = [
-        path for path in root.iterdir() if path.is_dir() and any(n.startswith(path.name) for n in names)
-    ]
+    likely = [path for path in root.iterdir() if path.is_dir() and any(n.startswith(path.name) for n in names)]
     manager = TaskManager(include_path=likely, include_defaults=False, metadata=metadata)
     return manager if set(names) <= set(manager.all_subtasks) else TaskManager(metadata=metadata)
 
@@ -51,14 +46,8 @@ def _from_hub(manager: TaskManager, name: str, data_folder: str | None) -> Any:
     try:
         return manager.load(name)
     except Exception as error:  # datasets passes on whatever its HTTP library raises
-        local = (
-            f"{data_folder} has no {name}/*.jsonl"
-            if data_folder
-            else f"--eval-data or {DATA_VARIABLE} is not set"
-        )
-        raise UnavailableError(
-            f"no data for {name}: {local}, and the hub failed ({first_line(error)})"
-        ) from error
+        local = f"{data_folder} has no {name}/*.jsonl" if data_folder else f"--eval-data or {DATA_VARIABLE} is not set"
+        raise UnavailableError(f"no data for {name}: {local}, and the hub failed ({first_line(error)})") from error
 
 
 def _from_files(manager: TaskManager, name: str, files: list[Path]) -> Any:
@@ -77,9 +66,7 @@ def _from_files(manager: TaskManager, name: str, files: list[Path]) -> Any:
     try:
         return manager.load([definition | absent | {"custom_dataset": local_rows}])
     except Exception as error:  # a missing column surfaces from a template or from the task's own code
-        raise GaudiModelsError(
-            f"{files[0].parent}: the rows do not fit {name} ({first_line(error)})"
-        ) from error
+        raise GaudiModelsError(f"{files[0].parent}: the rows do not fit {name} ({first_line(error)})") from error
 
 
 def _read_split(path: Path) -> datasets.Dataset:

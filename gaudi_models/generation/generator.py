@@ -44,9 +44,7 @@ class Generator:
         self._warned_of_length = False
 
     @torch.no_grad()
-    def generate(
-        self, request: Request, steer: Steer | None = None, enough: Enough | None = None
-    ) -> Generation:
+    def generate(self, request: Request, steer: Steer | None = None, enough: Enough | None = None) -> Generation:
         self._check(request)
         backend = self.backend
         choose = Sampler(request.sampling, backend, self.group) if request.sampling else greedy
@@ -75,9 +73,7 @@ class Generator:
             steps += 1
         rows.read()
         reasons = ["stop" if stopped else "length" for stopped in rows.stopped]
-        return Generation(
-            rows.token_ids, reasons, steps, first_token - started, time.perf_counter() - first_token
-        )
+        return Generation(rows.token_ids, reasons, steps, first_token - started, time.perf_counter() - first_token)
 
     def warm_up(self, envelope: Envelope, samplings: Sequence[Sampling | None] = (None,)) -> None:
         """Runs every shape that a request inside `envelope` can meet, so that none compiles later."""
@@ -90,9 +86,7 @@ class Generator:
                 self.runner.empty_cache(batch_size, plan.total)
             return
         for index, sampling in enumerate(samplings):
-            self.generate(
-                Request([[0] * widest] * batch_size, min(budget, 3) if index else budget, sampling=sampling)
-            )
+            self.generate(Request([[0] * widest] * batch_size, min(budget, 3) if index else budget, sampling=sampling))
         if bucket := options.bucket_size:
             # From one below each edge, three tokens decode in that bucket and then cross into the next.
             for edge in range(bucket, widest + bucket, bucket):

@@ -49,15 +49,11 @@ def measure(generator: Generator, tokenizer: Any, job: TextJob, warmups: int, it
     quiet = generator.group.rank > 0
     longest = max(len(encode(tokenizer, prompt, job.templated)) for prompt in job.prompts)
     if 0 < job.max_input_tokens < longest and not quiet:
-        logger.warning(
-            "--max_input_tokens cuts a prompt of %d tokens to its first %d", longest, job.max_input_tokens
-        )
+        logger.warning("--max_input_tokens cuts a prompt of %d tokens to its first %d", longest, job.max_input_tokens)
 
     def timed(count: int, label: str) -> tuple[list[_Run], float]:
         started = time.perf_counter()
-        runs = [
-            _run(generator, tokenizer, job) for _ in trange(count, desc=label, leave=False, disable=quiet)
-        ]
+        runs = [_run(generator, tokenizer, job) for _ in trange(count, desc=label, leave=False, disable=quiet)]
         generator.backend.synchronize()
         return runs, time.perf_counter() - started
 
@@ -71,16 +67,12 @@ def measure(generator: Generator, tokenizer: Any, job: TextJob, warmups: int, it
         throughput=sum(len(row) for run in runs for row in run.token_ids) / seconds,
         warmup_seconds=warmup_seconds,
         first_token_seconds=sum(batch.first_token_seconds for batch in batches) / len(batches),
-        next_token_seconds=sum(batch.decode_seconds for batch in batches) / decode_steps
-        if decode_steps
-        else None,
+        next_token_seconds=sum(batch.decode_seconds for batch in batches) / decode_steps if decode_steps else None,
     )
 
 
 def _run(generator: Generator, tokenizer: Any, job: TextJob) -> _Run:
-    encoded = [
-        encode(tokenizer, prompt, job.templated)[: job.max_input_tokens or None] for prompt in job.prompts
-    ]
+    encoded = [encode(tokenizer, prompt, job.templated)[: job.max_input_tokens or None] for prompt in job.prompts]
     prompts = [ids for ids in encoded for _ in range(job.copies)]
     width, rows = job.max_input_tokens or max(map(len, prompts)), job.batch_size * job.copies
     token_ids, batches = [], []

@@ -72,11 +72,7 @@ class StepRunner:
         return self._run(step, inputs, ("score", positions), capture=not self.options.limit_graphs)
 
     def _run(
-        self,
-        step: Callable[[StepInputs, RunRegion], Tensor],
-        inputs: StepInputs,
-        key: Hashable,
-        capture: bool,
+        self, step: Callable[[StepInputs, RunRegion], Tensor], inputs: StepInputs, key: Hashable, capture: bool
     ) -> Tensor:
         backend = self.backend
         run = backend.compiler.run if backend.compiler and (capture or self.options.compile) else run_directly

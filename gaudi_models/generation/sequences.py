@@ -20,9 +20,7 @@ class Sequences:
             filled = plan.prefill_width
         pad, upload = [request.pad_token_id], runner.backend.upload
         self._inputs = StepInputs(
-            tokens=upload(
-                [pad * (width - len(row)) + row + pad * (filled - width) for row in request.prompts]
-            ),
+            tokens=upload([pad * (width - len(row)) + row + pad * (filled - width) for row in request.prompts]),
             padding=upload([width - len(row) for row in request.prompts]),
             last=upload([width - 1]),
         )
@@ -36,9 +34,7 @@ class Sequences:
         last = previous.last + 1
         if self._cache is None:  # every step runs the whole text again
             text = F.pad(previous.tokens, (0, span - previous.tokens.shape[1]))
-            self._inputs = StepInputs(
-                text.index_copy(1, last.long(), tokens[:, None]), previous.padding, last
-            )
+            self._inputs = StepInputs(text.index_copy(1, last.long(), tokens[:, None]), previous.padding, last)
             return self.start()
         if self._used > self._cache.capacity:
             larger = self._runner.empty_cache(self._cache.batch_size, self._plan.capacity(self._used))

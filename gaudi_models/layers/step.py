@@ -36,9 +36,7 @@ class Step:
             compiler.mark_length(self.visibility.mask, 3)
 
 
-def visible_keys(
-    slots: Tensor, span: int, padding: Tensor, window: int | None, causal_flag: bool
-) -> Visibility:
+def visible_keys(slots: Tensor, span: int, padding: Tensor, window: int | None, causal_flag: bool) -> Visibility:
     """`causal_flag` is a wish: the flag knows no window, so a window that bites still gets a mask."""
     keys = torch.arange(span, dtype=slots.dtype, device=slots.device)
     if causal_flag and (window is None or span <= window):

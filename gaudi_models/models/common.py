@@ -17,14 +17,7 @@ _ACTIVATIONS = {
 }
 _ROPE_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 _ROPE_KEYS = {
-    *(
-        "rope_type",
-        "type",
-        "rope_theta",
-        "factor",
-        "original_max_position_embeddings",
-        "partial_rotary_factor",
-    ),
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor"),
     *("low_freq_factor", "high_freq_factor"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 }
@@ -40,9 +33,7 @@ def read_decoder(settings: Settings) -> ModelConfig:
         raise settings.error("num_key_value_heads", f"does not divide num_attention_heads = {heads}")
     head_dim = settings.integer("head_dim", hidden_size // heads)
     if head_dim % 2:
-        raise settings.error(
-            "head_dim" if settings.has("head_dim") else "hidden_size", "gives an odd head size"
-        )
+        raise settings.error("head_dim" if settings.has("head_dim") else "hidden_size", "gives an odd head size")
     num_layers = settings.integer("num_hidden_layers")
     return ModelConfig(
         family=settings.values["model_type"],
@@ -97,9 +88,7 @@ def _read_rope(settings: Settings) -> RopeConfig:
     original = "original_max_position_embeddings"
     config = replace(config, trained_positions=settings.integer(original, rope.integer(original, positions)))
     if kind == "yarn":
-        return _read_yarn(
-            rope, replace(config, factor=rope.number("factor", positions / config.trained_positions))
-        )
+        return _read_yarn(rope, replace(config, factor=rope.number("factor", positions / config.trained_positions)))
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high <= low:
         raise rope.error("high_freq_factor", "must be above low_freq_factor")

@@ -32,9 +32,7 @@ class DecoderLayer(nn.Module):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config)
         self.mlp = (
-            MixtureOfExperts(config, moe)
-            if moe and index in moe.layers
-            else GatedMLP(config, config.intermediate_size)
+            MixtureOfExperts(config, moe) if moe and index in moe.layers else GatedMLP(config, config.intermediate_size)
         )
 
     def forward(self, x: Tensor, step: Step, cache: LayerCache | None) -> Tensor:

@@ -6,9 +6,7 @@ from gaudi_models.models.settings import Settings
 
 
 def read_config(settings: Settings) -> ModelConfig:
-    settings = settings.with_defaults(
-        num_key_value_heads=16, max_position_embeddings=32768, sliding_window=4096
-    )
+    settings = settings.with_defaults(num_key_value_heads=16, max_position_embeddings=32768, sliding_window=4096)
     config = read_decoder(settings)
     # Unlike Qwen2, every other layer slides, and below max_window_layers.
     limit = settings.integer("max_window_layers", 28, minimum=0)

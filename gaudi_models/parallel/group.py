@@ -70,9 +70,7 @@ def join_ranks(backend: Backend, deepspeed: bool = False) -> RankGroup:
         if deepspeed:
             _world.comm = _start_deepspeed(backend, rendezvous, rank, size)
         else:
-            torch.distributed.init_process_group(
-                backend.collective_library, rendezvous, rank=rank, world_size=size
-            )
+            torch.distributed.init_process_group(backend.collective_library, rendezvous, rank=rank, world_size=size)
         _world.rank, _world.size = rank, size
     return _world
 
@@ -95,10 +93,6 @@ def _start_deepspeed(backend: Backend, rendezvous: str, rank: int, size: int) ->
     # Its shared-memory all-reduce is not used, yet would be compiled at start-up and leave files in /dev/shm.
     getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(
-        backend.collective_library,
-        auto_mpi_discovery=False,
-        init_method=rendezvous,
-        rank=rank,
-        world_size=size,
+        backend.collective_library, auto_mpi_discovery=False, init_method=rendezvous, rank=rank, world_size=size
     )
     return deepspeed.comm

@@ -1,6 +1,7 @@
 """Starting ranks on this host, and making sure that they end."""
 
 import contextlib
+import io
 import os
 import signal
 import subprocess
@@ -68,13 +69,12 @@ class LocalRanks:
             for rank in range(size):
                 variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                 # A session of its own, so that ending a rank ends its compiler processes too.
-                process = subprocess.Popen(
-                    [sys.executable, *arguments],
-                    env=variables,
-                    start_new_session=True,
-                    **streams(rank, self.folder),
-                )
-                self.processes.append(process)
+                redirects = streams(rank, self.folder)
+                command = [sys.executable, *arguments]
+                self.processes.append(subprocess.Popen(command, env=variables, start_new_session=True, **redirects))
+                for stream in redirects.values():
+                    if isinstance(stream, io.IOBase):
+                        stream.close()  # the rank has its own copy
         except BaseException:
             self.close()
             raise

@@ -56,9 +56,7 @@ class _Planner:
         self.group = group
         self.shares: dict[nn.Parameter, Share] = {}
         self._vocabulary(model)
-        heads, kv_heads = deal_heads(model.config.num_heads, model.config.num_kv_heads, group.size)[
-            group.rank
-        ]
+        heads, kv_heads = deal_heads(model.config.num_heads, model.config.num_kv_heads, group.size)[group.rank]
         for layer in model.layers:
             for block in layer.children():
                 if isinstance(block, Attention):

@@ -20,9 +20,7 @@ def _cases(plan: RunPlan, gate: str) -> Sequence[Case | EvalCase]:
     if gate not in plan.gates:
         return []
     if gate == "lm-eval":
-        return [
-            EvalCase(case, recorded_rows(case.subject)) for case in plan.named_cases
-        ] or plan.selection.eval_cases()
+        return [EvalCase(case, recorded_rows(case.subject)) for case in plan.named_cases] or plan.selection.eval_cases()
     selected = plan.selection.output_cases if gate == "outputs" else plan.selection.throughput_cases
     return plan.named_cases or selected()
 

@@ -55,24 +55,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--gate", type=_list_of(GATES), **several, metavar="GATE[,GATE]", help=", ".join(GATES))
     add("--model", action="append", default=[], metavar="PATH", help="judge this folder or hub name")
     add("--case", action="append", default=[], metavar="ID", help="run this case alone")
-    add(
-        "--nightly",
-        action="store_true",
-        help="the whole tiny matrix, the small-tier cover and the slow tests",
-    )
-    add(
-        "--update-baselines",
-        action="store_true",
-        help="record baselines anew, and keep those whose cases pass",
-    )
+    add("--nightly", action="store_true", help="the whole tiny matrix, the small-tier cover and the slow tests")
+    add("--update-baselines", action="store_true", help="record baselines anew, and keep those whose cases pass")
     add("--baselines", metavar="DIR", help="the baselines folder (default: baselines/ in the root directory)")
     add("--eval-data", metavar="DIR", default=os.environ.get(DATA_VARIABLE), help=f"or set {DATA_VARIABLE}")
-    add(
-        "--case-timeout",
-        type=float,
-        metavar="SECONDS",
-        help="how long a rank may stay silent (default: by tier)",
-    )
+    add("--case-timeout", type=float, metavar="SECONDS", help="how long a rank may stay silent (default: by tier)")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -110,15 +97,11 @@ def _read_plan(config: pytest.Config) -> RunPlan:
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     return RunPlan(
         device=device,
-        selection=Selection(
-            tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly
-        ),
+        selection=Selection(tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly),
         named_cases=tuple(parse_case(case_id, subjects) for case_id in option.case),
         gates=tuple(option.gate) or (("outputs",) if narrowed else ("outputs", "lm-eval")),
         other_tests=not (narrowed or option.tier or option.gate or option.update_baselines),
-        may_leave_out=not (
-            in_ci or option.tier or option.model or option.case or option.gate or option.nightly
-        ),
+        may_leave_out=not (in_ci or option.tier or option.model or option.case or option.gate or option.nightly),
         baselines=Path(option.baselines) if option.baselines else config.rootpath / "baselines",
         scratch=Path(scratch),
     )

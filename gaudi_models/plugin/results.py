@@ -64,9 +64,7 @@ class _Results:
         subjects = [(dict(report.user_properties).get("subject"), report) for report in self._reports]
         passed = {str(name) for name, report in subjects if report.passed}
         passed -= {str(name) for name, report in subjects if report.failed}
-        return commit_baselines(
-            BaselineStore(self._plan.scratch), BaselineStore(self._plan.baselines), passed
-        )
+        return commit_baselines(BaselineStore(self._plan.scratch), BaselineStore(self._plan.baselines), passed)
 
     def _figures(self) -> Iterator[str]:
         """Scores and timings are worth reading when they pass, too."""

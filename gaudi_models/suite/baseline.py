@@ -35,10 +35,7 @@ class ReferenceRow:
     top_logprobs: list[dict[int, float]]  # per step, most likely first
 
     def __post_init__(self) -> None:
-        lengths = {
-            len(self.top_logprobs),
-            *(len(noise.routing) for noise in self.noise.values() if noise.routing),
-        }
+        lengths = {len(self.top_logprobs), *(len(noise.routing) for noise in self.noise.values() if noise.routing)}
         if not self.token_ids or lengths != {len(self.token_ids)}:
             raise ValueError("token_ids, top_logprobs and routing must have one entry for each step")
         if len({len(step) for step in self.top_logprobs}) != 1:

@@ -53,11 +53,7 @@ class _Loaded:
         def weights(setup: Setup) -> tuple[object, ...]:
             return setup.folder, setup.options.dtype, setup.plant
 
-        model = (
-            self.engine.model
-            if self.engine and self.setup and weights(self.setup) == weights(setup)
-            else None
-        )
+        model = self.engine.model if self.engine and self.setup and weights(self.setup) == weights(setup) else None
         self.engine = None  # frees the device before the next load
         self.engine, self.setup = NativeEngine(Checkpoint(Path(setup.folder)), setup.options, model), setup
         return self.engine
@@ -100,11 +96,7 @@ def time_runs(order: tuple[Setup, Request, int]) -> Timed:
     runs = []
     for _ in range(count + 1):
         generation = engine.generator.generate(request)
-        runs.append(
-            Timing(
-                generation.first_token_seconds, generation.decode_seconds / (generation.steps - 1), probe()
-            )
-        )
+        runs.append(Timing(generation.first_token_seconds, generation.decode_seconds / (generation.steps - 1), probe()))
     return Timed(engine.backend.describe(), engine.backend.software(), runs[1:])  # the first run warms up
 
 
@@ -117,9 +109,7 @@ def evaluate(order: tuple[Setup, list[str], int, str | None]) -> Answers:
     setup, names, rows, data_folder = order
     tasks, manager = load_tasks(names, data_folder)
     engine = _loaded.new_engine(setup)
-    model = GaudiModelsLM(
-        engine.generator, engine.checkpoint, load_tokenizer(engine.checkpoint), _EVAL_BATCH_SIZE
-    )
+    model = GaudiModelsLM(engine.generator, engine.checkpoint, load_tokenizer(engine.checkpoint), _EVAL_BATCH_SIZE)
     results = simple_evaluate(model, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
     return answers_from(results["samples"]) if results else {}  # lm-eval answers on the first rank alone
 

@@ -37,20 +37,14 @@ def cover(cases: Sequence[Case], strength: int = 2) -> list[Case]:
     missing = frozenset().union(*holds.values())
     chosen = []
     while missing:
-        chosen.append(max(holds, key=lambda case: len(holds[case] & missing)))  # noqa: B023
+        chosen.append(max(holds, key=lambda case: len(holds[case] & missing)))
         missing -= holds[chosen[-1]]
     return chosen
 
 
 def one_each(subjects: Sequence[Subject], world_size: int, turn: int = 0) -> list[Case]:
     """One cell for each subject. Five in a row hold every attention path, cache mode and dtype."""
-    cache_modes = [
-        (True, "internal"),
-        (False, "external"),
-        (True, "none"),
-        (False, "internal"),
-        (False, "none"),
-    ]
+    cache_modes = [(True, "internal"), (False, "external"), (True, "none"), (False, "internal"), (False, "none")]
     paths, dtypes = list(AXES["attention"]), ["bfloat16", "float32"]
     return [
         Case(subject, paths[index % 3], *cache_modes[index % 5], world_size, dtypes[index % 2])

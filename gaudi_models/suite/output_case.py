@@ -56,7 +56,8 @@ class OutputCase:
     def run(self) -> Outcome:
         trials = [trial for request in self.stored for trial in _trials(request)]
         served, *others = self.call(jobs.serve_forced, (self.setup, [trial.forced() for trial in trials]))
-        problems, texts, load = self._prompt_problems(), [], 0.0
+        problems, load = self._prompt_problems(), 0.0
+        texts: list[str] = []
         for number, (trial, observation) in enumerate(zip(trials, served.observations, strict=True)):
             verdicts = self._judge_rows(trial, observation)
             load = max(load, *(verdict.load for verdict in verdicts))
@@ -73,9 +74,7 @@ class OutputCase:
         if not problems:
             return Outcome(Status.PASS, f"{load:.0%} of the limit {where}")
         listed = problems[:10] + ([f"and {len(problems) - 10} more"] if len(problems) > 10 else [])
-        return Outcome(
-            Status.REGRESSION, problems[0], "\n".join([*texts, f"All findings, {where}:", *listed])
-        )
+        return Outcome(Status.REGRESSION, problems[0], "\n".join([*texts, f"All findings, {where}:", *listed]))
 
     def _judge_rows(self, trial: _Trial, observation: Observation) -> list[RowVerdict]:
         workload, precision = [row for request in self.stored for row in request.rows], self.case.precision
@@ -85,9 +84,7 @@ class OutputCase:
             for reference, observed in zip(trial.rows, observation.rows, strict=True)
         ]
 
-    def _other_problems(
-        self, trial: _Trial, observation: Observation, others: list[Observation]
-    ) -> list[str]:
+    def _other_problems(self, trial: _Trial, observation: Observation, others: list[Observation]) -> list[str]:
         request, layers = trial.request, self.checkpoint.config.num_layers
         problems = [
             problem

@@ -73,9 +73,7 @@ class RankPool:
         return [from_plain(result_type, reply) for reply in replies]
 
     def close(self) -> None:
-        pipes = [
-            pipe for process in self._ranks.processes for pipe in (process.stdin, process.stdout) if pipe
-        ]
+        pipes = [pipe for process in self._ranks.processes for pipe in (process.stdin, process.stdout) if pipe]
         self._ranks.close()
         for pipe in pipes:
             pipe.close()
@@ -127,15 +125,12 @@ class RankPool:
         for process in self._ranks.processes:
             process.send_signal(signal.SIGUSR1)  # each rank logs where it is
         time.sleep(_GRACE_SECONDS)
-        return RankError(
-            f"no answer within {seconds:g} s from rank {', '.join(map(str, silent))}", self._logs()
-        )
+        return RankError(f"no answer within {seconds:g} s from rank {', '.join(map(str, silent))}", self._logs())
 
     def _deaths(self) -> str:
         statuses = [(rank, process.poll()) for rank, process in enumerate(self._ranks.processes)]
         return "; ".join(
-            f"rank {rank} "
-            + (f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
+            f"rank {rank} " + (f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
             for rank, status in statuses
             if status is not None
         )

@@ -35,17 +35,11 @@ def _answer(order: dict[str, Any]) -> dict[str, Any]:
         with pkgutil.resolve_name(order["plant"])() if order["plant"] else contextlib.nullcontext():
             return {"result": to_plain(job(from_plain(argument_type, order["argument"])), result_type)}
     except GaudiModelsError as error:
-        return {
-            "kind": "unavailable" if isinstance(error, UnavailableError) else "refused",
-            "error": str(error),
-        }
+        return {"kind": "unavailable" if isinstance(error, UnavailableError) else "refused", "error": str(error)}
     except Exception as error:
         traceback.print_exc()
         memory = isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
-        return {
-            "kind": "memory" if memory else "crash",
-            "error": f"{type(error).__name__}: {first_line(error)}",
-        }
+        return {"kind": "memory" if memory else "crash", "error": f"{type(error).__name__}: {first_line(error)}"}
 
 
 if __name__ == "__main__":

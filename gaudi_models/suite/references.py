@@ -52,26 +52,20 @@ class References:
         )
 
     def scores(self, subject: Subject, checkpoint: Checkpoint, data_folder: str | None) -> ScoreBaseline:
-        return self._get(
-            ScoreBaseline, subject, checkpoint, lambda: record_scores(subject, checkpoint, data_folder)
-        )
+        return self._get(ScoreBaseline, subject, checkpoint, lambda: record_scores(subject, checkpoint, data_folder))
 
     def require(self, kind: type[Reference], subject: Subject) -> None:
         """Cheap, so that a missing baseline is reported before gigabytes are fetched."""
         if self._stored and not self._update and subject.tier != "custom":
             path = self._stored.path(kind, subject.name)
             if not path.exists():
-                raise GaudiModelsError(
-                    f"the baseline {path} is missing; record it with: {record_command(subject)}"
-                )
+                raise GaudiModelsError(f"the baseline {path} is missing; record it with: {record_command(subject)}")
 
     def _get(
         self, kind: type[Reference], subject: Subject, checkpoint: Checkpoint, record: Callable[[], Reference]
     ) -> Reference:
         if (kind, subject) not in self._known:
-            self._known[kind, subject] = self._read(kind, subject, checkpoint) or self._make(
-                kind, subject, record
-            )
+            self._known[kind, subject] = self._read(kind, subject, checkpoint) or self._make(kind, subject, record)
         return self._known[kind, subject]
 
     def _read(self, kind: type[Reference], subject: Subject, checkpoint: Checkpoint) -> Reference | None:
@@ -97,8 +91,6 @@ class References:
                 except GaudiModelsError:
                     raise
                 except Exception as error:  # whatever fails in transformers is no regression of ours
-                    raise GaudiModelsError(
-                        f"the reference cannot run {subject.name}: {first_line(error)}"
-                    ) from error
+                    raise GaudiModelsError(f"the reference cannot run {subject.name}: {first_line(error)}") from error
                 self._fresh.write(subject.name, baseline)
         return baseline

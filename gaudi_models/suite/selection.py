@@ -41,17 +41,13 @@ class Selection:
         if self._wants("small"):
             cases += self._small()
         if self._wants("full"):
-            cases += [
-                case for subject in FULL for case in _real_cover([subject], self.world_sizes or WORLD_SIZES)
-            ]
+            cases += [case for subject in FULL for case in _real_cover([subject], self.world_sizes or WORLD_SIZES)]
         return in_running_order(cases)
 
     def eval_cases(self) -> list[EvalCase]:
         sizes = self.world_sizes or (1,)
         subjects = [*self.models, *(FULL if self._wants("full") else ())]
-        cases = [
-            EvalCase(Case(subject, world_size=size), EVAL_ROWS) for subject in subjects for size in sizes
-        ]
+        cases = [EvalCase(Case(subject, world_size=size), EVAL_ROWS) for subject in subjects for size in sizes]
         if self._wants("small"):
             rows = EVAL_ROWS if self.nightly or self.tiers else QUICK_EVAL_ROWS
             cases.append(EvalCase(Case(SMALL["llama"], "eager", world_size=sizes[0], dtype="float32"), rows))
@@ -84,10 +80,7 @@ class Selection:
             cases += cover(later, strength=2 if size == 1 else 1)
         if not (self.world_sizes or self.nightly):
             cases += cover(cells(subjects, (2, 4)))
-            cases += [
-                Case(TINY["qwen2_moe"], world_size=2, fast_path="decode_graphs"),
-                *_chats(subjects[:1], 2),
-            ]
+            cases += [Case(TINY["qwen2_moe"], world_size=2, fast_path="decode_graphs"), *_chats(subjects[:1], 2)]
         return cases
 
     def _small(self) -> list[Case]:
@@ -101,10 +94,7 @@ class Selection:
             return cases + (large_scores if 4 in sizes else [])
         if self.world_sizes:
             return [Case(subject, world_size=size) for size in self.world_sizes for subject in subjects]
-        return [
-            Case(SMALL["llama"], "flash_causal"),
-            Case(SMALL["gemma"], "eager", False, "external", 1, "float32"),
-        ]
+        return [Case(SMALL["llama"], "flash_causal"), Case(SMALL["gemma"], "eager", False, "external", 1, "float32")]
 
 
 def recorded_rows(subject: Subject) -> int:
@@ -112,17 +102,13 @@ def recorded_rows(subject: Subject) -> int:
 
 
 def has_eval_case(subject: Subject) -> bool:
-    return subject.tier in ("full", "custom") or any(
-        each.case.subject == subject for each in Selection().eval_cases()
-    )
+    return subject.tier in ("full", "custom") or any(each.case.subject == subject for each in Selection().eval_cases())
 
 
 def check_cases(subject: Subject, ranks: int, chat: bool) -> list[Case]:
     """`gaudi-models check`: each attention path in each dtype, each cache mode, graphs and several ranks."""
     cases = [*one_each([subject] * 6, 1), Case(subject, fast_path="decode_graphs")]
-    return in_running_order(
-        [*cases, Case(subject, world_size=ranks), *(_chats([subject], 1) if chat else [])]
-    )
+    return in_running_order([*cases, Case(subject, world_size=ranks), *(_chats([subject], 1) if chat else [])])
 
 
 def _real_cover(subjects: Sequence[Subject], world_sizes: Sequence[int]) -> list[Case]:

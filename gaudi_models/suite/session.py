@@ -44,9 +44,7 @@ class Suite:
     def __init__(self, settings: SuiteSettings) -> None:
         self.settings = settings
         self._store = BaselineStore(settings.baselines) if settings.baselines else None
-        self.references = References(
-            self._store, settings.scratch, settings.update_references, settings.workloads
-        )
+        self.references = References(self._store, settings.scratch, settings.update_references, settings.workloads)
         self._pool: RankPool | None = None
         self._checkpoints: dict[Subject, Checkpoint | UnavailableError] = {}
 
@@ -56,9 +54,7 @@ class Suite:
     def check_throughput(self, case: Case, plant: str | None = None) -> Outcome:
         """Outputs come first: a wrong result is reported as such, and is never timed or recorded."""
         outputs = self.check_outputs(case, plant)
-        return (
-            self._guarded(case, lambda: self._time(case, plant)) if outputs.status is Status.PASS else outputs
-        )
+        return self._guarded(case, lambda: self._time(case, plant)) if outputs.status is Status.PASS else outputs
 
     def check_scores(self, each: EvalCase, plant: str | None = None) -> Outcome:
         return self._guarded(each.case, lambda: self._check_scores(each, plant))
@@ -80,9 +76,7 @@ class Suite:
             self.close()
             workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
             threads = str(max(1, usable_cores() // (size * workers)))
-            self._pool = RankPool(
-                size, {"OMP_NUM_THREADS": threads, "TORCHINDUCTOR_COMPILE_THREADS": threads}
-            )
+            self._pool = RankPool(size, {"OMP_NUM_THREADS": threads, "TORCHINDUCTOR_COMPILE_THREADS": threads})
         return self._pool
 
     def close(self) -> None:
@@ -97,13 +91,9 @@ class Suite:
         except DeviceError as error:
             return Outcome(Status.NOT_RUN, str(error))
         except RankError as error:
-            return Outcome(
-                Status.REGRESSION if isinstance(error, RankCrash) else Status.ERROR, str(error), error.logs
-            )
+            return Outcome(Status.REGRESSION if isinstance(error, RankCrash) else Status.ERROR, str(error), error.logs)
         except GaudiModelsError as error:
-            return Outcome(
-                Status.UNAVAILABLE if isinstance(error, UnavailableError) else Status.ERROR, str(error)
-            )
+            return Outcome(Status.UNAVAILABLE if isinstance(error, UnavailableError) else Status.ERROR, str(error))
 
     def _prepare(self, case: Case, plant: str | None) -> tuple[Checkpoint, jobs.Setup, Call]:
         checkpoint = self.checkpoint(case.subject)
@@ -122,9 +112,7 @@ class Suite:
             return OutputCase(case, checkpoint, setup, workloads[case.workload], call).run()
         if case.workload == "chat" and not load_tokenizer(checkpoint).chat_template:
             return Outcome(Status.NOT_RUN, "this checkpoint has no chat template")
-        raise GaudiModelsError(
-            f"the baseline has no {case.workload} workload; run: {record_command(case.subject)}"
-        )
+        raise GaudiModelsError(f"the baseline has no {case.workload} workload; run: {record_command(case.subject)}")
 
     def _check_scores(self, each: EvalCase, plant: str | None) -> Outcome:
         case, data_folder = each.case, self.settings.eval_data

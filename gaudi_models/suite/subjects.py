@@ -42,9 +42,7 @@ class Subject:
             return Checkpoint(built(self.name, partial(build_tiny, self.family)))
         from gaudi_models.suite.checkpoints.derived import build_derived
 
-        return Checkpoint(
-            built(self.name, lambda to: build_derived(self.family, Checkpoint.find(SMALL_MODEL), to))
-        )
+        return Checkpoint(built(self.name, lambda to: build_derived(self.family, Checkpoint.find(SMALL_MODEL), to)))
 
 
 def custom_subject(name_or_path: str) -> Subject:

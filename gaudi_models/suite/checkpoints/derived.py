@@ -21,12 +21,7 @@ _KEPT_SETTINGS = (
     *("num_key_value_heads", "max_position_embeddings", "hidden_act", "rms_norm_eps", "rope_theta"),
     *("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"),
 )
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
 _LARGE_SCORE_LAYERS = (0, 1, 27)
 _EXPERT_GAINS = (0.85, 0.95, 1.05, 1.15)
 _EXPERT_SIZE = 256

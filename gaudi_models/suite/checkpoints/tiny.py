@@ -104,9 +104,7 @@ class _TinyWeights:
         self.stream = _LOGIT_SPREAD if self.family == "gemma" else self.embedding_spread
 
     def draw_all(self) -> Weights:
-        tables = ["model.embed_tokens.weight"] + (
-            [] if self.config["tie_word_embeddings"] else ["lm_head.weight"]
-        )
+        tables = ["model.embed_tokens.weight"] + ([] if self.config["tie_word_embeddings"] else ["lm_head.weight"])
         vocab = self.config["vocab_size"]
         weights = {name: self._draw(name, vocab, self.hidden) * self.embedding_spread for name in tables}
         # Mixed signs, or a tied head would only ever repeat the last token.

@@ -50,7 +50,7 @@ def save_checkpoint(folder: Path, config: dict[str, Any], weights: Weights, shar
     family = config["model_type"]
     architecture = f"{_ARCHITECTURES.get(family, family.capitalize())}ForCausalLM"
     save_json(folder / "config.json", config | {"architectures": [architecture], "torch_dtype": "bfloat16"})
-    files = {}
+    files: dict[str, str] = {}
     for shard in range(shards):
         file = f"model-{shard + 1:05}-of-{shards:05}.safetensors" if shards > 1 else "model.safetensors"
         part = {name: weights[name].bfloat16().contiguous() for name in list(weights)[shard::shards]}

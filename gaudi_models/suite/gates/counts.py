@@ -19,6 +19,4 @@ def judge_counts(
         ("cache allocations", counts.cache_allocations, 0 if options.reuse_cache else len(capacities)),
         ("collectives per token", counts.collectives / observation.steps, per_token),
     )
-    return [
-        f"{what}: {found:g}, over the limit of {limit}" for what, found, limit in budgets if found > limit
-    ]
+    return [f"{what}: {found:g}, over the limit of {limit}" for what, found, limit in budgets if found > limit]

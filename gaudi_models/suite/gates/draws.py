@@ -16,9 +16,7 @@ from gaudi_models.suite.baseline import ReferenceRow
 SIGNIFICANCE = 1e-5
 
 
-def judge_draws(
-    references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], sampling: Sampling
-) -> str | None:
+def judge_draws(references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], sampling: Sampling) -> str | None:
     """What is wrong with the draws, if anything."""
     from scipy.stats import kstest
 

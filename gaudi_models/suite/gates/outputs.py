@@ -65,9 +65,7 @@ def judge_row(
         findings.append(Finding(step, f"{measure} {errors[step]:.2g} is over the limit of {limits.step:.2g}"))
     elif mean > limits.mean:
         step = int(numpy.argmax(errors > limits.mean))
-        findings.append(
-            Finding(step, f"the row's mean {measure} {mean:.2g} is over the limit of {limits.mean:.2g}")
-        )
+        findings.append(Finding(step, f"the row's mean {measure} {mean:.2g} is over the limit of {limits.mean:.2g}"))
     if greedy:
         slack = 2 * (limits.step + routing) if precision == "float32" else numpy.full(steps, numpy.inf)
         findings += _wrong_choices(reference, observed, slack.tolist())
@@ -82,9 +80,7 @@ def _wrong_choices(reference: ReferenceRow, observed: ObservedRow, slack: list[f
     for step, (top, allowed) in enumerate(zip(reference.top_logprobs, slack, strict=False)):
         token, best = observed.chosen[step], next(iter(top))
         if observed.chosen_logprobs[step] < max(observed.logprobs[step]):
-            findings.append(
-                Finding(step, f"greedy chose token {token}, which is not the engine's most likely")
-            )
+            findings.append(Finding(step, f"greedy chose token {token}, which is not the engine's most likely"))
         elif top[best] - top.get(token, min(top.values())) > allowed:
             findings.append(Finding(step, f"chose token {token}, and the reference chose {best}"))
     return findings

@@ -83,9 +83,7 @@ def judge_scores(stored: ScoreBaseline, found: Answers, dtype: str) -> Outcome:
         if pairs[0][0].loglikelihoods:
             moved = fmean(drift(*pair) for pair in pairs)
             limit = DRIFT_FACTORS[dtype] * fmean(reference.bf16_drift for reference, _ in pairs)
-            lines.append(
-                (moved <= limit, f"{task} log-likelihoods: mean drift {moved:.2g}, limit {limit:.2g}")
-            )
+            lines.append((moved <= limit, f"{task} log-likelihoods: mean drift {moved:.2g}, limit {limit:.2g}"))
     details = "\n".join([CRITERION, *(f"{'ok  ' if ok else 'FAIL'} {line}" for ok, line in lines)])
     if failures := [line for ok, line in lines if not ok]:
         return Outcome(Status.REGRESSION, failures[0], details)

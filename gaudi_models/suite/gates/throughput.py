@@ -105,15 +105,10 @@ def judge_throughput(stored: CaseThresholds, time_round: Callable[[], Round]) ->
 
     machine = max(0.0, median(drop(runs, "probe") for runs in rounds))
     if machine > stored.probe.allowed_drop:
-        return Outcome(
-            Status.INCONCLUSIVE, f"the machine itself is {machine:.0%} slower than recorded: {summary}"
-        )
+        return Outcome(Status.INCONCLUSIVE, f"the machine itself is {machine:.0%} slower than recorded: {summary}")
     for phase in slow:
         # Noise only ever adds time, so a real slowdown shows in the very fastest run too.
-        threshold, fastest = (
-            getattr(stored, phase),
-            min(getattr(run, phase) for runs in rounds for run in runs),
-        )
+        threshold, fastest = (getattr(stored, phase), min(getattr(run, phase) for runs in rounds for run in runs))
         if threshold.drop(fastest) > threshold.allowed_drop + machine:
             return Outcome(Status.REGRESSION, f"slower in {len(rounds)} rounds of {len(rounds)}: {summary}")
     return Outcome(Status.INCONCLUSIVE, f"the runs scatter too widely to tell: {summary}")

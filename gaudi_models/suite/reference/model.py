@@ -37,20 +37,14 @@ def _available_memory() -> int:
     for path in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()) - used.rss)
-    for kind, taken in (
-        (resource.RLIMIT_DATA, getattr(used, "data", used.rss)),
-        (resource.RLIMIT_AS, used.vms),
-    ):
+    for kind, taken in ((resource.RLIMIT_DATA, getattr(used, "data", used.rss)), (resource.RLIMIT_AS, used.vms)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             limits.append(limit - taken)
     return min(limits)
 
 
 def load_reference(
-    checkpoint: Checkpoint,
-    dtype: torch.dtype = torch.float32,
-    attention: str = "sdpa",
-    by_layer: bool = False,
+    checkpoint: Checkpoint, dtype: torch.dtype = torch.float32, attention: str = "sdpa", by_layer: bool = False
 ) -> Any:
     transformers.utils.logging.disable_progress_bar()
     # Version 5's default route through the experts refuses widths that are not multiples of 8.
@@ -70,9 +64,7 @@ def load_reference(
         )
         if missing := sorted(report["missing_keys"]):
             raise CheckpointError(f"{checkpoint.folder}: the weight {missing[0]} is missing")
-    model.generation_config = (
-        transformers.GenerationConfig()
-    )  # no penalties, sampling or EOS of the checkpoint's
+    model.generation_config = transformers.GenerationConfig()  # no penalties, sampling or EOS of the checkpoint's
     return model.eval().requires_grad_(False)
 
 
@@ -93,9 +85,7 @@ def _stream_layers(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> No
 
     def load(module: torch.nn.Module, prefix: str) -> None:
         names = [name for name, _ in module.named_parameters()]
-        module.load_state_dict(
-            {name: _stored(checkpoint, f"{prefix}.{name}", dtype) for name in names}, assign=True
-        )
+        module.load_state_dict({name: _stored(checkpoint, f"{prefix}.{name}", dtype) for name in names}, assign=True)
 
     def drop(layer: torch.nn.Module, *_: Any) -> None:
         layer.to("meta")
@@ -119,14 +109,10 @@ def _stored(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tens
     if rest in ("gate_up_proj", "down_proj"):
         parts = ("gate_proj", "up_proj") if rest == "gate_up_proj" else (rest,)
         experts = range(checkpoint.shape(f"{mlp}.gate.weight")[0])
-        rows = [
-            checkpoint.read(f"{mlp}.experts.{expert}.{part}.weight") for expert in experts for part in parts
-        ]
+        rows = [checkpoint.read(f"{mlp}.experts.{expert}.{part}.weight") for expert in experts for part in parts]
         return torch.cat(rows).unflatten(0, (len(experts), -1)).to(dtype)
     expert, projection, _ = rest.split(".")
     index = (slice(int(expert), int(expert) + 1),)
     if projection == "down_proj":
         return checkpoint.read(f"{mlp}.experts.down_proj", index)[0].to(dtype)
-    return (
-        checkpoint.read(f"{mlp}.experts.gate_up_proj", index)[0].chunk(2)[projection == "up_proj"].to(dtype)
-    )
+    return checkpoint.read(f"{mlp}.experts.gate_up_proj", index)[0].chunk(2)[projection == "up_proj"].to(dtype)

@@ -20,6 +20,7 @@ from gaudi_models.suite.reference.routing import Routing
 from gaudi_models.suite.subjects import Subject
 from gaudi_models.suite.workloads import CONVERSATIONS, WORKLOADS, RequestPlan, prompt_text
 
+_EXACT = (torch.float32, "sdpa")
 # How transformers is run to learn what each precision costs.
 PRECISIONS = {
     "float32": (torch.float32, "eager"),
@@ -72,9 +73,7 @@ class _Row:
 
     def _distances(self, model: Any, shifts: Any, precision: str) -> Distances:
         logprobs = score(model, self.prompt, self.tokens, shifts)
-        return distances(
-            self.top_logprobs, logprobs.gather(2, self.top_ids.expand(len(shifts), -1, -1)), precision
-        )
+        return distances(self.top_logprobs, logprobs.gather(2, self.top_ids.expand(len(shifts), -1, -1)), precision)
 
 
 @dataclass
@@ -91,9 +90,7 @@ class _Batch:
             spared = set(texts[index][:step]).union(*texts[index + 1 :])
             stops += [token for token in texts[index][step:] if token not in spared][:1]
         for row, text in zip(self.rows, texts, strict=True):
-            row.tokens = text[
-                : next((step + 1 for step, token in enumerate(text) if token in stops), len(text))
-            ]
+            row.tokens = text[: next((step + 1 for step, token in enumerate(text) if token in stops), len(text))]
         return tuple(stops)
 
 
@@ -112,16 +109,16 @@ def record_outputs(
     rows = [row for batch in batches for row in batch.rows]
     label = f"Reference for {subject.name}" + (", layer by layer" if by_layer else "")
 
-    def sweep(what: str, work: Callable[[Any, Any], Any], items: list[Any], *how: Any) -> list[Any]:
+    def sweep(what: str, work: Callable[[Any, Any], Any], items: list[Any], how: tuple[Any, str] = _EXACT) -> list[Any]:
         """One model in memory at a time."""
         gc.collect()
-        model = load_reference(checkpoint, *how, by_layer=by_layer)
+        model = load_reference(checkpoint, *how, by_layer)
         return [work(item, model) for item in tqdm(items, f"{label}: {what}", leave=False)]
 
     stops = sweep("generating", _Batch.choose_tokens, batches)
     sweep("scoring", _Row.score_exactly, rows)
     for precision, how in PRECISIONS.items():
-        sweep(f"noise in {precision}", partial(_Row.measure_rounding, precision=precision), rows, *how)
+        sweep(f"noise in {precision}", partial(_Row.measure_rounding, precision=precision), rows, how)
     if rows[0].routing.has_experts:
         sweep("near ties", _Row.measure_flips, rows)
 
@@ -132,9 +129,7 @@ def record_outputs(
             ReferenceRequest(
                 max_new_tokens=plan.max_new_tokens,
                 pad_to=plan.pad_to,
-                pad_token_id=stop_ids[0]
-                if stop_ids
-                else pad_token_id(tokenizer, checkpoint),  # pad equal to EOS
+                pad_token_id=stop_ids[0] if stop_ids else pad_token_id(tokenizer, checkpoint),  # pad equal to EOS
                 stop_token_ids=stop_ids,
                 conversations=[] if plan.lengths else list(CONVERSATIONS),
                 rows=[row.finish(tokenizer, stop_ids) for row in batch.rows],
@@ -147,11 +142,7 @@ def record_outputs(
 def _prompts(tokenizer: Any, workload: str, plan: RequestPlan) -> list[list[int]]:
     if not plan.lengths:
         return [
-            list(
-                tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)[
-                    "input_ids"
-                ]
-            )
+            list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
             for messages in CONVERSATIONS
         ]
     first = 3 * WORKLOADS[workload].index(plan)

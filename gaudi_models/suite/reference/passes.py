@@ -36,11 +36,7 @@ def score(model: Any, prompt: list[int], tokens: list[int], shifts: Sequence[int
     _reset_rope(model)
     positions = torch.arange(length) + torch.tensor(shifts)[:, None]
     output = model(
-        text,
-        attention_mask=torch.ones_like(text),
-        position_ids=positions,
-        use_cache=False,
-        logits_to_keep=len(tokens),
+        text, attention_mask=torch.ones_like(text), position_ids=positions, use_cache=False, logits_to_keep=len(tokens)
     )
     return output.logits.float().log_softmax(-1)
 

@@ -35,9 +35,7 @@ class Routing:
 
     def recorded(self, model: Any) -> contextlib.AbstractContextManager[None]:
         def keep(layer: int, logits: Tensor) -> None:
-            self._exact[layer] = (
-                torch.cat([self._exact[layer], logits], 1) if layer in self._exact else logits
-            )
+            self._exact[layer] = torch.cat([self._exact[layer], logits], 1) if layer in self._exact else logits
 
         return _nudged(model, 1, keep)
 
@@ -51,9 +49,7 @@ class Routing:
             self._errors[precision][layer].append((logits - exact).flatten())
             winners = exact.topk(model.config.num_experts_per_tok).indices
             chosen = torch.zeros_like(exact, dtype=torch.bool).scatter(2, winners, True)
-            lead = logits.masked_fill(~chosen, torch.inf).amin(2) - logits.masked_fill(
-                chosen, -torch.inf
-            ).amax(2)
+            lead = logits.masked_fill(~chosen, torch.inf).amin(2) - logits.masked_fill(chosen, -torch.inf).amax(2)
             safe = 4 * torch.finfo(model.dtype).eps * logits.abs().amax(2)  # a lead that survives rounding
             return (safe - lead).clamp(min=0)[..., None] * ~chosen * -1
 

@@ -27,17 +27,13 @@ def record_scores(
         gc.collect()
         tasks, manager = load_tasks(task_names, data_folder)
         reference = load_reference(checkpoint, dtype, by_layer=by_layer)
-        model = HFLM(
-            reference, tokenizer=load_tokenizer(checkpoint), batch_size=_BATCH_SIZE, softmax_dtype="float32"
-        )
+        model = HFLM(reference, tokenizer=load_tokenizer(checkpoint), batch_size=_BATCH_SIZE, softmax_dtype="float32")
         results = simple_evaluate(model, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
         return answers_from(results["samples"])
 
     exact, rounded = evaluate(torch.float32), evaluate(torch.bfloat16)
     tasks = {
-        task: [
-            replace(a, bf16_drift=round(drift(a, b), 5)) for a, b in zip(answers, rounded[task], strict=True)
-        ]
+        task: [replace(a, bf16_drift=round(drift(a, b), 5)) for a, b in zip(answers, rounded[task], strict=True)]
         for task, answers in exact.items()
     }
     method = "lm-eval's hf model in float32 on the CPU, zero-shot"

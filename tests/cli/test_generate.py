@@ -1,0 +1,118 @@
+import json
+import re
+
+import pytest
+
+from gaudi_models.cli.main import build_parser, main
+from gaudi_models.cli.refused import REFUSALS
+from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.suite.subjects import TINY
+from tests.helpers import ROOT, edit_json, transformers_tokens
+
+FIRST_PROMPT = "DeepSpeed is a machine learning framework"
+CONVERSATION = ROOT / "examples" / "conversation.json"
+STATS = (
+    *("Throughput (including tokenization)", "Number of HPU graphs", "Memory allocated", "Max memory allocated"),
+    *("Total memory available", "Graph compilation duration", "Device", "First token latency", "Next token latency"),
+)
+
+
+@pytest.fixture
+def llama():
+    return TINY["llama"].checkpoint()
+
+
+@pytest.fixture
+def generate(llama, tmp_path, capsys):
+    """Returns results.json, with what was printed under "printed"; or the error, if the status was 2."""
+
+    def run(*words, model=llama.folder):
+        usual = f"--device cpu --warmup 0 --n_iterations 1 --max_new_tokens 12 --output_dir {tmp_path}".split()
+        status = main(["generate", "--model_name_or_path", str(model), *usual, *map(str, words)])
+        printed = capsys.readouterr()
+        assert status in (0, 2)
+        assert "Traceback" not in printed.err
+        return printed.err if status else json.loads((tmp_path / "results.json").read_text()) | {"printed": printed.out}
+
+    return run
+
+
+def test_output_and_results(generate, llama):
+    results, tokenizer = generate(), load_tokenizer(llama)
+    prompt = tokenizer.encode(FIRST_PROMPT)
+    assert results["token_ids"] == transformers_tokens(llama.folder, [prompt], 12)
+    text = tokenizer.decode(prompt + results["token_ids"][0], skip_special_tokens=True)
+    assert (results["input"], results["output"], results["dtype"]) == ([[FIRST_PROMPT]], [[text]], "float32")
+    assert f"Input/outputs:\ninput 1: {(FIRST_PROMPT,)}\noutput 1: {(text,)}\n" in results["printed"]
+    assert tuple(re.findall(r"^(\S.*?) += ", results["printed"].partition("Stats:")[2], re.MULTILINE)) == STATS
+
+
+def test_hyphens_and_padding_at_batch_one_change_nothing(generate):
+    flags = "--use-kv-cache --max-input-tokens 96 --use-flash-attention --flash-attention-causal-mask"
+    assert generate(*flags.split())["token_ids"] == generate()["token_ids"]
+
+
+@pytest.mark.parametrize("flag", ["--no-ignore_eos", "--no-ignore-eos"])
+def test_a_row_ends_at_its_eos(generate, make_tiny, flag):
+    folder = make_tiny("llama")
+    [free] = generate(model=folder)["token_ids"]
+    edit_json(folder / "config.json", eos_token_id=[2, free[4]])
+    assert generate(model=folder)["token_ids"] == [free]
+    assert generate(flag, model=folder)["token_ids"] == [free[: free.index(free[4]) + 1]]
+
+
+def test_output_numbers_count_the_sequences_of_one_input(generate):
+    results = generate("--do_sample", "--num_return_sequences", 2, "--prompt", "a", "b", "c", "--batch_size", 2)
+    labels = re.findall(r"^(\w+ \d): ", results["printed"], re.MULTILINE)
+    assert labels == [label for n in "123" for label in (f"input {n}", "output 1", "output 2")]
+    assert len(set(map(tuple, results["token_ids"]))) == 6
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_conversation_gets_the_generation_prompt_and_one_bos(generate, llama, tmp_path, encoding):
+    messages = json.loads(CONVERSATION.read_text())
+    ids = load_tokenizer(llama).apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    (tmp_path / "chat.json").write_text(CONVERSATION.read_text(), encoding)
+    assert generate("--chat_template", tmp_path / "chat.json")["token_ids"] == transformers_tokens(
+        llama.folder, [ids], 12
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("[]", "expected a list"), ('[{"role": "user"}]', 'no "content"'), ("[{", "line 1")]
+)
+def test_a_bad_conversation_is_named(generate, tmp_path, content, message):
+    (tmp_path / "chat.json").write_text(content)
+    assert re.search(f"chat.json.*{message}", generate("--chat_template", tmp_path / "chat.json"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--reuse_cache", "needs --use_kv_cache"),
+        ("--use_kv_cache --reuse_cache --bucket_size 8", "needs --bucket_internal"),
+        ("--flash_attention_causal_mask", "needs --use_flash_attention"),
+        ("--use_flash_attention --flash_attention_fast_softmax --bf16", "needs a Gaudi"),
+        ("--attn_softmax_bf16", "needs --bf16"),
+        ("--limit_hpu_graphs", "needs --use_hpu_graphs"),
+        ("--temperature 0.5", "needs --do_sample"),
+        ("--do_sample --top_p 0", "--top_p must be"),
+        ("--num_beams 2", "--num_beams is not supported"),
+        ("--parallel_strategy ep", "ep is not supported"),
+        ("--model_name_or_path ./nowhere", "./nowhere is not a folder"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_refused_with_the_reason(generate, flags, reason):
+    assert reason in generate(*flags.split())
+
+
+def test_defaults_are_optimum_habanas():
+    args = vars(build_parser().parse_args(["generate", "--model_name_or_path", "M"]))
+    expected = {"batch_size": 1, "max_new_tokens": 100, "max_input_tokens": 0, "seed": 27, "bucket_size": -1}
+    expected |= {"warmup": 3, "n_iterations": 5, "ignore_eos": True, "bf16": False, "use_kv_cache": False}
+    assert {name: args[name] for name in expected} == expected
+
+
+def test_the_manual_lists_every_refused_flag():
+    manual = (ROOT / "docs" / "commands.md").read_text()
+    assert [name for refusal in REFUSALS for name in refusal.flags if f"`--{name}`" not in manual] == []

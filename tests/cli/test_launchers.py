@@ -1,0 +1,76 @@
+"""Whole commands in processes of their own."""
+
+import json
+import socket
+
+import pytest
+
+from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.suite.subjects import SMALL, TINY
+from tests.cli.test_generate import CONVERSATION, FIRST_PROMPT
+from tests.helpers import run_program, transformers_tokens
+
+SCRIPT = "examples/run_generation.py"
+UPSTREAM_FLAGS = (
+    "--trust_remote_code --n_iterations 1 --warmup 1 --bf16 --trim_logits --batch_size 1 --max_input_tokens 128 "
+    "--max_new_tokens 128 --use_kv_cache --reuse_cache --bucket_size 128 --bucket_internal --use_hpu_graphs"
+)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def deepspeed(ranks):
+    return f"deepspeed --num_nodes 1 --num_gpus {ranks} --master_addr 127.0.0.1 --master_port {free_port()} {SCRIPT}"
+
+
+def generate(command, checkpoint, folder):
+    done = run_program(*command.split(), "--model_name_or_path", checkpoint.folder, "--output_dir", folder)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("Input/outputs:") == 1
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        lambda: deepspeed(2),
+        lambda: (
+            f"torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {free_port()} {SCRIPT} "
+            "--parallel_strategy tp"
+        ),
+        lambda: "gaudi-models generate --world-size 2",
+    ],
+    ids=["deepspeed", "torchrun", "world_size"],
+)
+def test_two_ranks_give_transformers_tokens_in_fp32(launch, tmp_path):
+    checkpoint = TINY["qwen2_moe"].checkpoint()
+    flags = "--device cpu --use_kv_cache --warmup 0 --n_iterations 1 --max_new_tokens 16"
+    results = generate(f"{launch()} {flags}", checkpoint, tmp_path)
+    prompt = load_tokenizer(checkpoint).encode(FIRST_PROMPT)
+    assert results["token_ids"] == transformers_tokens(checkpoint.folder, [prompt], 16)
+    assert (results["world_size"], results["dtype"]) == (2, "float32")
+
+
+@pytest.mark.nightly
+@pytest.mark.usefixtures("real_weights")
+@pytest.mark.parametrize("flash", ["", "--use_flash_attention"])
+def test_large_scores_stay_coherent_under_deepspeed_on_four_ranks(flash, tmp_path):
+    checkpoint = SMALL["qwen2_moe"].checkpoint()
+    results = generate(f"{deepspeed(4)} {UPSTREAM_FLAGS} {flash}", checkpoint, tmp_path)
+    [tokens], prompt = results["token_ids"], load_tokenizer(checkpoint).encode(FIRST_PROMPT)
+    assert len(tokens) == 128
+    assert tokens[:2] == transformers_tokens(checkpoint.folder, [prompt], 2)[0]
+    assert len(set(tokens)) > 25  # rounded scores loop on one or two tokens
+
+
+@pytest.mark.nightly
+def test_a_sampled_chat_with_graphs(real_weights, tmp_path):
+    flags = f"--use_hpu_graphs --use_kv_cache --max_new_tokens 100 --do_sample --chat_template {CONVERSATION} --bf16"
+    results = generate(f"python {SCRIPT} {flags} --batch_size 2 --warmup 1 --n_iterations 1", real_weights, tmp_path)
+    first, second = results["token_ids"]
+    assert len(first) == len(second) == 100
+    assert first != second

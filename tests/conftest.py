@@ -1,0 +1,42 @@
+import itertools
+
+import pytest
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.errors import UnavailableError
+from gaudi_models.plugin.options import PLAN
+from gaudi_models.suite.checkpoints.tiny import build_tiny
+from gaudi_models.suite.subjects import SMALL
+
+
+@pytest.fixture
+def make_tiny(tmp_path):
+    """A tiny checkpoint of the test's own, to configure or to break."""
+    numbers = itertools.count()
+
+    def make(family, **settings):
+        folder = tmp_path / f"{family}{next(numbers)}"
+        folder.mkdir()
+        build_tiny(family, folder, **settings)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def leave_out(pytestconfig):
+    """Ends a test that lacks network or data: a skip, unless the run may leave nothing out."""
+    return pytest.skip if pytestconfig.stash[PLAN].may_leave_out else pytest.fail
+
+
+@pytest.fixture(scope="session")
+def real_weights(suite, leave_out) -> Checkpoint:
+    try:
+        return suite.checkpoint(SMALL["llama"])
+    except UnavailableError as error:
+        leave_out(f"left out: {error}")
+
+
+@pytest.fixture(scope="session")
+def eval_data(pytestconfig, leave_out):
+    return pytestconfig.option.eval_data or leave_out("left out: GAUDI_MODELS_EVAL_DATA is not set")

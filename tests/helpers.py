@@ -1,0 +1,48 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.engines.native import NativeEngine
+from gaudi_models.options import RunOptions
+from gaudi_models.suite.reference.model import load_reference
+from gaudi_models.suite.reference.passes import greedy_tokens
+
+ROOT = Path(__file__).parent.parent
+PROMPTS = [[1, *range(40, 44)], [1, *range(60, 90)], [1, *range(100, 117)]]
+CACHE_MODES = {
+    "plain": {},
+    "reuse": {"reuse_cache": True},
+    "external": {"bucket_size": 16},
+    "internal": {"bucket_size": 16, "bucket_internal": True},
+    "reuse_internal": {"bucket_size": 16, "bucket_internal": True, "reuse_cache": True},
+    "no_cache": {"use_kv_cache": False},
+    "no_cache_bucketed": {"use_kv_cache": False, "bucket_size": 16},
+}
+
+
+def load_engine(folder, **options):
+    return NativeEngine(Checkpoint(Path(folder)), RunOptions(**options))
+
+
+def transformers_tokens(folder, prompts, steps):
+    """One prompt at a time, so with no padding."""
+    model = load_reference(Checkpoint(Path(folder)), torch.float32)
+    return [greedy_tokens(model, [prompt], steps)[0] for prompt in prompts]
+
+
+def edit_json(path, drop=(), **changes):
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if key not in drop}))
+
+
+def run_program(*words, cwd=ROOT, **variables):
+    """As a user's shell would, with this environment's programs first. A variable set to None is unset."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment = {name: value for name, value in (inherited | {"PATH": path} | variables).items() if value is not None}
+    return subprocess.run(list(map(str, words)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)

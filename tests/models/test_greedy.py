@@ -1,0 +1,46 @@
+"""Free-running fp32 decoding against transformers' own `generate`."""
+
+import functools
+
+import pytest
+
+from gaudi_models.models import FAMILIES
+from gaudi_models.options import Request, RunOptions
+from gaudi_models.suite import jobs
+from gaudi_models.suite.subjects import TINY
+from tests.helpers import CACHE_MODES, PROMPTS, load_engine, transformers_tokens
+
+STEPS = 36
+
+
+@functools.cache
+def expected(family):
+    return transformers_tokens(TINY[family].checkpoint().folder, PROMPTS, STEPS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("ranks", [1, 2, *(pytest.param(n, marks=pytest.mark.nightly) for n in (4, 8))])
+def test_every_cache_mode(suite, family, ranks):
+    folder = str(TINY[family].checkpoint().folder)
+    for name, mode in CACHE_MODES.items():
+        order = (jobs.Setup(folder, RunOptions(**mode)), Request(PROMPTS, STEPS))
+        assert suite.pool(ranks).call(jobs.serve_freely, order, 600) == [expected(family)] * ranks, name
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}, "max_position_embeddings": 24}),
+        ("llama", {"rope_scaling": None, "max_position_embeddings": 24}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 8.0, "beta_fast": 8, "attention_factor": 1.1}}),
+        ("qwen2_moe", {"norm_topk_prob": True, "decoder_sparse_step": 2}),
+        ("qwen2_moe", {"num_experts_per_tok": 8}),
+        ("gemma", {"hidden_act": "gelu", "attention_bias": True}),
+        ("mistral", {"sliding_window": 4}),
+    ],
+)
+@pytest.mark.parametrize("attention", ["eager", "flash_causal"])
+def test_settings_that_the_tiny_tier_lacks(make_tiny, family, settings, attention):
+    folder = make_tiny(family, **settings)
+    generator = load_engine(folder, attention=attention, **CACHE_MODES["internal"]).generator
+    assert generator.generate(Request(PROMPTS, 20)).token_ids == transformers_tokens(folder, PROMPTS, 20)

@@ -1,0 +1,93 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.errors import CheckpointError
+from gaudi_models.models import FAMILIES
+from gaudi_models.options import Request
+from gaudi_models.suite.reference.model import load_reference
+from tests.helpers import PROMPTS, edit_json, load_engine
+
+KEY = "model.layers.1.self_attn.k_proj.weight"
+
+
+def tokens(folder):
+    return load_engine(folder).generator.generate(Request(PROMPTS, 8)).token_ids
+
+
+def edit_weights(folder, edit):
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(weights)
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_saved_again_by_transformers_gives_the_same_tokens(family, make_tiny, tmp_path):
+    folder = make_tiny(family)
+    load_reference(Checkpoint(folder)).save_pretrained(tmp_path / "saved", max_shard_size="200KB")
+    assert tokens(tmp_path / "saved") == tokens(folder)
+
+
+def test_fused_experts_give_the_same_tokens(make_tiny):
+    folder = make_tiny("qwen2_moe")
+    expected, checkpoint = tokens(folder), Checkpoint(folder)
+    weights = {name: checkpoint.read(name) for name in checkpoint.tensor_files}
+    for prefix in (f"model.layers.{layer}.mlp.experts" for layer in (1, 2)):
+        gate, up, down = (
+            torch.stack([weights.pop(f"{prefix}.{expert}.{part}_proj.weight") for expert in range(8)])
+            for part in ("gate", "up", "down")
+        )
+        weights |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.down_proj": down}
+    save_file(weights, folder / "model.safetensors")
+    assert tokens(folder) == expected
+
+
+def test_tied_embeddings_are_held_once(make_tiny):
+    model = load_engine(make_tiny("gemma")).model
+    assert model.lm_head.weight is model.embed_tokens.weight
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda weights: weights.pop(KEY), f"{KEY} is missing"),
+        (lambda weights: weights.update({KEY: weights[KEY][:16]}), rf"{KEY} has shape \[16, 96\].*\[32, 96\]"),
+        (lambda weights: weights.update({KEY: weights[KEY].to(torch.int8)}), f"{KEY} is torch.int8"),
+    ],
+)
+def test_a_bad_weight_is_named(make_tiny, edit, message):
+    edit_weights(folder := make_tiny("mistral"), edit)
+    with pytest.raises(CheckpointError, match=message):
+        load_engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+    ],
+)
+def test_a_bad_shard_is_named(make_tiny, damage, message):
+    damage((folder := make_tiny("llama")) / "model-00002-of-00003.safetensors")
+    with pytest.raises(CheckpointError, match=f"00002.*{message}"):
+        load_engine(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(make_tiny, encoding):
+    folder = make_tiny("qwen2")
+    before, path = Checkpoint(folder), folder / "config.json"
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert (Checkpoint(folder).config, Checkpoint(folder).fingerprint()) == (before.config, before.fingerprint())
+
+
+def test_the_fingerprint_follows_weights_and_config(make_tiny):
+    folder = make_tiny("mistral")
+    seen = {Checkpoint(folder).fingerprint()}
+    edit_weights(folder, lambda weights: weights[KEY].mul_(2))
+    seen.add(Checkpoint(folder).fingerprint())
+    edit_json(folder / "config.json", rope_theta=1.5)
+    assert len(seen | {Checkpoint(folder).fingerprint()}) == 3

@@ -1,0 +1,64 @@
+"""pytest itself, run as a user runs it."""
+
+import shutil
+
+import pytest
+
+from tests.helpers import ROOT, run_program
+
+CASE = "gemma-tiny-flash-reuse-bucket_internal-tp1-bf16"
+SMALL_CASE = "llama-small-flash_causal-reuse-bucket_internal-tp1-bf16"
+
+
+def run_pytest(*words, cwd=ROOT, **variables):
+    done = run_program("pytest", "-p", "no:cacheprovider", "--device", "cpu", *words, cwd=cwd, **variables)
+    return done.returncode, done.stdout + done.stderr
+
+
+def run_matrix(*words, **variables):
+    return run_pytest("tests/test_matrix.py", *words, **variables)
+
+
+def test_a_missing_baseline_fails_and_names_the_command():
+    status, output = run_matrix("--case", "qwen2-full_7b-flash-reuse-bucket_internal-tp1-bf16")
+    assert status == 2
+    assert "make baselines TIER=full ONLY=qwen2-full_7b" in output
+
+
+def test_a_selection_in_which_nothing_ran_fails():
+    assert run_matrix("-k", "no_such_family")[0] == pytest.ExitCode.NO_TESTS_COLLECTED
+
+
+def test_a_device_that_is_not_there_fails():
+    status, output = run_matrix("--device", "cuda", CUDA_VISIBLE_DEVICES="")
+    assert status == pytest.ExitCode.USAGE_ERROR
+    assert "this host has 0" in output
+
+
+@pytest.mark.parametrize(("ci", "expected"), [(None, 0), ("true", 2)])
+def test_without_a_network_the_tiny_tier_runs_and_only_ci_fails(tmp_path, ci, expected):
+    chosen = f"test_outputs[{CASE}] or test_outputs[{SMALL_CASE}]"
+    status, output = run_matrix("-k", chosen, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path), CI=ci)
+    assert status == expected
+    assert "1 passed" in output
+    assert "left out: HuggingFaceTB/SmolLM2-135M-Instruct" in output
+
+
+def test_workers_record_a_baseline_once(tmp_path):
+    cases = ("--case", CASE, "--case", CASE.replace("bf16", "fp32"))
+    status, output = run_matrix("-n", "2", *cases, "--update-baselines", "--baselines", tmp_path)
+    assert status == 0, output
+    assert output.count("wrote ") == 1
+    assert [path.name for path in tmp_path.rglob("*.*")] == ["gemma-tiny.json"]
+
+
+def test_a_result_that_fails_against_the_reference_updates_nothing(tmp_path):
+    shutil.copy(ROOT / "conftest.py", tmp_path)
+    (tmp_path / "test_faulty.py").write_text(
+        "def test_outputs(suite, output_case, expect_pass):\n"
+        "    expect_pass(suite.check_outputs(output_case, 'tests.faults:scale_six_percent_off'))\n"
+    )
+    status, output = run_pytest("--case", CASE, "--update-baselines", cwd=tmp_path, PYTHONPATH=str(ROOT))
+    assert status == 1
+    assert "refused to write" in output
+    assert not (tmp_path / "baselines").exists()

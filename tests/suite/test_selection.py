@@ -1,0 +1,60 @@
+import itertools
+
+import pytest
+
+from gaudi_models.errors import OptionError
+from gaudi_models.suite.case import AXES, WORLD_SIZES, Case, parse_case
+from gaudi_models.suite.matrix import cells
+from gaudi_models.suite.selection import Selection, check_cases
+from gaudi_models.suite.subjects import SMALL, SUBJECTS, TINY
+
+MAIN_AXES = ("subject", "attention", "reuse_cache", "bucketing", "world_size", "dtype")
+MATRIX = cells(SUBJECTS["tiny"], WORLD_SIZES)
+
+
+def pairs(cases):
+    values = ([(axis, getattr(case, axis)) for axis in MAIN_AXES] for case in cases)
+    return {pair for each in values for pair in itertools.combinations(each, 2)}
+
+
+def test_the_matrix_has_600_cells_and_their_ids_read_back():
+    assert len({case.id for case in MATRIX}) == 600
+    assert [parse_case(case.id, SUBJECTS["tiny"]) for case in MATRIX] == MATRIX
+
+
+def test_an_id_names_only_the_first_axes_and_what_differs_from_a_default():
+    assert Case(TINY["qwen2_moe"], world_size=4).id == "qwen2_moe-tiny-flash-reuse-bucket_internal-tp4-bf16"
+
+
+@pytest.mark.parametrize("case_id", ["llama-tiny", "llama-tiny-flash-reuse-bucket_external-tp1-bf16", "gpt2-tiny"])
+def test_a_wrong_id_is_refused(case_id):
+    with pytest.raises(OptionError, match="is not a case id"):
+        parse_case(case_id, SUBJECTS["tiny"])
+
+
+def test_plain_pytest_runs_every_one_rank_cell_and_every_pair_on_two_and_four():
+    cases = Selection().output_cases()
+    assert set(cells(SUBJECTS["tiny"], [1])) <= set(cases)
+    assert pairs(cells(SUBJECTS["tiny"], [2, 4])) <= pairs(case for case in cases if case.world_size > 1)
+    assert {case.subject for case in cases if case.workload == "chat"} >= set(SUBJECTS["tiny"])
+    assert {case.subject for case in cases if case.fast_path} >= set(SUBJECTS["tiny"])
+
+
+def test_a_world_size_runs_its_cells_and_one_small_case_a_family():
+    cases = Selection(world_sizes=(4,)).output_cases()
+    assert set(cells(SUBJECTS["tiny"], [4])) <= set(cases)
+    assert {case.world_size for case in cases} == {4}
+    assert sorted(case.subject.family for case in cases if case.subject.tier == "small") == sorted(SMALL)
+
+
+def test_the_nightly_runs_the_whole_matrix_and_every_pair_of_the_small_tier():
+    cases = Selection(nightly=True).output_cases()
+    assert set(MATRIX) <= set(cases)
+    assert pairs(cells(SUBJECTS["small"], WORLD_SIZES)) <= pairs(c for c in cases if c.subject.tier == "small")
+
+
+def test_check_covers_each_path_cache_mode_and_dtype():
+    cases = check_cases(SMALL["llama"], ranks=2, chat=True)
+    assert {(case.attention, case.dtype) for case in cases} == set(itertools.product(AXES["attention"], AXES["dtype"]))
+    assert len({(case.reuse_cache, case.bucketing) for case in cases}) == 5
+    assert [case.world_size for case in cases].count(2) == 1

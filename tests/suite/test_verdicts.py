@@ -1,0 +1,113 @@
+"""The gates' arithmetic, on made-up figures. Nothing here is timed."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from gaudi_models.engines.protocol import ObservedRow
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.suite.baseline import Noise, Origin, ReferenceRow
+from gaudi_models.suite.gates import throughput
+from gaudi_models.suite.gates.outputs import Limits, judge_row
+from gaudi_models.suite.gates.scores import Answer, ScoreBaseline, judge_scores
+from gaudi_models.suite.outcome import Status, exit_status
+
+TOP = {7: -0.5, 8: -1.5}
+REFERENCE = ReferenceRow([1], [7] * 4, "", "length", {"bfloat16": Noise(1e-3, 1e-2, [])}, [TOP] * 4)
+HEALTHY = ObservedRow([7] * 4, "length", [[-0.5, -1.5]] * 4, [7] * 4, [-0.5] * 4)
+
+
+def finding(observed, reference=REFERENCE):
+    return judge_row(reference, observed, Limits(mean=1e-3, step=1e-2), "bfloat16", greedy=True).finding
+
+
+def with_step(step, logprobs):
+    steps = [logprobs if index == step else each for index, each in enumerate(HEALTHY.logprobs)]
+    return replace(HEALTHY, logprobs=steps, chosen_logprobs=[each[0] for each in steps])
+
+
+def test_a_healthy_row_passes():
+    assert finding(HEALTHY) is None
+
+
+@pytest.mark.parametrize("logprobs", [[-0.9, -1.0], [float("nan")] * 2, [-float("inf")] * 2])
+def test_one_bad_step_is_found(logprobs):
+    assert finding(with_step(2, logprobs)).step == 2
+
+
+def test_a_small_error_at_every_step_fails_the_mean():
+    assert "mean" in finding(replace(HEALTHY, logprobs=[[-0.45, -1.6]] * 4, chosen_logprobs=[-0.45] * 4)).reason
+
+
+def test_a_near_tie_between_experts_excuses_its_own_step_alone():
+    reference = replace(REFERENCE, noise={"bfloat16": Noise(1e-3, 1e-2, [0, 0, 0.1, 0])})
+    assert finding(with_step(2, [-0.9, -1.0]), reference) is None
+    assert finding(with_step(1, [-0.9, -1.0]), reference).step == 1
+
+
+def test_a_wrong_stop_reason_fails():
+    assert "(stop)" in finding(replace(HEALTHY, finish_reason="stop")).reason
+
+
+def rounds(*decode_times, probe=1.0):
+    """Each round's runs take these times in turn, over and over."""
+    times = itertools.cycle(decode_times)
+    return lambda: [throughput.Timing(1.0, next(times), probe) for _ in range(throughput.RUNS_PER_ROUND)]
+
+
+@pytest.mark.parametrize(
+    ("time_round", "status"),
+    [
+        (lambda: rounds(1.04), Status.PASS),
+        (lambda: rounds(0.5), Status.PASS),
+        (lambda: rounds(*[1.5] * 5, *[1.0] * 5), Status.PASS),
+        (lambda: rounds(1.08), Status.REGRESSION),
+        (lambda: rounds(1.3, probe=1.3), Status.INCONCLUSIVE),
+        (lambda: rounds(1.0, 1.6, 1.9, 1.4, 1.5), Status.INCONCLUSIVE),
+    ],
+    ids=["within_5_percent", "faster", "one_slow_round", "repeated_drop", "slow_machine", "scatter"],
+)
+def test_throughput(time_round, status):
+    stored, _ = throughput.record_thresholds("", rounds(1.0))
+    assert throughput.judge_throughput(stored, time_round()).status is status
+
+
+def test_a_drop_inside_the_recorded_spread_passes():
+    stored, recorded = throughput.record_thresholds("", rounds(*[1.0] * 25, *[1.12] * 5))
+    assert recorded.status is throughput.judge_throughput(stored, rounds(1.1)).status is Status.PASS
+
+
+def test_a_noisy_machine_records_no_threshold():
+    assert throughput.record_thresholds("", rounds(*[1.0] * 25, *[2.0] * 5))[1].status is Status.INCONCLUSIVE
+
+
+def scores(lost, count=100):
+    def answers(wrong, count):
+        return {"task": [Answer(str(n), {"acc": n >= wrong}, [-1.0], 0.01) for n in range(count)]}
+
+    return judge_scores(ScoreBaseline(Origin("", "", "", {}), answers(0, 100)), answers(lost, count), "bfloat16")
+
+
+def test_lm_eval_fails_at_the_drop_that_it_says_it_can_detect():
+    assert "smallest detectable drop: 8.0 points" in scores(lost=0).details
+    assert (scores(lost=7).status, scores(lost=8).status) == (Status.PASS, Status.REGRESSION)
+
+
+def test_questions_that_the_reference_lacks_are_not_judged():
+    with pytest.raises(GaudiModelsError, match="holds 100 of these 101"):
+        scores(lost=0, count=101)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "expected"),
+    [
+        ([Status.PASS, Status.NOT_RUN], 0),
+        ([Status.INCONCLUSIVE, Status.ERROR, Status.REGRESSION], 1),
+        ([Status.PASS, Status.INCONCLUSIVE], 2),
+        ([Status.NOT_RUN], 2),
+        ([], 2),
+    ],
+)
+def test_exit_status(statuses, expected):
+    assert exit_status(statuses) == expected
