@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+WORKERS ?= 2
 # Added to every pytest command, as in: make test ARGS="-k gemma"
 ARGS ?=
 
@@ -22,10 +23,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test_nightly: $(INSTALLED)
-	$(BIN)/pytest --nightly $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --nightly $(ARGS)
 
 test_perf: $(INSTALLED)
 	$(BIN)/pytest --gate throughput $(ARGS)

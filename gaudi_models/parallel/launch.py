@@ -23,8 +23,10 @@ def launched_world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def threads_for(ranks: int) -> int:
+    """One rank's share of the cores, which pytest-xdist's workers share too."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // (ranks * int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
 
 
 def end_with_parent() -> None:
@@ -55,7 +57,7 @@ class LocalRanks:
         self.processes: list[subprocess.Popen[bytes]] = []
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         shared = {
-            "OMP_NUM_THREADS": str(max(1, usable_cores() // size)),
+            "OMP_NUM_THREADS": str(threads_for(size)),
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
             **os.environ,

@@ -13,6 +13,7 @@ import pytest
 from gaudi_models.devices import DEVICES, require_devices, resolve_device
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.evaluation import DATA_VARIABLE
+from gaudi_models.parallel.launch import threads_for
 from gaudi_models.suite.case import WORLD_SIZES, Case, parse_case
 from gaudi_models.suite.selection import Selection
 from gaudi_models.suite.subjects import SUBJECTS, TIERS, custom_subject
@@ -82,6 +83,8 @@ def _read_plan(config: pytest.Config) -> RunPlan:
     option = config.option
     if shared := getattr(config, "workerinput", {}).get("gaudi_models"):
         device, scratch = shared["device"], shared["scratch"]
+        # More threads than cores do not just share them: they spin, and everything runs many times slower.
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads_for(ranks=1)))
     else:
         device = resolve_device(option.device)
         require_devices(device, max(option.world_size, default=1))

@@ -1,6 +1,5 @@
 """One run of the suite: its device, its pool and its references. pytest and `check` both drive this."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.devices import require_devices
 from gaudi_models.errors import DeviceError, GaudiModelsError, UnavailableError
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.parallel.launch import usable_cores
+from gaudi_models.parallel.launch import threads_for
 from gaudi_models.suite import jobs
 from gaudi_models.suite.baseline import OutputBaseline
 from gaudi_models.suite.case import Case
@@ -74,8 +73,7 @@ class Suite:
         """One pool lives at a time, since its ranks hold the cards."""
         if not (self._pool and self._pool.size == size and self._pool.alive):
             self.close()
-            workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-            threads = str(max(1, usable_cores() // (size * workers)))
+            threads = str(threads_for(size))
             self._pool = RankPool(size, {"OMP_NUM_THREADS": threads, "TORCHINDUCTOR_COMPILE_THREADS": threads})
         return self._pool
 

@@ -20,7 +20,7 @@ def engine_for(family, **options):
 
 
 def test_each_row_ends_at_its_own_stop_token():
-    generator = engine_for("llama").generator
+    generator = engine_for("mistral").generator
     free = generator.generate(Request(PROMPTS, 20)).token_ids
     stop = next(token for token in free[0][3:] if token not in free[0][:3] + free[1])
     found = generator.generate(Request(PROMPTS, 20, pad_token_id=stop, stop_token_ids=(stop,)))

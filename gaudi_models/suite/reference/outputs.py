@@ -57,7 +57,7 @@ class _Row:
                 costs = self._distances(model, [0] * _FLIPPED_COPIES, precision).max(0)
             # Costs within ordinary rounding are left out, so that only the steps at stake are excused.
             floor = self.rounding[precision].mean()
-            self.flips[precision] = [_brief(cost) if cost > floor else 0 for cost in costs]
+            self.flips[precision] = [_brief(cost) if cost > floor else 0.0 for cost in costs]
 
     def finish(self, tokenizer: Any, stop_token_ids: tuple[int, ...]) -> ReferenceRow:
         noise = {
