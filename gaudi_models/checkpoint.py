@@ -1,5 +1,6 @@
 """A checkpoint folder: finding or fetching it, and reading its config and tensors."""
 
+import copy
 import hashlib
 import json
 from functools import cached_property
@@ -27,8 +28,13 @@ class Checkpoint:
         self.folder = folder
         if not (folder / "config.json").is_file():
             raise CheckpointError(f"{folder} has no config.json")
-        self.settings: dict[str, Any] = read_json(folder / "config.json")
+        self._settings: dict[str, Any] = read_json(folder / "config.json")
         self.config: ModelConfig = read_config(self.settings, str(folder / "config.json"))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """config.json, as a copy: transformers edits the rope settings in place, which would move the fingerprint."""
+        return copy.deepcopy(self._settings)
 
     @classmethod
     def find(

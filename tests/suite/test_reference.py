@@ -2,8 +2,10 @@ import sys
 
 import pytest
 
+from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.layers.basic import Linear
 from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.outputs import record_outputs
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import TINY
@@ -25,6 +27,15 @@ def test_the_shipped_baseline_is_reproduced_without_our_layers(family, by_layer,
     monkeypatch.delattr(Linear, "forward")
     subject = TINY[family]
     assert_like_the_shipped(record_outputs(subject, subject.checkpoint(), ["mixed"], by_layer), subject.name)
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_loading_the_reference_leaves_the_fingerprint_alone(family):
+    checkpoint = TINY[family].checkpoint()
+    before = checkpoint.fingerprint()
+    load_tokenizer(checkpoint)
+    load_reference(checkpoint)
+    assert checkpoint.fingerprint() == before
 
 
 @pytest.mark.nightly

@@ -69,7 +69,7 @@ def load_reference(
 
 
 def _config(checkpoint: Checkpoint) -> Any:
-    settings = dict(checkpoint.settings)
+    settings = checkpoint.settings
     if _VERSION_4:
         # Version 4 would silently ignore version 5's rope settings, and take Gemma's old "gelu" literally.
         if rope := dict(settings.pop("rope_parameters", None) or {}):
