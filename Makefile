@@ -8,7 +8,14 @@ WORKERS ?= 2
 # Added to every pytest command, as in: make test ARGS="-k gemma"
 ARGS ?=
 
-.PHONY: check install test test_nightly test_perf baselines bench lint style
+DEVICE ?= hpu
+HPU_VENV ?= .venv-hpu
+REPORTS ?= reports
+STACK_PYTHON ?= python3.10
+STACK_VENV ?= .venv-gaudi-stack
+
+.PHONY: check install test test_nightly test_perf test_hpu hpu_thresholds hpu_environment test_gaudi_stack
+.PHONY: baselines bench lint style
 
 check: $(INSTALLED)
 	$(BIN)/gaudi-models check --model $(MODEL)
@@ -30,6 +37,47 @@ test_nightly: $(INSTALLED)
 
 test_perf: $(INSTALLED)
 	$(BIN)/pytest --gate throughput $(ARGS)
+
+# Through python -m: a package that the container already has puts no program in our environment.
+HPU_PYTHON := $(if $(filter hpu,$(DEVICE)),$(HPU_VENV),$(VENV))/bin/python
+HPU_PYTEST := $(HPU_PYTHON) -m pytest --device $(DEVICE)
+comma := ,
+HPU_TIERS := small$(if $(filter full,$(TIER)),$(comma)full)
+
+# Both runs always happen, and the timed one has the host to itself.
+test_hpu: hpu_environment
+	$(HPU_PYTEST) -n $(WORKERS) --nightly --tier tiny,$(HPU_TIERS) --gate contract,outputs,lm-eval \
+		--junitxml $(REPORTS)/$(DEVICE)-accuracy.xml $(ARGS); accuracy=$$?; \
+	$(HPU_PYTEST) --tier $(HPU_TIERS) --gate throughput --junitxml $(REPORTS)/$(DEVICE)-throughput.xml $(ARGS) \
+		&& exit $$accuracy
+
+hpu_thresholds: hpu_environment
+	$(HPU_PYTEST) --tier $(HPU_TIERS) --gate throughput --update-baselines $(ARGS)
+
+ifeq ($(DEVICE),hpu)
+hpu_environment:
+	@$(PYTHON) -m gaudi_models.gaudi
+	@$(MAKE) --no-print-directory $(HPU_VENV)/.installed
+else ifeq ($(DEVICE),hpu-emulated)
+hpu_environment: $(INSTALLED)
+else
+hpu_environment:
+	$(error DEVICE must be hpu or hpu-emulated)
+endif
+
+$(HPU_VENV)/.installed: pyproject.toml scripts/hpu_environment.py
+	$(PYTHON) scripts/hpu_environment.py $(HPU_VENV)
+	touch $@
+
+$(STACK_VENV)/.installed: pyproject.toml constraints-gaudi-stack.txt
+	$(STACK_PYTHON) -m venv $(STACK_VENV)
+	$(STACK_VENV)/bin/pip install -c constraints-gaudi-stack.txt torch
+	$(STACK_VENV)/bin/pip install -c constraints-gaudi-stack.txt -e .
+	touch $@
+
+test_gaudi_stack: $(STACK_VENV)/.installed
+	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu --tier tiny $(ARGS)
+	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device hpu-emulated --tier tiny --gate contract,outputs,lm-eval $(ARGS)
 
 baselines: $(INSTALLED)
 	$(if $(TIER),,$(error name a tier, as in: make baselines TIER=full))

@@ -1,11 +1,18 @@
 """One run's options. They travel as one record, and are checked once, here."""
 
+import re
 from dataclasses import dataclass
 
 from gaudi_models.errors import OptionError
 
 DTYPES = ("float32", "bfloat16")
 ATTENTION_PATHS = ("eager", "flash", "flash_causal")
+FUSED_OPS = ("rope", "rms_norm", "experts")
+HPU_MODES = ("lazy", "eager")
+EMULATED = "hpu-emulated"
+GAUDI_DEVICES = ("hpu", EMULATED)
+EMULATED_CARDS = {"gaudi2": 96 * 2**30, "gaudi3": 128 * 2**30}  # bytes of memory
+EMULATED_CARD_COUNT = 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,27 @@ class RunOptions:
     limit_graphs: bool = False  # leave prefill uncaptured
     compile: bool = False
     static_compile: bool = False  # compile each length apart
+    recompute: bool = False  # in prefill, the fused attention keeps no probabilities
+    fast_softmax: bool = False
+    plain_ops: tuple[str, ...] = ()  # those of FUSED_OPS that run as plain torch
+    hpu_mode: str = ""  # empty: see gaudi.mode
+    emulated_card: str = "gaudi2"
+    emulated_release: str = "1.22.0"
+
+    @property
+    def precision(self) -> str:
+        """The rounding that this run asks for. The same rounding in transformers sets its limits."""
+        rounds = self.fast_softmax or (self.softmax_bf16 and (self.on_gaudi or self.attention == "eager"))
+        return "bfloat16_scores" if rounds else self.dtype
+
+    @property
+    def on_gaudi(self) -> bool:
+        return self.device in GAUDI_DEVICES
+
+    @property
+    def needed_mode(self) -> str:
+        """Empty if either of Gaudi's modes will do."""
+        return self.hpu_mode or ("lazy" if self.graphs else "eager" if self.compile else "")
 
     def __post_init__(self) -> None:
         bucketed = self.bucket_size > 0
@@ -41,9 +69,27 @@ class RunOptions:
             (self.graphs or not self.limit_graphs, "--limit_hpu_graphs needs --use_hpu_graphs"),
             (self.compile or not self.static_compile, "--force_static_compile needs --torch_compile"),
         )
-        for holds, message in rules:
+        for holds, message in (*rules, *self._gaudi_rules()):
             if not holds:
                 raise OptionError(message)
+
+    def _gaudi_rules(self) -> list[tuple[bool, str]]:
+        gaudi, fast, mode = self.on_gaudi, "--flash_attention_fast_softmax", self.needed_mode
+        return [
+            (gaudi or not self.fast_softmax, f"{fast} needs a Gaudi"),
+            (self.dtype == "bfloat16" or not self.fast_softmax, f"{fast} needs --bf16"),
+            (self.attention != "eager" or not self.fast_softmax, f"{fast} needs --use_flash_attention"),
+            (set(self.plain_ops) <= set(FUSED_OPS), f"--plain_ops takes {', '.join(FUSED_OPS)}"),
+            (self.hpu_mode in ("", *HPU_MODES), f"--hpu_mode {self.hpu_mode!r} is not one of {HPU_MODES}"),
+            (gaudi or not self.hpu_mode, "--hpu_mode needs a Gaudi"),
+            (not (gaudi and self.graphs) or mode == "lazy", "--use_hpu_graphs needs lazy mode, not --hpu_mode eager"),
+            (
+                not (gaudi and self.compile) or mode == "eager",
+                "on a Gaudi --torch_compile needs eager mode, so neither --use_hpu_graphs nor --hpu_mode lazy",
+            ),
+            (self.emulated_card in EMULATED_CARDS, f"--emulated_card must be {' or '.join(EMULATED_CARDS)}"),
+            (bool(re.fullmatch(r"\d+(\.\d+)+", self.emulated_release)), "--emulated_release must be like 1.22.0"),
+        ]
 
 
 @dataclass(frozen=True)

@@ -14,4 +14,8 @@ def create_backend(options: RunOptions) -> Backend:
         from gaudi_models.backends.cuda import CudaBackend
 
         return CudaBackend(options)
+    if options.on_gaudi:
+        from gaudi_models.backends.hpu.backend import HpuBackend
+
+        return HpuBackend(options)
     raise DeviceError(f"there is no backend for the device {options.device!r}")

@@ -1,5 +1,6 @@
 """Attention in plain torch. Queries are [B, H, T, D]; keys and values are [B, Hkv, S, D]."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -38,13 +39,18 @@ def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> 
 
 
 def causal_sdpa(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
-    """The causal kernel takes no mask, so each row is rotated until its padding comes last."""
-    heads, length = q.shape[1:3]
-    slots, padding = visibility.span, visibility.padding[:, None]
+    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        heads = q.shape[1]
+        return F.scaled_dot_product_attention(q, _repeat(k, heads), _repeat(v, heads), is_causal=True, scale=scale)
+
+    return with_padding_last(kernel, q, k, v, visibility)
+
+
+def with_padding_last(kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> Tensor:
+    """A causal kernel takes no mask, so each row is rotated until its padding comes last."""
+    slots, padding, length = visibility.span, visibility.padding[:, None], q.shape[2]
     there, back = (slots + padding) % length, (slots - padding + length) % length
-    q, k, v = (_reorder(states, there) for states in (q, k, v))
-    out = F.scaled_dot_product_attention(q, _repeat(k, heads), _repeat(v, heads), is_causal=True, scale=scale)
-    return _reorder(out, back)
+    return _reorder(kernel(_reorder(q, there), _reorder(k, there), _reorder(v, there)), back)
 
 
 def _reorder(states: Tensor, order: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class Memory:
 class Backend(ABC):
     device: torch.device
     collective_library: str
+    emulated = False  # whether a CPU stands in for the device, so that timings say nothing of it
     records_graphs = False  # whether `record` is how this run honours --use_hpu_graphs
     stop_check_interval = 8  # steps between looks at the new tokens, since a look stalls the device
 
@@ -56,7 +57,7 @@ class Backend(ABC):
         if visibility.mask is None:
             return causal_sdpa(q, k, v, visibility, scale)
         if self.attention_path == "eager":
-            return eager_attention(q, k, v, visibility.mask, scale, fp32=not self.options.softmax_bf16)
+            return eager_attention(q, k, v, visibility.mask, scale, fp32=self.options.precision != "bfloat16_scores")
         return masked_sdpa(q, k, v, visibility.mask, scale)
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
@@ -84,6 +85,11 @@ class Backend(ABC):
     @property
     def graph_count(self) -> int:
         return self.recorded_graphs + (self.compiler.graph_count if self.compiler else 0)
+
+    @property
+    def compiled_shapes(self) -> int:
+        """On a device that compiles whatever it runs: how often it has done so."""
+        return 0
 
     def flush(self) -> None:  # noqa: B027
         """Launch the queued operations, on a device that queues them."""

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gaudi_models.cli.parsing import add_device, add_flag, at_least
-from gaudi_models.devices import require_devices, resolve_device
+from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, at_least, read_target
+from gaudi_models.devices import require_devices
 from gaudi_models.errors import OptionError
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.suite.case import WORLD_SIZES, Case
@@ -21,25 +21,27 @@ from gaudi_models.suite.subjects import custom_subject
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "--model", "--model_name_or_path", required=True, metavar="M", help="a hub name or a folder")
     add_device(parser)
+    add_gaudi_flags(parser, default_mode="both, in turns")
     add_flag(parser, "--world_size", type=int, choices=WORLD_SIZES, help="ranks of the sharded case (default: 2)")
     add_flag(parser, "--case_timeout", type=at_least(1), metavar="SECONDS", help="how long a rank may stay silent")
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
-    started, device = time.perf_counter(), resolve_device(args.device)
+    started, target = time.perf_counter(), read_target(args)
+    device = target.device
     require_devices(device, args.world_size or 1)
     subject = custom_subject(args.model)
 
     from gaudi_models.suite.session import Suite, SuiteSettings
 
     with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
-        settings = SuiteSettings(device, Path(scratch), deadline=args.case_timeout, workloads=("mixed", "chat"))
+        settings = SuiteSettings(target, Path(scratch), deadline=args.case_timeout, workloads=("mixed", "chat"))
         with contextlib.closing(Suite(settings)) as suite:
             checkpoint = suite.checkpoint(subject)
             if (args.world_size or 1) > checkpoint.config.num_heads:
                 raise OptionError(f"--world-size {args.world_size} is more than this model's attention heads")
             ranks = args.world_size or min(2, checkpoint.config.num_heads)
-            cases = check_cases(subject, ranks, chat=bool(load_tokenizer(checkpoint).chat_template))
+            cases = check_cases(subject, ranks, bool(load_tokenizer(checkpoint).chat_template), target)
             print(f"{args.model} ({subject.family}): {len(cases)} cases on {device}, against transformers in fp32")
             suite.references.outputs(subject, checkpoint)
             outcomes = _table(cases, suite.check_outputs)

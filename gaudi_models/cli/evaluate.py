@@ -87,7 +87,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         if engine.group.rank > 0:
             return 0
         _report(args, results | {"duration": time.perf_counter() - started})
-        return _judge(args, checkpoint, results["samples"], options.dtype)
+        return _judge(args, checkpoint, results["samples"], options.precision)
 
     return run_on_ranks(args, words, options, work)
 
@@ -131,7 +131,7 @@ def _report(args: argparse.Namespace, results: dict[str, Any]) -> None:
     print(text if args.show_config else "", make_table(results), sep="\n")
 
 
-def _judge(args: argparse.Namespace, checkpoint: Checkpoint, samples: dict[str, Any], dtype: str) -> int:
+def _judge(args: argparse.Namespace, checkpoint: Checkpoint, samples: dict[str, Any], precision: str) -> int:
     from gaudi_models.suite.gates.scores import ScoreBaseline, answers_from, judge_scores, shared_with
     from gaudi_models.suite.outcome import exit_status
     from gaudi_models.suite.store import BaselineStore
@@ -148,6 +148,6 @@ def _judge(args: argparse.Namespace, checkpoint: Checkpoint, samples: dict[str, 
         print(f"Not judged: {', '.join(left_out)}, since the reference does not hold these questions.")
     if not answers:
         return 0
-    outcome = judge_scores(stored, answers, dtype)
+    outcome = judge_scores(stored, answers, precision)
     print(f"{outcome.details}\n{outcome.status.value}: {outcome.summary}")
     return exit_status([outcome.status])

@@ -136,6 +136,8 @@ def _stats_block(result: "Measurement", engine: "NativeEngine") -> str:
         "Next token latency": next_token,
     }
     lines = [f"{label:<35} = {figure}" for label, figure in figures.items()]
+    if backend.emulated:
+        lines.append("These are the emulator's timings on a CPU. They say nothing of a Gaudi's speed.")
     rule = "-" * max(map(len, lines))
     return "\n".join(["", "Stats:", rule, *lines, rule])
 

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from gaudi_models import __version__
-from gaudi_models.cli import baselines, check, evaluate, generate
+from gaudi_models.cli import baselines, check, doctor, evaluate, generate
 from gaudi_models.errors import GaudiModelsError
 
-_COMMANDS = {"check": check, "generate": generate, "eval": evaluate, "baselines": baselines}
+_COMMANDS = {"check": check, "generate": generate, "eval": evaluate, "baselines": baselines, "doctor": doctor}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -3,11 +3,11 @@
 import argparse
 import os
 
-from gaudi_models.cli.parsing import add_device, add_flag, add_switch, at_least
+from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, add_switch, at_least, emulation
 from gaudi_models.cli.refused import add_refused, refuse_unsupported
 from gaudi_models.devices import resolve_device
 from gaudi_models.errors import OptionError
-from gaudi_models.options import RunOptions
+from gaudi_models.options import FUSED_OPS, RunOptions
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_switch(group, "--limit_hpu_graphs", "leave prefill uncaptured")
     add_switch(group, "--torch_compile", "compile each kind of layer")
     add_switch(group, "--regional_compile", "layer by layer, as --torch_compile always does")
-    add_switch(group, "--force_static_compile", "compile each length apart")
+    add_switch(group, "--force_static_compile", "compile each length apart, as is always done on a Gaudi")
+
+    group = parser.add_argument_group("Gaudi")
+    add_gaudi_flags(group, default_mode="PT_HPU_LAZY_MODE, else lazy for graphs, else eager")
+    add_flag(group, "--plain_ops", nargs="+", choices=FUSED_OPS, default=[], help="plain torch for these fused ops")
 
     group = parser.add_argument_group("several ranks")
     add_flag(group, "--world_size", type=at_least(1), metavar="N", help="start N ranks on this host")
@@ -80,14 +84,14 @@ def run_options(args: argparse.Namespace) -> RunOptions:
         (args.torch_compile or not args.regional_compile, "--regional_compile needs --torch_compile"),
         (args.bucket_size > 0 or not args.reduce_recompile, "--reduce_recompile needs a positive --bucket_size"),
         (args.bf16 or not args.sdp_on_bf16, "--sdp_on_bf16 needs --bf16"),
-        (not args.flash_attention_fast_softmax, "--flash_attention_fast_softmax needs a Gaudi"),
         (not os.environ.get("QUANT_CONFIG"), "QUANT_CONFIG is set, but quantisation is not implemented"),
     )
     for holds, message in rules:
         if not holds:
             raise OptionError(message)
+    device = resolve_device(args.device)
     return RunOptions(
-        device=resolve_device(args.device),
+        device=device,
         dtype="bfloat16" if args.bf16 else "float32",
         attention="flash_causal" if args.flash_attention_causal_mask else "flash" if flash else "eager",
         softmax_bf16=args.attn_softmax_bf16,
@@ -100,6 +104,11 @@ def run_options(args: argparse.Namespace) -> RunOptions:
         limit_graphs=args.limit_hpu_graphs,
         compile=args.torch_compile,
         static_compile=args.force_static_compile,
+        recompute=args.flash_attention_recompute,
+        fast_softmax=bool(args.flash_attention_fast_softmax),
+        plain_ops=tuple(args.plain_ops),
+        hpu_mode=args.hpu_mode or "",
+        **emulation(args, device),
     )
 
 

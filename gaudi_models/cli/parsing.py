@@ -5,8 +5,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from gaudi_models.devices import DEVICES
+from gaudi_models.devices import DEVICES, resolve_device
+from gaudi_models.errors import OptionError
 from gaudi_models.evaluation import DATA_VARIABLE
+from gaudi_models.options import EMULATED, EMULATED_CARDS, HPU_MODES, RunOptions
+from gaudi_models.suite.target import Target
 
 
 def add_flag(group: Any, name: str, *aliases: str, **settings: Any) -> None:
@@ -21,6 +24,25 @@ def add_switch(group: Any, name: str, text: str, *aliases: str) -> None:
 
 def add_device(group: Any) -> None:
     add_flag(group, "--device", "-d", choices=DEVICES, default="auto", help="default: an accelerator if there is one")
+
+
+def add_gaudi_flags(group: Any, default_mode: str) -> None:
+    add_flag(group, "--hpu_mode", choices=HPU_MODES, help=f"default: {default_mode}")
+    add_flag(group, "--emulated_card", choices=EMULATED_CARDS, help=f"default: {RunOptions.emulated_card}")
+    add_flag(group, "--emulated_release", metavar="X.Y.Z", help=f"default: {RunOptions.emulated_release}")
+
+
+def emulation(args: argparse.Namespace, device: str) -> dict[str, Any]:
+    """The emulator's settings that were given."""
+    given = {name: value for name in ("emulated_card", "emulated_release") if (value := getattr(args, name))}
+    if given and device != EMULATED:
+        raise OptionError(f"--{next(iter(given))} needs --device {EMULATED}")
+    return given
+
+
+def read_target(args: argparse.Namespace) -> Target:
+    device = resolve_device(args.device)
+    return Target(device, args.hpu_mode or "", **emulation(args, device))
 
 
 def add_eval_data(group: Any) -> None:

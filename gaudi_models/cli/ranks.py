@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.devices import require_devices
+from gaudi_models.devices import Reservation, require_devices
 from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.options import RunOptions
 from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, LocalRanks, end_with_parent, launched_world_size
 
@@ -30,7 +31,7 @@ def trusts_remote_code(args: argparse.Namespace) -> bool:
 
 def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOptions, work: Work) -> int:
     end_with_parent()
-    launched = launched_world_size()
+    launched, mode = launched_world_size(), choose_mode(options) if options.on_gaudi else ""
     if launched > 1 and args.world_size not in (None, launched):
         raise OptionError(f"--world-size {args.world_size} contradicts the launcher's {launched} ranks")
     if launched == 1:
@@ -40,9 +41,17 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
     checkpoint = Checkpoint.find(
         args.model_name_or_path, args.model_revision, args.token, code=trusts_remote_code(args)
     )
-    if launched == 1 and (args.world_size or 1) > 1:
-        return _start_ranks(args, words, options.device)
+    if RENDEZVOUS_VARIABLE in os.environ:  # started below, by a process that holds the cards
+        return _work_here(args, options, checkpoint, work)
+    ranks, local_rank = (args.world_size or 1, None) if launched == 1 else (1, int(os.environ.get("LOCAL_RANK", 0)))
+    with contextlib.closing(Reservation(options.device, ranks, mode, local_rank)) as reservation:
+        if ranks > 1:
+            return _start_ranks(args, words, options.device, reservation.environment)
+        os.environ.update(reservation.environment)  # nothing has imported torch yet
+        return _work_here(args, options, checkpoint, work)
 
+
+def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Checkpoint, work: Work) -> int:
     def load() -> "NativeEngine":
         import torch
 
@@ -63,10 +72,10 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
     return status
 
 
-def _start_ranks(args: argparse.Namespace, words: Sequence[str], device: str) -> int:
+def _start_ranks(args: argparse.Namespace, words: Sequence[str], device: str, environment: dict[str, str]) -> int:
     # Anyone on the host can read a command line, so the token travels in the environment.
     arguments = ["-m", "gaudi_models", *_without_token(words), "--device", device]
-    environment = {"HF_TOKEN": args.token} if args.token else {}
+    environment = environment | ({"HF_TOKEN": args.token} if args.token else {})
 
     def error_stream(rank: int, folder: Path) -> dict[str, object]:
         quiet = rank > 0 and not args.verbose_workers

@@ -3,13 +3,25 @@
 from torch import Tensor
 
 from gaudi_models.backends import create_backend
+from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.protocol import Counts, ForcedRequest, Observation, ObservedRow
+from gaudi_models.gaudi.mode import set_mode
 from gaudi_models.generation.generator import Generator
 from gaudi_models.loading import load_decoder
 from gaudi_models.models.decoder import Decoder
-from gaudi_models.options import RunOptions
+from gaudi_models.options import EMULATED, RunOptions
 from gaudi_models.parallel.group import join_ranks
+
+
+def open_backend(options: RunOptions) -> Backend:
+    if options.on_gaudi:
+        set_mode(options)  # in time for lazy mode, and for the emulator; the backend checks what came of it
+    if options.device == EMULATED:
+        from gaudi_models import emulator
+
+        emulator.install(options.emulated_card, options.emulated_release)
+    return create_backend(options)
 
 
 class NativeEngine:
@@ -18,13 +30,14 @@ class NativeEngine:
     ) -> None:
         """`model` spares loading: one that an earlier engine loaded for this checkpoint, dtype and device."""
         self.checkpoint = checkpoint
-        self.backend = create_backend(options)
+        self.backend = open_backend(options)
         self.group = join_ranks(self.backend, deepspeed)
         self.model = model or load_decoder(checkpoint, self.backend, self.group)
         self.generator = Generator(self.model, self.backend, self.group)
 
     def counts(self) -> Counts:
-        return Counts(self.backend.graph_count, self.generator.runner.cache_allocations, self.group.collectives)
+        backend, runner = self.backend, self.generator.runner
+        return Counts(backend.graph_count, runner.cache_allocations, self.group.collectives, backend.compiled_shapes)
 
     def observe(self, forced: ForcedRequest) -> Observation:
         seen: list[tuple[Tensor, Tensor]] = []

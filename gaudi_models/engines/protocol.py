@@ -28,6 +28,7 @@ class Counts:
     graphs: int
     cache_allocations: int
     collectives: int
+    compiled_shapes: int = 0
 
     def since(self, earlier: "Counts") -> "Counts":
         return Counts(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values(), strict=True)))

@@ -27,11 +27,13 @@ class StepRunner:
         for (rows, slots), cache in self._kept.items():
             if rows == batch_size and (slots == capacity or (reuse and slots > capacity)):
                 cache.clear()
+                self.backend.flush()
                 return cache
         if reuse:
             self._kept.clear()
             self._graphs.clear()
         cache = self.model.allocate_cache(batch_size, capacity, self.backend)
+        self.backend.flush()
         self.cache_allocations += 1
         if reuse or self.backend.records_graphs:
             self._kept[batch_size, capacity] = cache
@@ -76,9 +78,11 @@ class StepRunner:
     ) -> Tensor:
         backend = self.backend
         run = backend.compiler.run if backend.compiler and (capture or self.options.compile) else run_directly
-        if not (capture and backend.records_graphs):
-            return step(inputs, run)
-        key = (key, tuple(inputs.tokens.shape))
-        if key not in self._graphs:
-            self._graphs[key] = backend.record(lambda *tensors: step(StepInputs(*tensors), run), inputs)
-        return self._graphs[key](*inputs).clone()  # the next replay overwrites the graph's own output
+        if capture and backend.records_graphs:
+            key = (key, tuple(inputs.tokens.shape))
+            if key not in self._graphs:
+                self._graphs[key] = backend.record(lambda *tensors: step(StepInputs(*tensors), run), inputs)
+            return self._graphs[key](*inputs).clone()  # the next replay overwrites the graph's own output
+        result = step(inputs, run)
+        backend.flush()  # or each sampler would be compiled together with each prompt width
+        return result

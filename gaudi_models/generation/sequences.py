@@ -39,6 +39,7 @@ class Sequences:
         if self._used > self._cache.capacity:
             larger = self._runner.empty_cache(self._cache.batch_size, self._plan.capacity(self._used))
             larger.copy_from(self._cache)
+            self._runner.backend.flush()
             self._cache = larger
         self._inputs = StepInputs(tokens[:, None], previous.padding, last)
         return self._runner.decode(self._inputs, self._cache, span)

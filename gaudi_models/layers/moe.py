@@ -38,7 +38,7 @@ class MixtureOfExperts(nn.Module):
         routed = self.experts(tokens, chosen, weights, backend)
         shared = self.shared_expert(tokens, backend) * self.shared_expert_gate(tokens, backend).sigmoid()
         # Routed and shared experts are both partial sums, so one collective completes the two.
-        return self.combine((routed + shared).view(x.shape))
+        return self.combine(routed + shared).view(x.shape)
 
     def route(self, tokens: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
         # In fp32: rounded logits would add ties, and a tie decides which expert runs.

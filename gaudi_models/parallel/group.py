@@ -84,8 +84,7 @@ def leave_ranks() -> None:
 
 
 def _start_deepspeed(backend: Backend, rendezvous: str, rank: int, size: int) -> Any:
-    if backend.collective_library == "gloo":
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or it takes any GPU that it finds
+    os.environ.setdefault("DS_ACCELERATOR", backend.device.type)  # or it takes any accelerator that it finds
     try:
         import deepspeed
     except ImportError as error:

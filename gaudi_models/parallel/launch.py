@@ -95,7 +95,11 @@ class LocalRanks:
                 return 0, 0
             time.sleep(0.05)
 
-    def close(self) -> None:
+    def close(self, patience: float = 0) -> None:
+        """Kills the ranks that have not left after `patience` seconds."""
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline and any(process.poll() is None for process in self.processes):
+            time.sleep(0.05)
         for process in self.processes:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

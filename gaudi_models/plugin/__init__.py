@@ -3,4 +3,4 @@
 A test that takes `output_case`, `eval_case` or `throughput_case` runs once for each selected case.
 """
 
-pytest_plugins = ["gaudi_models.plugin.options", "gaudi_models.plugin.cases", "gaudi_models.plugin.results"]
+pytest_plugins = [f"gaudi_models.plugin.{part}" for part in ("options", "cases", "contract", "results")]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from gaudi_models.options import RunOptions
 from gaudi_models.plugin.options import PLAN, RunPlan
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.outcome import Outcome, Status
@@ -25,10 +26,13 @@ def _cases(plan: RunPlan, gate: str) -> Sequence[Case | EvalCase]:
     return plan.named_cases or selected()
 
 
+def _parameters(item: pytest.Item) -> dict[str, object]:
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
 def _case_of(item: pytest.Item) -> tuple[str, Case] | None:
-    parameters = getattr(getattr(item, "callspec", None), "params", {})
     for fixture, gate in _GATES.items():
-        if isinstance(case := parameters.get(fixture), Case | EvalCase):
+        if isinstance(case := _parameters(item).get(fixture), Case | EvalCase):
             return gate, case.case if isinstance(case, EvalCase) else case
     return None
 
@@ -43,6 +47,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     plan = config.stash[PLAN]
 
     def wanted(item: pytest.Item) -> bool:
+        if "card" in getattr(item, "fixturenames", ()):
+            return "contract" in plan.gates and isinstance(_parameters(item).get("card"), RunOptions)
         if _GATES.keys() & getattr(item, "fixturenames", ()):
             return _case_of(item) is not None  # pytest makes a placeholder for a gate with no cases
         return plan.other_tests and plan.selection.nightly == bool(item.get_closest_marker("nightly"))
@@ -58,7 +64,7 @@ def suite(request: pytest.FixtureRequest) -> Iterator["Suite"]:
     plan, option = request.config.stash[PLAN], request.config.option
     running = Suite(
         SuiteSettings(
-            device=plan.device,
+            target=plan.selection.target,
             scratch=plan.scratch,
             baselines=plan.baselines,
             eval_data=option.eval_data,

@@ -13,17 +13,18 @@ import pytest
 from gaudi_models.devices import DEVICES, require_devices, resolve_device
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.evaluation import DATA_VARIABLE
+from gaudi_models.options import EMULATED_CARDS, HPU_MODES
 from gaudi_models.parallel.launch import threads_for
 from gaudi_models.suite.case import WORLD_SIZES, Case, parse_case
 from gaudi_models.suite.selection import Selection
 from gaudi_models.suite.subjects import SUBJECTS, TIERS, custom_subject
+from gaudi_models.suite.target import Target
 
-GATES = ("outputs", "throughput", "lm-eval")
+GATES = ("contract", "outputs", "throughput", "lm-eval")
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    device: str
     selection: Selection
     named_cases: tuple[Case, ...]
     gates: tuple[str, ...]
@@ -31,6 +32,10 @@ class RunPlan:
     may_leave_out: bool  # whether a lack of network or data is a skip and not a failure
     baselines: Path
     scratch: Path
+
+    @property
+    def device(self) -> str:
+        return self.selection.target.device
 
 
 PLAN = pytest.StashKey[RunPlan]()
@@ -51,6 +56,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("gaudi-models").addoption
     several: dict[str, Any] = {"action": "extend", "default": []}
     add("--device", choices=DEVICES, default="auto", help="where the models run (default: auto)")
+    add("--hpu-mode", choices=HPU_MODES, default="", help="on a Gaudi, this mode alone (default: both)")
+    add("--emulated-card", choices=EMULATED_CARDS, default=Target.emulated_card, help="default: %(default)s")
+    add("--emulated-release", metavar="X.Y.Z", default=Target.emulated_release, help="default: %(default)s")
     add("--world-size", type=_list_of(WORLD_SIZES), **several, metavar="N[,N]", help="cases on N ranks")
     add("--tier", type=_list_of(TIERS), **several, metavar="TIER[,TIER]", help=", ".join(TIERS))
     add("--gate", type=_list_of(GATES), **several, metavar="GATE[,GATE]", help=", ".join(GATES))
@@ -97,13 +105,16 @@ def _read_plan(config: pytest.Config) -> RunPlan:
     models = tuple(map(custom_subject, option.model))
     subjects = [*models, *(subject for tier in SUBJECTS.values() for subject in tier)]
     narrowed = bool(option.world_size or option.model or option.case)
+    other_tests = not (narrowed or option.tier or option.gate or option.update_baselines)
+    target = Target(device, option.hpu_mode, option.emulated_card, option.emulated_release)
+    contract = ("contract",) if other_tests and (target.on_gaudi or not option.nightly) else ()
+    usual_gates = ("outputs",) if narrowed else (*contract, "outputs", "lm-eval")
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     return RunPlan(
-        device=device,
-        selection=Selection(tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly),
-        named_cases=tuple(parse_case(case_id, subjects) for case_id in option.case),
-        gates=tuple(option.gate) or (("outputs",) if narrowed else ("outputs", "lm-eval")),
-        other_tests=not (narrowed or option.tier or option.gate or option.update_baselines),
+        selection=Selection(tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly, target),
+        named_cases=tuple(case for case_id in option.case for case in target.named(parse_case(case_id, subjects))),
+        gates=tuple(option.gate) or usual_gates,
+        other_tests=other_tests,
         may_leave_out=not (in_ci or option.tier or option.model or option.case or option.gate or option.nightly),
         baselines=Path(option.baselines) if option.baselines else config.rootpath / "baselines",
         scratch=Path(scratch),

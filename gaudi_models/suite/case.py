@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gaudi_models.errors import OptionError
-from gaudi_models.options import RunOptions
+from gaudi_models.options import EMULATED, EMULATED_CARDS, FUSED_OPS, HPU_MODES, RunOptions
 from gaudi_models.suite.subjects import Subject
 
 BUCKET_SIZE = 32
@@ -23,6 +23,11 @@ AXES: dict[str, dict[Any, str]] = {
     "fast_path": {"": "", "graphs": "graphs", "decode_graphs": "decode_graphs", "compile": "compile"},
     "trim_logits": {True: "", False: "all_logits"},
     "workload": {"mixed": "", "long": "long", "chat": "chat"},
+    "softmax": {"": "", "bf16": "softmax_bf16", "fast": "fast_softmax"},
+    "recompute": {False: "", True: "recompute"},
+    "fused_ops": {True: "", False: "plain_ops"},
+    "hpu_mode": {"": ""} | {mode: f"{mode}_mode" for mode in HPU_MODES},
+    "emulated_card": {"": ""} | {card: f"emulated_{card}" for card in EMULATED_CARDS},
 }
 
 
@@ -37,6 +42,11 @@ class Case:
     fast_path: str = ""
     trim_logits: bool = True
     workload: str = "mixed"
+    softmax: str = ""  # empty: in fp32
+    recompute: bool = False
+    fused_ops: bool = True
+    hpu_mode: str = ""  # empty: not on a Gaudi
+    emulated_card: str = ""  # if set, the case runs on the emulator, whatever the run's device
 
     @property
     def id(self) -> str:
@@ -45,21 +55,26 @@ class Case:
 
     @property
     def valid(self) -> bool:
-        return not (self.reuse_cache and self.bucketing == "external")
+        return not (
+            (self.reuse_cache and self.bucketing == "external")
+            or (self.softmax and self.dtype != "bfloat16")
+            or (self.attention == "eager" and (self.recompute or self.softmax == "fast"))
+            or (self.hpu_mode == "lazy" and self.fast_path == "compile")
+            or (self.hpu_mode == "eager" and self.fast_path.endswith("graphs"))
+            or (self.emulated_card and not self.hpu_mode)
+        )
 
-    @property
-    def precision(self) -> str:
-        """Whose noise sets this case's limits."""
-        return self.dtype
+    def device(self, run_device: str) -> str:
+        return EMULATED if self.emulated_card else run_device
 
     def selector(self, device: str) -> str:
         """The pytest options that pick this case alone."""
         model = ["--model", self.subject.source] if self.subject.tier == "custom" else []
-        return shlex.join(["--device", device, *model, "--case", self.id])
+        return shlex.join(["--device", self.device(device), *model, "--case", self.id])
 
     def options(self, device: str) -> RunOptions:
         return RunOptions(
-            device=device,
+            device=self.device(device),
             dtype=self.dtype,
             attention=self.attention,
             reuse_cache=self.reuse_cache,
@@ -69,6 +84,12 @@ class Case:
             graphs=self.fast_path in ("graphs", "decode_graphs"),
             limit_graphs=self.fast_path == "decode_graphs",
             compile=self.fast_path == "compile",
+            softmax_bf16=self.softmax == "bf16",
+            fast_softmax=self.softmax == "fast",
+            recompute=self.recompute,
+            plain_ops=() if self.fused_ops else FUSED_OPS,
+            hpu_mode=self.hpu_mode,
+            emulated_card=self.emulated_card or RunOptions.emulated_card,
         )
 
 

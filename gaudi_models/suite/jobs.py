@@ -2,19 +2,24 @@
 
 import functools
 import itertools
+import json
+import operator
+import pkgutil
 import time
+import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import torch
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.engines.native import NativeEngine
+from gaudi_models.engines.native import NativeEngine, open_backend
 from gaudi_models.engines.protocol import ForcedRequest, Observation
 from gaudi_models.generation.text import encode, load_tokenizer, render_chat
 from gaudi_models.options import Envelope, Request, RunOptions
+from gaudi_models.suite.gates.counts import Traffic
 from gaudi_models.suite.gates.scores import Answers, answers_from
 from gaudi_models.suite.gates.throughput import Timing
 
@@ -100,7 +105,31 @@ def time_runs(order: tuple[Setup, Request, int]) -> Timed:
     return Timed(engine.backend.describe(), engine.backend.software(), runs[1:])  # the first run warms up
 
 
-def evaluate(order: tuple[Setup, list[str], int, str | None]) -> Answers:
+def count_traffic(order: tuple[Setup, Request]) -> Traffic:
+    """On the emulated card alone."""
+    from gaudi_models.emulator.card import CARD
+
+    setup, request = order
+    engine, before = _loaded.warm_engine(setup), replace(CARD.tally)
+    steps = engine.generator.generate(request).steps
+    return Traffic(engine.backend.describe(), steps, *map(operator.sub, astuple(CARD.tally), astuple(before)))
+
+
+def run_contract(order: tuple[RunOptions, str, str]) -> tuple[str, str]:
+    """The device, and the traceback if the test failed. A failure is an answer, so the pool lives on."""
+    import pytest
+
+    options, test, parameters = order
+    _loaded.engine = None
+    backend = open_backend(options)
+    try:
+        pkgutil.resolve_name(test)(card=backend, **json.loads(parameters))
+    except (Exception, pytest.fail.Exception):
+        return backend.describe(), traceback.format_exc()
+    return backend.describe(), ""
+
+
+def evaluate(order: tuple[Setup, list[str], int, str | None]) -> tuple[str, Answers]:
     from lm_eval import simple_evaluate
 
     from gaudi_models.evaluation.model import GaudiModelsLM
@@ -111,7 +140,8 @@ def evaluate(order: tuple[Setup, list[str], int, str | None]) -> Answers:
     engine = _loaded.new_engine(setup)
     model = GaudiModelsLM(engine.generator, engine.checkpoint, load_tokenizer(engine.checkpoint), _EVAL_BATCH_SIZE)
     results = simple_evaluate(model, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
-    return answers_from(results["samples"]) if results else {}  # lm-eval answers on the first rank alone
+    answers = answers_from(results["samples"]) if results else {}  # lm-eval answers on the first rank alone
+    return engine.backend.describe(), answers
 
 
 def _warm_up(engine: NativeEngine, requests: Sequence[Request]) -> None:

@@ -18,9 +18,10 @@ def cells(subjects: Iterable[Subject], world_sizes: Sequence[int]) -> list[Case]
 
 
 def vary(cases: Iterable[Case], **axes: Sequence[Any]) -> list[Case]:
-    """Each case with each combination of these values."""
+    """Each case with each combination of these values that is valid."""
     combinations = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    return [replace(case, **combination) for case in cases for combination in combinations]
+    every = (replace(case, **combination) for case in cases for combination in combinations)
+    return [case for case in every if case.valid]
 
 
 def cover(cases: Sequence[Case], strength: int = 2) -> list[Case]:
@@ -29,9 +30,11 @@ def cover(cases: Sequence[Case], strength: int = 2) -> list[Case]:
     Greedy and deterministic, so that a cover changes only when its cases do.
     """
 
+    varied = [axis for axis in AXES if len({getattr(case, axis) for case in cases}) > 1]
+
     def combinations(case: Case) -> frozenset[Any]:
-        values = [case.subject.name, *((axis, getattr(case, axis)) for axis in AXES)]
-        return frozenset(itertools.combinations(values, strength))
+        values = [case.subject.name, *((axis, getattr(case, axis)) for axis in varied)]
+        return frozenset(itertools.combinations(values, min(strength, len(values))))
 
     holds = {case: combinations(case) for case in cases}
     missing = frozenset().union(*holds.values())
@@ -54,4 +57,4 @@ def one_each(subjects: Sequence[Subject], world_size: int, turn: int = 0) -> lis
 
 def in_running_order(cases: Iterable[Case]) -> list[Case]:
     """Each pool starts once, and loads a checkpoint once for each dtype."""
-    return sorted(set(cases), key=lambda case: (case.world_size, case.subject.name, case.dtype, case.id))
+    return sorted(set(cases), key=lambda case: (case.hpu_mode, case.world_size, case.subject.name, case.dtype, case.id))

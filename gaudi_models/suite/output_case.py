@@ -77,7 +77,7 @@ class OutputCase:
         return Outcome(Status.REGRESSION, problems[0], "\n".join([*texts, f"All findings, {where}:", *listed]))
 
     def _judge_rows(self, trial: _Trial, observation: Observation) -> list[RowVerdict]:
-        workload, precision = [row for request in self.stored for row in request.rows], self.case.precision
+        workload, precision = [row for request in self.stored for row in request.rows], self.setup.options.precision
         greedy = trial.request.sampling is None
         return [
             judge_row(reference, observed, limits_for(reference, workload, precision), precision, greedy)

@@ -8,12 +8,13 @@ import subprocess
 import sys
 import time
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gaudi_models.devices import Reservation
 from gaudi_models.errors import GaudiModelsError, UnavailableError
-from gaudi_models.parallel.launch import LocalRanks
+from gaudi_models.parallel.launch import LocalRanks, threads_for
 from gaudi_models.records import from_plain, to_plain
 
 Argument = TypeVar("Argument")
@@ -21,6 +22,7 @@ Result = TypeVar("Result")
 
 _LOG_TAIL_BYTES = 6000
 _GRACE_SECONDS = 1.0
+_RELEASE_SECONDS = 20.0
 
 
 class RankError(GaudiModelsError):
@@ -36,11 +38,16 @@ class RankCrash(RankError):
 
 
 class RankPool:
-    def __init__(self, size: int, environment: Mapping[str, str]) -> None:
-        self.size = size
+    def __init__(self, size: int, device: str = "cpu", hpu_mode: str = "") -> None:
+        """Waits until that many cards are free, and holds them until `close`."""
+        self.size, self.device, self.hpu_mode = size, device, hpu_mode
         self._log_starts = [0] * size
-        # Ranks import what this process imports, a test's own jobs and faults included.
-        environment = {**environment, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"}
+        self._reservation = Reservation(device, size, hpu_mode)
+        environment = self._reservation.environment | {
+            "PYTHONPATH": os.pathsep.join(sys.path),  # a test's own jobs and faults are importable there too
+            "PYTHONUNBUFFERED": "1",
+            **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(threads_for(size))),
+        }
         self._ranks = LocalRanks(["-m", "gaudi_models.suite.rank"], size, environment, _streams)
 
     @property
@@ -74,9 +81,11 @@ class RankPool:
 
     def close(self) -> None:
         pipes = [pipe for process in self._ranks.processes for pipe in (process.stdin, process.stdout) if pipe]
-        self._ranks.close()
         for pipe in pipes:
-            pipe.close()
+            pipe.close()  # an idle rank then leaves by itself
+        # A Gaudi whose process was killed is reset, and cannot be opened meanwhile.
+        self._ranks.close(_RELEASE_SECONDS if self.device == "hpu" else 0)
+        self._reservation.close()
 
     def _exchange(self, order: bytes, seconds: float) -> list[Any]:
         """Never blocks on one rank, in writing or in reading, so the deadline always holds."""

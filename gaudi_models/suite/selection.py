@@ -1,11 +1,13 @@
 """What runs when."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from gaudi_models.suite.case import WORLD_SIZES, Case
+from gaudi_models.options import EMULATED_CARDS, HPU_MODES
+from gaudi_models.suite.case import AXES, WORLD_SIZES, Case
 from gaudi_models.suite.matrix import cells, cover, in_running_order, one_each, vary
 from gaudi_models.suite.subjects import FULL, SMALL, SUBJECTS, TINY, Subject
+from gaudi_models.suite.target import Target
 
 EVAL_TASKS = ("piqa", "winogrande", "lambada_openai", "arc_easy")
 EVAL_ROWS = 200
@@ -31,31 +33,38 @@ class Selection:
     world_sizes: tuple[int, ...] = ()
     models: tuple[Subject, ...] = ()  # take the place of the tiers
     nightly: bool = False
+    target: Target = Target()  # noqa: RUF009
 
     def output_cases(self) -> list[Case]:
         cases: list[Case] = []
         for subject in self.models:
-            cases += _real_cover([subject], self.world_sizes or (1, 2))
+            cases += self._real_cover(subject, self.world_sizes or (1, 2))
         if self._wants("tiny"):
             cases += self._tiny()
         if self._wants("small"):
             cases += self._small()
         if self._wants("full"):
-            cases += [case for subject in FULL for case in _real_cover([subject], self.world_sizes or WORLD_SIZES)]
+            cases += [case for subject in FULL for case in self._real_cover(subject, self.world_sizes or WORLD_SIZES)]
+        if not (self.tiers or self.world_sizes or self.models or self.nightly or self.target.on_gaudi):
+            cases += _emulator_cover()
         return in_running_order(cases)
 
     def eval_cases(self) -> list[EvalCase]:
         sizes = self.world_sizes or (1,)
         subjects = [*self.models, *(FULL if self._wants("full") else ())]
-        cases = [EvalCase(Case(subject, world_size=size), EVAL_ROWS) for subject in subjects for size in sizes]
+        cases = [Case(subject, world_size=size) for subject in subjects for size in sizes]
         if self._wants("small"):
-            rows = EVAL_ROWS if self.nightly or self.tiers else QUICK_EVAL_ROWS
-            cases.append(EvalCase(Case(SMALL["llama"], "eager", world_size=sizes[0], dtype="float32"), rows))
-            cases.append(EvalCase(Case(SMALL["llama"], "flash_causal", world_size=sizes[0]), rows))
+            cases.append(Case(SMALL["llama"], "eager", world_size=sizes[0], dtype="float32"))
+            cases.append(Case(SMALL["llama"], "flash_causal", world_size=sizes[0]))
         if self._wants("tiny"):
             for family, size in (("gemma", sizes[0]), ("qwen2_moe", max(self.world_sizes, default=2))):
-                cases.append(EvalCase(Case(TINY[family], world_size=size, dtype="float32"), QUICK_EVAL_ROWS))
-        return sorted(cases, key=lambda each: each.case.world_size)
+                cases.append(Case(TINY[family], world_size=size, dtype="float32"))
+
+        def rows(case: Case) -> int:
+            quick = case.subject.tier == "small" and not (self.nightly or self.tiers)
+            return QUICK_EVAL_ROWS if quick else recorded_rows(case.subject)
+
+        return [EvalCase(case, rows(case)) for case in in_running_order(self.target.in_turns(cases))]
 
     def throughput_cases(self) -> list[Case]:
         subjects = [*self.models, *(FULL if self._wants("full") else ())]
@@ -63,38 +72,60 @@ class Selection:
             subjects += [SMALL["llama"], SMALL["qwen2_moe"]]
         if self.tiers == ("tiny",):
             subjects += SUBJECTS["tiny"]
-        sizes = self.world_sizes or (1,)
-        return [Case(subject, world_size=size, fast_path="graphs") for size in sizes for subject in subjects]
+        return in_running_order(self._as_served(subjects, self.world_sizes or (1,)))
 
     def _wants(self, tier: str) -> bool:
         return tier in (self.tiers or (() if self.models else ("tiny", "small")))
 
+    def _cells(self, subjects: Iterable[Subject], world_sizes: Sequence[int]) -> list[Case]:
+        return self.target.in_each_mode(cells(subjects, world_sizes))
+
+    def _as_served(self, subjects: Iterable[Subject], world_sizes: Sequence[int]) -> list[Case]:
+        """The fast path of each mode."""
+        paths = ["graphs", "compile"] if self.target.on_gaudi else ["graphs"]
+        return self.target.in_each_mode(vary(map(Case, subjects), world_size=world_sizes, fast_path=paths))
+
     def _tiny(self) -> list[Case]:
-        subjects = SUBJECTS["tiny"]
+        subjects, target = SUBJECTS["tiny"], self.target
         whole = self.world_sizes or (WORLD_SIZES if self.nightly else (1,))
-        cases = cells(subjects, whole)
+        cases = self._cells(subjects, whole)
         for size in whole:
-            cases += _fast_paths(subjects, size) + _chats(subjects, size)
             # A pairwise cover of the later axes on one rank; on more, each value once.
-            later = vary(cells(subjects, [size]), workload=["long"], trim_logits=[True, False])
-            cases += cover(later, strength=2 if size == 1 else 1)
+            layer, strength = self._cells(subjects, [size]), 2 if size == 1 else 1
+            cases += target.in_turns(_fast_paths(subjects, size) + _chats(subjects, size))
+            cases += cover(vary(layer, workload=["long"], trim_logits=[True, False]), strength)
+            if target.on_gaudi:
+                cases += cover(_kernel_choices(layer), strength)
+                cases += cover(vary(layer, fast_path=["graphs", "decode_graphs"]), strength)
+                cases += cover(vary(layer, fast_path=["compile"]), strength=1)
+            elif size == 1:
+                cases += target.in_turns([Case(subjects[0], "eager", softmax="bf16")])
         if not (self.world_sizes or self.nightly):
-            cases += cover(cells(subjects, (2, 4)))
-            cases += [Case(TINY["qwen2_moe"], world_size=2, fast_path="decode_graphs"), *_chats(subjects[:1], 2)]
+            cases += cover(self._cells(subjects, (2, 4)))
+            graphs = Case(TINY["qwen2_moe"], world_size=2, fast_path="decode_graphs")
+            cases += target.in_turns([graphs, *_chats(subjects[:1], 2)])
         return cases
 
     def _small(self) -> list[Case]:
-        subjects = SUBJECTS["small"]
-        # The fault that this suite starts from: large scores, bf16, four ranks.
-        large_scores = vary([Case(SMALL["qwen2_moe"], world_size=4)], attention=["eager", "flash"])
+        subjects, target = SUBJECTS["small"], self.target
         if self.nightly or self.tiers:
             sizes = self.world_sizes or WORLD_SIZES
-            cases = cover(cells(subjects, sizes)) + _chats(subjects, sizes[0])
-            cases.append(Case(SMALL["llama"], world_size=sizes[0], fast_path="graphs"))
-            return cases + (large_scores if 4 in sizes else [])
+            # The fault that this suite starts from: large scores, bf16, four ranks.
+            large_scores = vary([Case(SMALL["qwen2_moe"], world_size=4)], attention=["eager", "flash"])
+            cases = target.in_turns(_chats(subjects, sizes[0]) + (large_scores if 4 in sizes else []))
+            return cases + cover(self._cells(subjects, sizes)) + self._as_served([SMALL["llama"]], sizes[:1])
         if self.world_sizes:
-            return [Case(subject, world_size=size) for size in self.world_sizes for subject in subjects]
-        return [Case(SMALL["llama"], "flash_causal"), Case(SMALL["gemma"], "eager", False, "external", 1, "float32")]
+            return target.in_turns(vary(map(Case, subjects), world_size=self.world_sizes))
+        return target.in_turns(
+            [Case(SMALL["llama"], "flash_causal"), Case(SMALL["gemma"], "eager", False, "external", 1, "float32")]
+        )
+
+    def _real_cover(self, subject: Subject, world_sizes: Sequence[int]) -> list[Case]:
+        cases = cover(self._cells([subject], world_sizes))
+        for size in world_sizes:
+            long = Case(subject, "flash_causal", world_size=size, workload="long")
+            cases += self.target.in_turns([*_fast_paths([subject], size), *_chats([subject], size), long])
+        return cases + (self._as_served([subject], world_sizes) if self.target.on_gaudi else [])
 
 
 def recorded_rows(subject: Subject) -> int:
@@ -105,18 +136,29 @@ def has_eval_case(subject: Subject) -> bool:
     return subject.tier in ("full", "custom") or any(each.case.subject == subject for each in Selection().eval_cases())
 
 
-def check_cases(subject: Subject, ranks: int, chat: bool) -> list[Case]:
+def check_cases(subject: Subject, ranks: int, chat: bool, target: Target = Target()) -> list[Case]:  # noqa: B008
     """`gaudi-models check`: each attention path in each dtype, each cache mode, graphs and several ranks."""
-    cases = [*one_each([subject] * 6, 1), Case(subject, fast_path="decode_graphs")]
-    return in_running_order([*cases, Case(subject, world_size=ranks), *(_chats([subject], 1) if chat else [])])
+    fast_paths = ["decode_graphs", "compile"] if target.on_gaudi else ["decode_graphs"]
+    cases = [*one_each([subject] * 6, 1), *vary([Case(subject)], fast_path=fast_paths), Case(subject, world_size=ranks)]
+    return in_running_order(target.in_turns(cases + (_chats([subject], 1) if chat else [])))
 
 
-def _real_cover(subjects: Sequence[Subject], world_sizes: Sequence[int]) -> list[Case]:
-    cases = cover(cells(subjects, world_sizes))
-    for size in world_sizes:
-        cases += _fast_paths(subjects, size) + _chats(subjects, size)
-        cases += [Case(subject, "flash_causal", world_size=size, workload="long") for subject in subjects]
-    return cases
+def _emulator_cover() -> list[Case]:
+    """What gates a change on a host with no card: every pair of values on one rank, every value on four."""
+
+    def on_emulator(world_size: int) -> list[Case]:
+        return vary(cells(SUBJECTS["tiny"], [world_size]), hpu_mode=HPU_MODES, emulated_card=list(EMULATED_CARDS))
+
+    cases = cover(vary(on_emulator(1), fast_path=["", "graphs", "decode_graphs"]))
+    cases += cover(_kernel_choices(on_emulator(1)), strength=1)
+    cases += cover(vary(on_emulator(4), fast_path=["", "graphs"]), strength=1)
+    lazy, eager = (Target.emulated(mode) for mode in HPU_MODES)
+    cases += lazy.in_turns([Case(TINY["gemma"], fast_path="graphs", workload="chat")])
+    return cases + eager.in_turns([Case(TINY["qwen2_moe"], "flash_causal", fast_path="compile")])
+
+
+def _kernel_choices(cases: Iterable[Case]) -> list[Case]:
+    return vary(cases, softmax=list(AXES["softmax"]), recompute=[False, True], fused_ops=[True, False])
 
 
 def _fast_paths(subjects: Sequence[Subject], world_size: int) -> list[Case]:

@@ -1,5 +1,6 @@
 """One run of the suite: its device, its pool and its references. pytest and `check` both drive this."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,11 +10,13 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.devices import require_devices
 from gaudi_models.errors import DeviceError, GaudiModelsError, UnavailableError
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.parallel.launch import threads_for
+from gaudi_models.options import RunOptions
 from gaudi_models.suite import jobs
 from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.suite.capacity import require_memory
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.gates import throughput
+from gaudi_models.suite.gates.counts import judge_traffic
 from gaudi_models.suite.gates.scores import ScoreBaseline, judge_scores
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.output_case import Call, OutputCase
@@ -22,6 +25,7 @@ from gaudi_models.suite.references import References, record_command
 from gaudi_models.suite.selection import EVAL_TASKS, EvalCase
 from gaudi_models.suite.store import BaselineStore, machine_name
 from gaudi_models.suite.subjects import Subject
+from gaudi_models.suite.target import Target
 
 _DEADLINES = {"tiny": 600, "small": 1200}  # seconds for one job
 _LARGE_MODEL_DEADLINE = 3600
@@ -29,7 +33,7 @@ _LARGE_MODEL_DEADLINE = 3600
 
 @dataclass(frozen=True)
 class SuiteSettings:
-    device: str
+    target: Target
     scratch: Path  # where new baselines wait until the run is over
     baselines: Path | None = None  # None: compute every reference
     eval_data: str | None = None
@@ -39,13 +43,27 @@ class SuiteSettings:
     workloads: Sequence[str] = ()  # those that a computed reference needs; empty: all
 
 
+def _outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) -> Outcome:
+    """Only a host that is too small excuses a case. A card that fails to open does not."""
+    try:
+        try:
+            require_room()
+        except DeviceError as error:
+            return Outcome(Status.NOT_RUN, str(error))
+        return check()
+    except RankError as error:
+        return Outcome(Status.REGRESSION if isinstance(error, RankCrash) else Status.ERROR, str(error), error.logs)
+    except GaudiModelsError as error:
+        return Outcome(Status.UNAVAILABLE if isinstance(error, UnavailableError) else Status.ERROR, str(error))
+
+
 class Suite:
     def __init__(self, settings: SuiteSettings) -> None:
         self.settings = settings
         self._store = BaselineStore(settings.baselines) if settings.baselines else None
         self.references = References(self._store, settings.scratch, settings.update_references, settings.workloads)
         self._pool: RankPool | None = None
-        self._checkpoints: dict[Subject, Checkpoint | UnavailableError] = {}
+        self._checkpoints: dict[tuple[Subject, bool], Checkpoint | UnavailableError] = {}
 
     def check_outputs(self, case: Case, plant: str | None = None) -> Outcome:
         return self._guarded(case, lambda: self._check_outputs(case, plant))
@@ -58,24 +76,37 @@ class Suite:
     def check_scores(self, each: EvalCase, plant: str | None = None) -> Outcome:
         return self._guarded(each.case, lambda: self._check_scores(each, plant))
 
-    def checkpoint(self, subject: Subject) -> Checkpoint:
+    def check_contract(self, options: RunOptions, ranks: int, test: str, parameters: str) -> Outcome:
+        """Runs `test`, named as `module:function`, in the ranks. `parameters` is a JSON object."""
+
+        def check() -> Outcome:
+            pool, seconds = self.pool(ranks, options.device, options.hpu_mode), self.settings.deadline
+            replies = pool.call(jobs.run_contract, (options, test, parameters), seconds or _DEADLINES["tiny"])
+            device, failure = max(replies, key=lambda reply: reply[1])
+            if failure:
+                return Outcome(Status.REGRESSION, f"the contract does not hold on {device}", failure)
+            return Outcome(Status.PASS, f"holds on {device}")
+
+        return _outcome_of(check, lambda: require_devices(options.device, ranks))
+
+    def checkpoint(self, subject: Subject, weights: bool = True) -> Checkpoint:
         """A download that failed is not tried again for each case."""
-        if subject not in self._checkpoints:
+        if (subject, weights) not in self._checkpoints:
             try:
-                self._checkpoints[subject] = subject.checkpoint()
+                self._checkpoints[subject, weights] = subject.checkpoint(weights)
             except UnavailableError as error:
-                self._checkpoints[subject] = error
-        if isinstance(found := self._checkpoints[subject], UnavailableError):
+                self._checkpoints[subject, weights] = error
+        if isinstance(found := self._checkpoints[subject, weights], UnavailableError):
             raise found
         return found
 
-    def pool(self, size: int) -> RankPool:
+    def pool(self, size: int, device: str = "cpu", hpu_mode: str = "") -> RankPool:
         """One pool lives at a time, since its ranks hold the cards."""
-        if not (self._pool and self._pool.size == size and self._pool.alive):
+        pool = self._pool
+        if not (pool and pool.alive and (pool.size, pool.device, pool.hpu_mode) == (size, device, hpu_mode)):
             self.close()
-            threads = str(threads_for(size))
-            self._pool = RankPool(size, {"OMP_NUM_THREADS": threads, "TORCHINDUCTOR_COMPILE_THREADS": threads})
-        return self._pool
+            pool = self._pool = RankPool(size, device, hpu_mode)
+        return pool
 
     def close(self) -> None:
         if self._pool:
@@ -83,24 +114,23 @@ class Suite:
             self._pool = None
 
     def _guarded(self, case: Case, check: Callable[[], Outcome]) -> Outcome:
-        try:
-            require_devices(self.settings.device, case.world_size)
-            return check()
-        except DeviceError as error:
-            return Outcome(Status.NOT_RUN, str(error))
-        except RankError as error:
-            return Outcome(Status.REGRESSION if isinstance(error, RankCrash) else Status.ERROR, str(error), error.logs)
-        except GaudiModelsError as error:
-            return Outcome(Status.UNAVAILABLE if isinstance(error, UnavailableError) else Status.ERROR, str(error))
+        def require_room() -> None:
+            options = self.settings.target.options(case)
+            require_devices(options.device, case.world_size)
+            if case.subject.tier in ("full", "custom"):
+                with contextlib.suppress(UnavailableError):  # the check reports that, or a missing baseline first
+                    require_memory(self.checkpoint(case.subject, weights=False).config, options, case.world_size)
+
+        return _outcome_of(check, require_room)
 
     def _prepare(self, case: Case, plant: str | None) -> tuple[Checkpoint, jobs.Setup, Call]:
-        checkpoint = self.checkpoint(case.subject)
+        checkpoint, options = self.checkpoint(case.subject), self.settings.target.options(case)
         seconds = self.settings.deadline or _DEADLINES.get(case.subject.tier, _LARGE_MODEL_DEADLINE)
 
         def call(job: Callable[[Any], Any], argument: Any) -> list[Any]:
-            return self.pool(case.world_size).call(job, argument, seconds, plant)
+            return self.pool(case.world_size, options.device, case.hpu_mode).call(job, argument, seconds, plant)
 
-        return checkpoint, jobs.Setup(str(checkpoint.folder), case.options(self.settings.device), plant), call
+        return checkpoint, jobs.Setup(str(checkpoint.folder), options, plant), call
 
     def _check_outputs(self, case: Case, plant: str | None) -> Outcome:
         self.references.require(OutputBaseline, case.subject)
@@ -117,12 +147,18 @@ class Suite:
         self.references.require(ScoreBaseline, case.subject)
         checkpoint, setup, call = self._prepare(case, plant)
         stored = self.references.scores(case.subject, checkpoint, data_folder)
-        answers = call(jobs.evaluate, (setup, list(EVAL_TASKS), each.rows, data_folder))[0]
-        return judge_scores(stored, answers, case.dtype)
+        device, answers = call(jobs.evaluate, (setup, list(EVAL_TASKS), each.rows, data_folder))[0]
+        outcome = judge_scores(stored, answers, setup.options.precision)
+        return replace(outcome, summary=f"{outcome.summary}, on {device}")
 
     def _time(self, case: Case, plant: str | None) -> Outcome:
         checkpoint, setup, call = self._prepare(case, plant)
         request = self.references.outputs(case.subject, checkpoint).workloads[case.workload][0].request()
+        if case.emulated_card:
+            if not case.fast_path:
+                raise GaudiModelsError("the emulator counts launches for cases with graphs or compile only")
+            traffic = call(jobs.count_traffic, (setup, request))[0]
+            return judge_traffic(traffic, setup.options, checkpoint.config.num_layers)
         machine = call(jobs.time_runs, (setup, request, 0))[0]
         name, fingerprint = machine_name(machine.device, machine.software), checkpoint.fingerprint()
 
@@ -142,6 +178,8 @@ class Suite:
             versions = ", ".join(f"{package} {version}" for package, version in machine.software.items())
             raise GaudiModelsError(
                 f"no throughput threshold for this case on {machine.device} with {versions}; on a quiet machine, "
-                f"record one with: pytest --gate throughput --update-baselines {case.selector(self.settings.device)}"
+                f"record one with: pytest --gate throughput --update-baselines {case.selector(setup.options.device)}"
+                + (" (or all of them: make hpu_thresholds), and commit it" if setup.options.on_gaudi else "")
             )
-        return throughput.judge_throughput(known.cases[case.id], time_round)
+        outcome = throughput.judge_throughput(known.cases[case.id], time_round)
+        return replace(outcome, summary=f"{outcome.summary}, on {machine.device}")

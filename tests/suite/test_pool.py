@@ -25,7 +25,7 @@ def survivors(pids):
     [("die", 60, "rank 1 was killed by signal 9"), ("hang", 1, "no answer within 1 s from rank 0, 1")],
 )
 def test_a_lost_rank_fails_shows_every_log_and_leaves_nothing(how, seconds, message):
-    with contextlib.closing(RankPool(2, {})) as pool:
+    with contextlib.closing(RankPool(2)) as pool:
         assert pool.call(misbehave, "answer", 60) == [0, 1]
         pids = pool.pids + pool.call(start_child, 600, 60)
         with pytest.raises(RankError, match=message) as failure:
@@ -41,7 +41,7 @@ def test_ranks_end_when_their_parent_is_killed(tmp_path):
 import os, signal
 from gaudi_models.suite.pool import RankPool
 from tests.suite.rank_jobs import misbehave
-pool = RankPool(2, {})
+pool = RankPool(2)
 pool.call(misbehave, "answer", 60)
 print(*pool.pids, flush=True)
 signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))

@@ -1,8 +1,26 @@
 """The counts that decide speed. Unlike time, they are the same on a busy machine."""
 
+from dataclasses import dataclass
+
 from gaudi_models.buckets import plan_shapes
 from gaudi_models.engines.protocol import Observation
 from gaudi_models.options import Request, RunOptions
+from gaudi_models.suite.outcome import Outcome, Status
+
+_WAITS = 2  # for the first token, and for the finished rows
+_LAUNCHES_AROUND_A_GRAPH = 3  # its inputs, the choice of token, and the prefill's share
+_LAUNCHES_AROUND_REGIONS = 48  # positions, angles, masks, the embedding and the choice of token run op by op
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one request with no stop tokens asked of the emulated card."""
+
+    device: str
+    steps: int
+    compilations: int
+    launches: int
+    waits: int
 
 
 def judge_counts(
@@ -16,7 +34,24 @@ def judge_counts(
     counts = observation.counts
     budgets = (
         ("graphs captured or compiled after warm-up", counts.graphs, 0),
+        ("shapes compiled after warm-up", counts.compiled_shapes, 0),
         ("cache allocations", counts.cache_allocations, 0 if options.reuse_cache else len(capacities)),
         ("collectives per token", counts.collectives / observation.steps, per_token),
     )
     return [f"{what}: {found:g}, over the limit of {limit}" for what, found, limit in budgets if found > limit]
+
+
+def judge_traffic(traffic: Traffic, options: RunOptions, num_layers: int) -> Outcome:
+    """Stands in for the throughput gate on the emulator, whose timings would be the CPU's."""
+    per_token = 1 + _LAUNCHES_AROUND_A_GRAPH if options.graphs else num_layers + 1 + _LAUNCHES_AROUND_REGIONS
+    budgets = (
+        ("shapes compiled after warm-up", traffic.compilations, 0),
+        ("launches per token", round(traffic.launches / traffic.steps, 1), per_token),
+        ("waits for the card per request", traffic.waits, _WAITS),
+    )
+    over = [f"{what}: {found:g}, over the limit of {limit}" for what, found, limit in budgets if found > limit]
+    figures = "; ".join(f"{what} {found:g} (limit {limit})" for what, found, limit in budgets)
+    details = f"counted, not timed, on {traffic.device}"
+    return (
+        Outcome(Status.REGRESSION, over[0], f"{figures}\n{details}") if over else Outcome(Status.PASS, figures, details)
+    )

@@ -69,7 +69,7 @@ def shared_with(stored: ScoreBaseline, found: Answers) -> Answers:
     return {task: answers for task, answers in shared.items() if answers}
 
 
-def judge_scores(stored: ScoreBaseline, found: Answers, dtype: str) -> Outcome:
+def judge_scores(stored: ScoreBaseline, found: Answers, precision: str) -> Outcome:
     lines: list[tuple[bool, str]] = []
     for task, answers in found.items():
         known = {answer.question: answer for answer in stored.tasks.get(task, [])}
@@ -80,9 +80,11 @@ def judge_scores(stored: ScoreBaseline, found: Answers, dtype: str) -> Outcome:
                 "the data or lm-eval's definition has changed, so record the baseline again"
             )
         lines += [_judge_metric(task, metric, pairs) for metric in pairs[0][0].correct]
-        if pairs[0][0].loglikelihoods:
+        if precision not in DRIFT_FACTORS:
+            lines.append((True, f"{task} log-likelihoods: not judged, since the reference did not round its scores"))
+        elif pairs[0][0].loglikelihoods:
             moved = fmean(drift(*pair) for pair in pairs)
-            limit = DRIFT_FACTORS[dtype] * fmean(reference.bf16_drift for reference, _ in pairs)
+            limit = DRIFT_FACTORS[precision] * fmean(reference.bf16_drift for reference, _ in pairs)
             lines.append((moved <= limit, f"{task} log-likelihoods: mean drift {moved:.2g}, limit {limit:.2g}"))
     details = "\n".join([CRITERION, *(f"{'ok  ' if ok else 'FAIL'} {line}" for ok, line in lines)])
     if failures := [line for ok, line in lines if not ok]:

@@ -1,0 +1,1 @@
+"""Intel Gaudi. No other part of the package imports Habana's."""

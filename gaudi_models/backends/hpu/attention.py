@@ -1,0 +1,38 @@
+"""Attention through FusedSDPA."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gaudi_models.backends.attention import Visibility, with_padding_last
+
+# Not -inf: the kernel works in slices, and a slice that is wholly -inf turns into NaN.
+_MASKED = -1e9
+
+
+@dataclass(frozen=True)
+class FusedAttention:
+    kernel: Any
+    softmax_mode: str  # "None", "fast" or "fp32"
+    recompute: bool
+    takes_lengths: bool
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+        if visibility.mask is not None:
+            return self.run(q, k, v, scale, bias=(~visibility.mask).to(q.dtype) * _MASKED)
+        # The causal flag replaces the mask, so the kernel has to learn of the padding in another way.
+        if not self.takes_lengths:
+            return with_padding_last(partial(self.run, scale=scale), q, k, v, visibility)
+        out = self.run(q, k, v, scale, lengths=(q.shape[2] - visibility.padding).to(torch.int32))
+        # The kernel promises nothing at padded rows, and they reach the cache through the next layer.
+        return out.masked_fill((visibility.span < visibility.padding[:, None])[:, None, :, None], 0)
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Causal unless there is a bias. The kernel takes positional arguments only."""
+        dropout, causal, recompute = 0.0, bias is None, self.recompute and q.shape[2] > 1
+        return self.kernel.apply(q, k, v, bias, dropout, causal, scale, self.softmax_mode, recompute, lengths, "left")

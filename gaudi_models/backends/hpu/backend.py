@@ -1,0 +1,151 @@
+"""A Gaudi in lazy mode, with HPU graphs, or in eager mode, with torch.compile."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gaudi_models.backends.attention import Visibility
+from gaudi_models.backends.base import Backend, Memory, StepFunction
+from gaudi_models.backends.compiler import RegionCompiler
+from gaudi_models.backends.experts import ExpertWeights
+from gaudi_models.backends.hpu.attention import FusedAttention
+from gaudi_models.backends.hpu.bridge import Bridge
+from gaudi_models.errors import DeviceError
+from gaudi_models.gaudi.mode import MODE_VARIABLE
+from gaudi_models.gaudi.quirks import Quirk, quirks_of
+from gaudi_models.options import RunOptions
+
+_COMPILE_OPTIONS = {"keep_input_mutations": True, "force_static_compile": True}
+# The op has a "gelu" too, and does not say which of the two.
+_FUSED_ACTIVATIONS = ("silu", "relu")
+
+
+class HpuBackend(Backend):
+    device = torch.device("hpu")
+    collective_library = "hccl"
+
+    def __init__(self, options: RunOptions) -> None:
+        super().__init__(options)
+        self.bridge = bridge = Bridge()
+        self.emulated = bridge.emulated
+        self.mode = "lazy" if bridge.lazy else "eager"
+        if options.needed_mode not in ("", self.mode):
+            raise DeviceError(
+                f"this run needs {options.needed_mode} mode, and Habana's plugin was loaded in {self.mode} mode; "
+                f"set {MODE_VARIABLE}={int(not bridge.lazy)} before torch is imported"
+            )
+        self.quirks = quirks_of(bridge.release, bridge.generation)
+        self._met: list[Quirk] = []
+        self.fused_attention = self._choose_attention()
+        if self.fused_attention is None:
+            self.attention_path = "eager"
+        self._fuses_rope = "rope" not in options.plain_ops
+        self._fuses_rms_norm = "rms_norm" not in options.plain_ops
+        self._fuses_experts = "experts" not in options.plain_ops and not (
+            self._meets(Quirk.NO_FUSED_EXPERTS) or (not bridge.lazy and self._meets(Quirk.EAGER_EXPERTS_RUN_ALL))
+        )
+        self.records_graphs = options.graphs
+        if options.compile:
+            self.compiler = RegionCompiler("hpu_backend", static=True, options=_COMPILE_OPTIONS)
+
+    def _meets(self, quirk: Quirk) -> bool:
+        """Whether this card has the quirk; if so, the run will say so."""
+        self._met += [quirk] if quirk in self.quirks else []
+        return quirk in self.quirks
+
+    def _choose_attention(self) -> FusedAttention | None:
+        options = self.options
+        # The default softmax rounds bf16 scores, which ruins any model whose scores are large.
+        fp32 = options.precision == "bfloat16"
+        if options.attention == "eager" or self._meets(Quirk.NO_FUSED_ATTENTION):
+            return None
+        if fp32 and self._meets(Quirk.NO_FP32_SOFTMAX):
+            return None
+        causal = options.attention == "flash_causal"
+        return FusedAttention(
+            self.bridge.attention,
+            softmax_mode="fp32" if fp32 else "fast" if options.fast_softmax else "None",
+            recompute=options.recompute,
+            takes_lengths=not (fp32 and causal and self._meets(Quirk.NO_LENGTHS_WITH_FP32_SOFTMAX)),
+        )
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        if not self._fuses_rms_norm:
+            return super().rms_norm(x, weight, eps, offset)
+        if offset:  # in fp32, since bf16 would round 1 + w
+            return self.bridge.rms_norm.apply(x.float(), weight.float() + offset, eps).to(x.dtype)
+        return self.bridge.rms_norm.apply(x, weight, eps)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if not self._fuses_rope:
+            return super().rotate(x, cos, sin)
+        # The kernel looks positions up in a table. This step's own angles serve as one, a row for each token.
+        batch, _, length, head_dim = x.shape
+        rows = torch.arange(batch * length, device=x.device).view(batch, length)
+        table = (1, 1, batch * length, head_dim)
+        return self.bridge.rope.apply(x, cos.reshape(table), sin.reshape(table), rows).to(x.dtype)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+        return (self.fused_attention or super().attend)(q, k, v, visibility, scale)
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+        if not (self._fuses_experts and experts.activation in _FUSED_ACTIVATIONS):
+            return super().experts(x, chosen, weights, experts)
+        gate, up, down = (list(stacked.unbind()) for stacked in experts[:3])
+        linear_layout, first, last = True, 0, len(gate) - 1
+        return torch.ops.hpu.mixture_of_experts(
+            x, chosen, weights.to(x.dtype), gate, up, down, linear_layout, experts.activation, first, last
+        )
+
+    def needs_static_shapes(self) -> bool:
+        return True
+
+    def record(self, step: StepFunction, inputs: Sequence[Tensor]) -> StepFunction:
+        graph = self.bridge.hpu.wrap_in_hpu_graph_func(step)
+
+        def replay(*tensors: Tensor) -> Tensor:
+            # Copies, since a graph overwrites the tensors of its first call, and a view would count as a new shape.
+            return graph(*(tensor.clone() for tensor in tensors))
+
+        self.flush()
+        replay(*inputs)  # a step may run twice: it writes the same values to the same slots
+        self.recorded_graphs += 1
+        return replay
+
+    @property
+    def compiles_shapes(self) -> bool:
+        return True
+
+    @property
+    def compiled_shapes(self) -> int:
+        self.synchronize()  # the compiler runs behind the host
+        return self.bridge.compiled_shapes()
+
+    def flush(self) -> None:
+        if self.bridge.lazy:
+            self.bridge.core.mark_step()
+
+    def synchronize(self) -> None:
+        self.flush()
+        self.bridge.hpu.synchronize()
+
+    def notes(self) -> list[str]:
+        return [f"on {self.bridge.generation} with release {self._release}, {quirk.value}" for quirk in self._met]
+
+    def software(self) -> dict[str, str]:
+        return super().software() | {"gaudi": self._release}
+
+    def describe(self) -> str:
+        facts = f"release {self._release}, {self.mode} mode"
+        if self.emulated:
+            return f"hpu-emulated (a CPU standing in for {self.bridge.generation}, {facts})"
+        return f"hpu ({self.bridge.generation}, {facts})"
+
+    def memory(self) -> Memory:
+        figures = self.bridge.hpu.memory_stats()
+        return Memory(figures["InUse"], figures["MaxInUse"], figures["Limit"])
+
+    @property
+    def _release(self) -> str:
+        return self.bridge.release or "unknown"

@@ -1,0 +1,75 @@
+"""Print the devices, versions and mode, try each fused op against plain torch, and say what to fix."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import os
+import platform
+from collections.abc import Iterator, Sequence
+
+from gaudi_models.cli.parsing import add_device, add_gaudi_flags, read_target
+from gaudi_models.devices import card_memories, require_devices
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.gaudi.cards import PLUGIN, VISIBLE_VARIABLE, require_cards
+from gaudi_models.gaudi.mode import MODE_VARIABLE
+from gaudi_models.options import RunOptions
+from gaudi_models.suite.target import Target
+
+_PACKAGES = ("gaudi-models", "torch", "transformers", "deepspeed", "lm-eval", PLUGIN)
+_VARIABLES = (MODE_VARIABLE, VISIBLE_VARIABLE, "PT_HPU_ENABLE_LAZY_COLLECTIVES", "PT_HPU_AUTOLOAD")
+_SECONDS = 900
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    add_gaudi_flags(parser, default_mode="both")
+
+
+def run(args: argparse.Namespace, words: Sequence[str]) -> int:
+    target = read_target(args)
+    for label, fact in _facts(target):
+        print(f"{label:<31} {fact}", flush=True)
+    require_devices(target.device, 1)
+    remedies = {mode: _try_mode(target, mode) for mode in (target.modes if target.on_gaudi else [""])}
+    advice = [f"- {f'in {mode} mode, ' if mode else ''}{each}" for mode, found in remedies.items() for each in found[1]]
+    print("\nTo fix:", *advice, sep="\n") if advice else print("\nNothing to fix.")
+    statuses = {status for status, _ in remedies.values()}
+    return 1 if 1 in statuses else max(statuses)
+
+
+def _facts(target: Target) -> Iterator[tuple[str, str]]:
+    yield "Python", platform.python_version()
+    for package in _PACKAGES:
+        try:
+            yield package, importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            yield package, "not installed"
+    yield from ((name, repr(os.environ[name]) if name in os.environ else "not set") for name in _VARIABLES)
+    try:
+        yield "Gaudi cards", ", ".join(map(str, require_cards()))
+    except GaudiModelsError as error:
+        yield "Gaudi cards", str(error)
+    if target.device == "cuda":
+        yield "GPUs", ", ".join(f"{memory / 2**30:.0f} GB" for memory in card_memories("cuda")) or "none"
+    yield "Device", target.device
+
+
+def _try_mode(target: Target, mode: str) -> tuple[int, list[str]]:
+    """The exit status, and what to do. Each mode needs a process of its own."""
+    from gaudi_models.suite.op_trials import try_ops
+    from gaudi_models.suite.pool import RankPool
+
+    options = RunOptions(**vars(target) | {"hpu_mode": mode})
+    try:
+        with contextlib.closing(RankPool(1, target.device, mode)) as pool:
+            [report] = pool.call(try_ops, options, _SECONDS)
+    except GaudiModelsError as error:
+        print(f"\n{target.device} {mode}: could not run", getattr(error, "logs", ""), sep="\n")
+        return 2, [str(error)]
+    print(f"\n{report.device}, {report.total_memory / 2**30:.0f} GB", *report.notes, sep="\n  ")
+    for op in report.ops:
+        print(
+            f"  {op.name:<31} {op.dtype:<9} {f'WRONG  {op.problem}' if op.problem else f'ok     off by {op.error:.0e}'}"
+        )
+    remedies = [f"{op.remedy}: {op.name} is wrong in {op.dtype}" for op in report.ops if op.problem]
+    return int(bool(remedies)), remedies

@@ -1,0 +1,147 @@
+"""FusedSDPA: the wrapper's own refusals, then ours, then the arithmetic."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gaudi_models.emulator.card import CARD, CardError
+
+_FP32_SOFTMAX_SINCE = (1, 20)  # the wrapper's checks changed at some point after 1.19; taken to be then too
+_WINDOWS_SINCE = (1, 22)
+_DTYPES = (torch.float32, torch.bfloat16)
+_SLICE = 32  # keys; the real size is not published
+_JUNK = 3e4
+
+
+class FusedSDPA:
+    @staticmethod
+    def apply(*args: Any) -> Tensor:
+        if len(args) > 13 and CARD.release_number < _WINDOWS_SINCE:
+            raise TypeError(f"FusedSDPA takes at most 13 arguments in release {CARD.release}")
+        return _forward(*args)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    softmax_mode: str = "None",
+    recompute_mode: bool | None = None,
+    valid_seq_len: Tensor | None = None,
+    seq_padding_type: str = "left",
+    return_dropout_mask: bool = False,
+    return_attn_probs: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    sink: Tensor | None = None,
+) -> Tensor:
+    softmax, padding = softmax_mode.lower(), seq_padding_type.lower()  # None raises AttributeError, as in the bridge
+    later = CARD.release_number >= _FP32_SOFTMAX_SINCE
+    training = q.requires_grad or k.requires_grad or v.requires_grad
+    recompute = (CARD.recompute if recompute_mode is None else recompute_mode) and not return_attn_probs
+    recompute = recompute or (later and not training and q.shape[-2] == 1)
+
+    assert not (return_attn_probs and training), "return_attn_probs is for inference only"
+    assert not (training and recompute and softmax == "fast" and not is_causal), "training with fast needs is_causal"
+    assert not (return_dropout_mask and recompute), "return_dropout_mask does not work with recompute"
+    if valid_seq_len is not None:
+        allowed = (is_causal or training) if later else (is_causal and not training and attn_mask is None)
+        assert allowed, "valid_seq_len needs causal inference with no mask"
+    if later:
+        assert softmax != "fp32" or q.dtype == torch.bfloat16, "the fp32 softmax is for bf16 inputs only"
+        if attn_mask is not None and attn_mask.dim() == 2:
+            assert attn_mask.shape == (q.shape[-2], k.shape[-2]), "a 2-D mask must be (queries, keys)"
+    if attn_mask is not None and attn_mask.dim() == 3 and q.dim() == 4 and k.shape[1] not in (1, q.shape[1]):
+        raise ValueError("with grouped heads the mask must be 4-D")
+
+    if training or return_dropout_mask or return_attn_probs or sink is not None:
+        raise CardError("FusedSDPA: gradients, sinks and the extra results are not emulated")
+    _refuse_the_unconfirmed(q, k, v, attn_mask, is_causal, valid_seq_len, padding)
+    if softmax not in ("fast", "fp32") or (softmax == "fp32" and not later):
+        softmax = "none"  # an unknown word selects the default, with no error
+    window = list(window_size) if recompute else [-1, -1]  # dropped with no error
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    return torch.ops.hpu.emulated_sdpa(
+        q, k, v, attn_mask, dropout_p, is_causal, scale, softmax, valid_seq_len, padding == "left", window
+    )
+
+
+def _refuse_the_unconfirmed(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, lengths: Tensor | None, padding: str
+) -> None:
+    rules = [
+        (q.dim() in (3, 4) and q.dim() == k.dim() == v.dim(), "q, k and v must all be 3-D or all 4-D"),
+        (q.dtype in _DTYPES and q.dtype == k.dtype == v.dtype, "q, k and v must all be fp32 or all bf16"),
+        (k.shape[:-1] == v.shape[:-1] and q.shape[0] == k.shape[0], "the shapes of q, k and v do not match"),
+        (q.dim() == 3 or q.shape[1] % k.shape[1] == 0, "the query heads must be a multiple of the key heads"),
+    ]
+    if mask is not None:
+        rules += [
+            (not causal, "is_causal cannot be combined with a mask"),
+            (mask.dtype in (torch.bool, q.dtype), "the mask must be bool or of q's dtype"),
+            (mask.shape[-1] == k.shape[-2], "the mask must have one entry for each key"),
+        ]
+    if lengths is not None:
+        rules += [
+            (lengths.dtype == torch.int32 and lengths.shape == q.shape[:1], "valid_seq_len must be int32 [batch]"),
+            (padding in ("left", "right"), "seq_padding_type must be left or right"),
+            (q.shape[-2] == k.shape[-2], "valid_seq_len needs as many queries as keys"),
+        ]
+    for holds, message in rules:
+        if not holds:
+            raise CardError(f"FusedSDPA: {message}")
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float,
+    softmax: str,
+    lengths: Tensor | None,
+    left_padded: bool,
+    window: list[int],
+) -> Tensor:
+    shape, (queries, keys) = (*q.shape[:-1], -1), (q.shape[-2], k.shape[-2])
+    grouped = (*k.shape[:-2], -1)  # heads that share a key share one matmul
+    scores = (q.float().reshape(*grouped, q.shape[-1]) @ k.float().mT).view(shape) * scale
+    if softmax != "fp32":
+        scores = scores.to(q.dtype).float()  # an assumption: it explains why Qwen2 needs the fp32 softmax
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + _as_sliced(mask)
+    if causal or window != [-1, -1]:
+        behind = torch.arange(queries)[:, None] - torch.arange(keys)  # top-left: query i sees keys 0 to i
+        back, ahead = (limit if limit >= 0 else keys + queries for limit in window)
+        scores = scores.masked_fill((behind > back) | (-behind > (0 if causal else ahead)), -torch.inf)
+    if lengths is not None:
+        real = lengths.view(-1, *[1] * (q.dim() - 1))
+        padded = torch.arange(keys) < keys - real if left_padded else torch.arange(keys) >= real
+        scores = scores.masked_fill(padded, -torch.inf)
+    weights = torch.dropout(_softmax(scores, softmax == "fast"), dropout, train=True).to(q.dtype)
+    out = (weights.float().reshape(*grouped, keys) @ v.float()).view(shape).to(q.dtype)
+    return (
+        out if lengths is None else torch.where(padded.mT, _JUNK * torch.arange(out.shape[-1]).cos().to(q.dtype), out)
+    )
+
+
+def _as_sliced(bias: Tensor) -> Tensor:
+    """The kernel's tests warn that a slice of a row that is wholly -inf is unsafe: here it makes the row NaN."""
+    infinite = bias.isneginf()
+    if not infinite.any():
+        return bias
+    broken = torch.stack([part.all(-1) for part in infinite.split(_SLICE, -1)]).any(0)
+    return bias.masked_fill(broken[..., None], torch.nan)
+
+
+def _softmax(scores: Tensor, fast: bool) -> Tensor:
+    if not fast:
+        return scores.softmax(-1)
+    powers = (scores - scores.amax(-1, keepdim=True)).bfloat16().exp()
+    return powers / powers.sum(-1, keepdim=True)

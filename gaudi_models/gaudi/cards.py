@@ -1,0 +1,72 @@
+"""The host's cards and software release, found without opening a card."""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+from gaudi_models.errors import DeviceError
+
+VISIBLE_VARIABLE = "HABANA_VISIBLE_MODULES"
+PLUGIN = "habana-torch-plugin"
+_QUERY = ("hl-smi", "-Q", "index,module_id,name,memory.total", "-f", "csv,noheader,nounits")
+_QUERY_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Card:
+    module: int  # as in HABANA_VISIBLE_MODULES, which is not hl-smi's index
+    board: str
+    memory: int  # bytes
+
+    def __str__(self) -> str:
+        return f"module {self.module} ({self.board}, {self.memory / 2**30:.0f} GB)"
+
+
+def installed_release() -> str | None:
+    try:
+        return importlib.metadata.version(PLUGIN)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def visible_modules() -> list[int] | None:
+    """None when the variable does not narrow the choice."""
+    text = os.environ.get(VISIBLE_VARIABLE)
+    if text is None:
+        return None
+    words = [word.strip() for word in text.split(",")]
+    if not all(re.fullmatch("[0-7]", word) for word in words) or len(set(words)) < len(words):
+        raise DeviceError(f"{VISIBLE_VARIABLE}={text!r}: list different module ids from 0 to 7, as in 0,1, or unset it")
+    return [int(word) for word in words]
+
+
+def require_cards() -> list[Card]:
+    """The cards that this process may use. If there is none, the error says why."""
+    visible, cards = visible_modules(), {card.module: card for card in _ask_hl_smi()}
+    if importlib.util.find_spec("habana_frameworks") is None:
+        raise DeviceError(f"this Python has no habana_frameworks: use Intel's container, or install its {PLUGIN}")
+    if absent := [module for module in visible or () if module not in cards]:
+        raise DeviceError(f"{VISIBLE_VARIABLE} names module {absent[0]}, and hl-smi lists only {sorted(cards)}")
+    return [cards[module] for module in visible or sorted(cards)]
+
+
+def _ask_hl_smi() -> list[Card]:
+    if not shutil.which(_QUERY[0]):
+        raise DeviceError("no Gaudi card was found: hl-smi is not on the PATH")
+    try:
+        answer = subprocess.run(_QUERY, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=False)
+    except subprocess.TimeoutExpired as error:
+        raise DeviceError(f"hl-smi did not answer within {_QUERY_SECONDS} s: the driver may be hung") from error
+    rows = re.findall(r"^ *(\d+) *, *([^,\s]+) *, *([^,]+?) *, *(\d+)", answer.stdout, re.MULTILINE)
+    if answer.returncode or not rows:
+        said = " ".join((answer.stdout + answer.stderr).split())[:200]
+        raise DeviceError(f"no Gaudi card was found: hl-smi says {said!r}")
+    # A board that reports no module id goes by its index.
+    return [
+        Card(int(module if module.isdigit() else index), board, int(mebibytes) * 2**20)
+        for index, module, board, mebibytes in rows
+    ]

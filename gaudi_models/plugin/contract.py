@@ -1,0 +1,63 @@
+"""Contract tests: a test that takes `card` has its body run in a rank, on the real card or the emulated one.
+
+There, `card` is the backend. Other arguments must be parameters that JSON can hold. To narrow where it runs:
+`@pytest.mark.card(mode="lazy", ranks=2, emulated=True)`.
+"""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from gaudi_models.options import EMULATED, RunOptions
+from gaudi_models.plugin.options import PLAN
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "card(mode, ranks, emulated): where a contract test runs")
+
+
+def _settings(node: Any) -> dict[str, Any]:
+    """The closest mark wins."""
+    return {name: value for mark in reversed(list(node.iter_markers("card"))) for name, value in mark.kwargs.items()}
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "card" in metafunc.fixturenames:
+        target, settings = metafunc.config.stash[PLAN].selection.target, _settings(metafunc.definition)
+        if settings.get("emulated") or not target.on_gaudi:
+            target = replace(target, device=EMULATED)
+        modes = [mode for mode in target.modes if settings.get("mode", mode) == mode]
+        cards = [RunOptions(**vars(target) | {"hpu_mode": mode}) for mode in modes]
+        metafunc.parametrize("card", cards, ids=[f"{target.device}-{mode}" for mode in modes], indirect=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    """First, since they explain any later failure, and grouped so that each pool starts once."""
+
+    def pool(item: Any) -> tuple[Any, ...]:
+        if "card" not in getattr(item, "fixturenames", ()):
+            return (1,)
+        options = item.callspec.params["card"]
+        return 0, options.device, _settings(item).get("ranks", 1), options.hpu_mode
+
+    items.sort(key=pool)
+
+
+@pytest.fixture
+def card(request: pytest.FixtureRequest, suite: Any, expect_pass: Any) -> RunOptions:
+    return request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    fixtures: dict[str, Any] = pyfuncitem.funcargs
+    if "card" not in fixtures:
+        return None
+    parameters = {name: value for name, value in pyfuncitem.callspec.params.items() if name != "card"}
+    test = f"{pyfuncitem.module.__name__}:{pyfuncitem.originalname}"
+    ranks = _settings(pyfuncitem).get("ranks", 1)
+    fixtures["expect_pass"](fixtures["suite"].check_contract(fixtures["card"], ranks, test, json.dumps(parameters)))
+    return True

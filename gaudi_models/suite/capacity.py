@@ -1,0 +1,29 @@
+"""Whether a host can hold a case at all, judged from the config so that no weights are fetched in vain."""
+
+import psutil
+import torch
+
+from gaudi_models.config import ModelConfig
+from gaudi_models.devices import card_memories
+from gaudi_models.errors import DeviceError
+from gaudi_models.models.decoder import Decoder
+from gaudi_models.options import EMULATED, EMULATED_CARDS, RunOptions
+
+_HEADROOM = 1.1  # caches, activations and graphs, for the suite's short requests
+
+
+def weight_bytes(config: ModelConfig, dtype: str) -> int:
+    values = sum(parameter.numel() for parameter in Decoder(config).parameters())
+    return (values - config.tie_embeddings * config.vocab_size * config.hidden_size) * getattr(torch, dtype).itemsize
+
+
+def require_memory(config: ModelConfig, options: RunOptions, ranks: int) -> None:
+    needed = _HEADROOM * weight_bytes(config, options.dtype)
+    on_host = options.device in ("cpu", EMULATED)
+    limits = [("this host has", psutil.virtual_memory().total)] if on_host else []
+    if options.device != "cpu":
+        each = EMULATED_CARDS[options.emulated_card] if on_host else min(card_memories(options.device))
+        limits.append((f"{ranks} of these cards hold", ranks * each))
+    for holder, limit in limits:
+        if needed > limit:
+            raise DeviceError(f"{options.dtype} needs about {needed / 2**30:.0f} GB, and {holder} {limit / 2**30:.0f}")

@@ -1,0 +1,58 @@
+"""Where a run's cases go. On a Gaudi the mode is one more axis, and so is the card if it is emulated."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from gaudi_models.errors import OptionError
+from gaudi_models.options import EMULATED, GAUDI_DEVICES, HPU_MODES, RunOptions
+from gaudi_models.suite.case import Case
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str = "cpu"
+    hpu_mode: str = ""  # empty: both
+    emulated_card: str = RunOptions.emulated_card
+    emulated_release: str = RunOptions.emulated_release
+
+    def __post_init__(self) -> None:
+        RunOptions(**vars(self))  # refuses what contradicts
+
+    @classmethod
+    def emulated(cls, hpu_mode: str = "") -> "Target":
+        return cls(EMULATED, hpu_mode)
+
+    @property
+    def on_gaudi(self) -> bool:
+        return self.device in GAUDI_DEVICES
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return (self.hpu_mode,) if self.hpu_mode else HPU_MODES
+
+    def in_each_mode(self, cases: Iterable[Case]) -> list[Case]:
+        return [placed for case in cases for placed in self._placements(case)]
+
+    def in_turns(self, cases: Iterable[Case]) -> list[Case]:
+        """For cases that cost too much to run twice: the modes take turns."""
+        choices = filter(None, map(self._placements, cases))
+        return [placed[turn % len(placed)] for turn, placed in enumerate(choices)]
+
+    def named(self, case: Case) -> list[Case]:
+        """A case that the user asked for by id, which may name its own mode and card."""
+        if case.hpu_mode and not (case.emulated_card or self.on_gaudi):
+            raise OptionError(f"{case.id} needs --device hpu")
+        if case.emulated_card:
+            return [case]
+        placements = [each for each in self._placements(case) if case.hpu_mode in ("", each.hpu_mode)]
+        if not placements:
+            raise OptionError(f"{case.id} cannot run on --device {self.device} in this mode")
+        return placements
+
+    def options(self, case: Case) -> RunOptions:
+        return replace(case.options(self.device), emulated_release=self.emulated_release)
+
+    def _placements(self, case: Case) -> list[Case]:
+        card = self.emulated_card if self.device == EMULATED else ""
+        placed = [replace(case, hpu_mode=mode, emulated_card=card) for mode in self.modes] if self.on_gaudi else [case]
+        return [each for each in placed if each.valid and (each.hpu_mode or each.softmax != "fast")]
