@@ -12,7 +12,9 @@ from torch.overrides import handle_torch_function, has_torch_function
 from gaudi_models.emulator.calls import tensors_in
 from gaudi_models.emulator.card import CARD, CardError
 from gaudi_models.emulator.placement import on_card
+from gaudi_models.parallel import gloo
 
+_UNCHECKED = dist.distributed_c10d  # keeps the functions that `register_hccl` replaces in torch.distributed
 _COLLECTIVES = (
     *("all_reduce", "all_gather", "all_gather_into_tensor", "all_to_all_single", "broadcast"),
     *("reduce", "reduce_scatter_tensor"),
@@ -40,6 +42,8 @@ def _gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
 
 def _checked(collective: Callable[..., Any], in_graphs: bool) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
+        if collective.__name__ == "all_reduce" and len(args) == 1 and not kwargs:
+            return gloo.all_reduce(_UNCHECKED, args[0])
         if work := collective(*args, **kwargs):
             work.wait()  # a replay keeps no handle to wait on
         return work

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.errors import DeviceError
+from gaudi_models.parallel import gloo
 from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, launched_world_size
 
 
@@ -27,7 +28,10 @@ class RankGroup:
             return _sum_over_ranks(partial)
         self.collectives += 1
         total = partial.contiguous()
-        self.comm.all_reduce(total)
+        if total.is_cpu:
+            gloo.all_reduce(self.comm, total)
+        else:
+            self.comm.all_reduce(total)
         return total
 
     def concatenate(self, part: Tensor, widths: list[int]) -> Tensor:
@@ -67,6 +71,8 @@ def join_ranks(backend: Backend, deepspeed: bool = False) -> RankGroup:
     if size > 1 and _world.size == 1:
         rank = int(os.environ["RANK"])
         rendezvous = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
+        if backend.collective_library == "gloo" or backend.emulated:
+            gloo.yield_to_the_sender()
         if deepspeed:
             _world.comm = _start_deepspeed(backend, rendezvous, rank, size)
         else:

@@ -39,7 +39,7 @@ def release(suite, monkeypatch):
         ("mask_built_on_the_host", emulated(TINY["mistral"]), "found host tensors"),
         ("position_read_in_the_step", emulated(TINY["llama"], fast_path="graphs"), "while a graph is captured"),
     ],
-    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+    ids=lambda value: getattr(value, "id", None),
 )
 def test_outputs(suite, fault, case, reason):
     assert_red(suite.check_outputs(case, f"tests.hpu.faults:{fault}"), reason)
