@@ -26,20 +26,25 @@ class KVCache:
         self.batch_size, _, self.capacity, _ = shape
 
         def allocate() -> Tensor:
-            tensor = torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+            tensor = torch.empty(shape, dtype=backend.dtype, device=backend.device)
             if backend.compiler:
                 backend.compiler.mark_length(tensor, 2)
             return tensor
 
+        self._backend = backend
         self.layers = [LayerCache(allocate(), allocate()) for _ in range(num_layers)]
+        backend.flush()
+        self.clear()  # as a later request will, so that a device that compiles has met this step too
 
     def clear(self) -> None:
         """Masking is not enough: a stale NaN times a weight of zero is still NaN."""
         for layer in self.layers:
             layer.keys.zero_()
             layer.values.zero_()
+        self._backend.flush()
 
     def copy_from(self, smaller: "KVCache") -> None:
         slots = torch.arange(smaller.capacity, device=self.layers[0].keys.device)
         for layer, source in zip(self.layers, smaller.layers, strict=True):
             layer.write(slots, source.keys, source.values)
+        self._backend.flush()

@@ -27,13 +27,11 @@ class StepRunner:
         for (rows, slots), cache in self._kept.items():
             if rows == batch_size and (slots == capacity or (reuse and slots > capacity)):
                 cache.clear()
-                self.backend.flush()
                 return cache
         if reuse:
             self._kept.clear()
             self._graphs.clear()
         cache = self.model.allocate_cache(batch_size, capacity, self.backend)
-        self.backend.flush()
         self.cache_allocations += 1
         if reuse or self.backend.records_graphs:
             self._kept[batch_size, capacity] = cache

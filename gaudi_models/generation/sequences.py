@@ -31,15 +31,14 @@ class Sequences:
     def extend(self, tokens: Tensor) -> Tensor:
         self._used += 1
         previous, span = self._inputs, self._plan.span(self._used)
-        last = previous.last + 1
         if self._cache is None:  # every step runs the whole text again
+            last = previous.last + 1
             text = F.pad(previous.tokens, (0, span - previous.tokens.shape[1]))
             self._inputs = StepInputs(text.index_copy(1, last.long(), tokens[:, None]), previous.padding, last)
             return self.start()
         if self._used > self._cache.capacity:
             larger = self._runner.empty_cache(self._cache.batch_size, self._plan.capacity(self._used))
             larger.copy_from(self._cache)
-            self._runner.backend.flush()
             self._cache = larger
-        self._inputs = StepInputs(tokens[:, None], previous.padding, last)
+        self._inputs = StepInputs(tokens[:, None], previous.padding, previous.last + 1)
         return self._runner.decode(self._inputs, self._cache, span)
