@@ -1,6 +1,7 @@
 """Choosing and counting devices without opening one, and before torch is imported."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from gaudi_models.gaudi.mode import mode_environment
 from gaudi_models.options import EMULATED, EMULATED_CARD_COUNT, GAUDI_DEVICES
 
 DEVICES = ("auto", "cpu", "cuda", *GAUDI_DEVICES)
+NO_CXX = "graphs and --torch_compile need a C++ compiler on a CPU: install g++, or set CXX"
 _ASK_TORCH = (
     "import torch; gpus = range(torch.cuda.device_count()); "
     "print('\\nGPUs', *(torch.cuda.get_device_properties(index).total_memory for index in gpus))"
@@ -51,6 +53,11 @@ def require_devices(device: str, ranks: int) -> None:
     count = device_count(device)
     if count is not None and count < ranks:
         raise DeviceError(f"--device {device}: {ranks} needed, and this host has {count}")
+
+
+def find_cxx() -> str | None:
+    """The compiler that torch.compile would call."""
+    return shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
 
 
 class Reservation:

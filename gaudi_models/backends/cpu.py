@@ -12,6 +12,8 @@ from torch import Tensor
 from gaudi_models.backends.base import Backend, Memory
 from gaudi_models.backends.compiler import RegionCompiler
 from gaudi_models.backends.experts import ExpertWeights, looped_experts
+from gaudi_models.devices import NO_CXX, find_cxx
+from gaudi_models.errors import DeviceError
 from gaudi_models.options import RunOptions
 
 
@@ -23,6 +25,8 @@ class CpuBackend(Backend):
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)
         if options.graphs or options.compile:
+            if not find_cxx():
+                raise DeviceError(NO_CXX)
             self.compiler = RegionCompiler("inductor", options.static_compile)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

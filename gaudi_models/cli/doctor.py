@@ -8,11 +8,11 @@ import platform
 from collections.abc import Iterator, Sequence
 
 from gaudi_models.cli.parsing import add_device, add_gaudi_flags, read_target
-from gaudi_models.devices import card_memories, require_devices
+from gaudi_models.devices import NO_CXX, card_memories, find_cxx, require_devices
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.gaudi.cards import PLUGIN, VISIBLE_VARIABLE, require_cards
 from gaudi_models.gaudi.mode import MODE_VARIABLE
-from gaudi_models.options import RunOptions
+from gaudi_models.suite.outcome import Status, exit_status
 from gaudi_models.suite.target import Target
 
 _PACKAGES = ("gaudi-models", "torch", "transformers", "deepspeed", "lm-eval", PLUGIN)
@@ -30,11 +30,15 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     for label, fact in _facts(target):
         print(f"{label:<31} {fact}", flush=True)
     require_devices(target.device, 1)
-    remedies = {mode: _try_mode(target, mode) for mode in (target.modes if target.on_gaudi else [""])}
-    advice = [f"- {f'in {mode} mode, ' if mode else ''}{each}" for mode, found in remedies.items() for each in found[1]]
-    print("\nTo fix:", *advice, sep="\n") if advice else print("\nNothing to fix.")
-    statuses = {status for status, _ in remedies.values()}
-    return 1 if 1 in statuses else max(statuses)
+    statuses, advice = [], []
+    for mode in target.modes if target.on_gaudi else [""]:
+        status, remedies = _try_mode(target, mode)
+        statuses.append(status)
+        advice += [f"- in {mode} mode, {remedy}" if mode else f"- {remedy}" for remedy in remedies]
+    if target.device == "cpu" and not find_cxx():
+        advice.append(f"- {NO_CXX}")
+    print("\n".join(["\nTo fix:", *advice]) if advice else "\nNothing to fix.")
+    return exit_status(statuses)
 
 
 def _facts(target: Target) -> Iterator[tuple[str, str]]:
@@ -54,22 +58,22 @@ def _facts(target: Target) -> Iterator[tuple[str, str]]:
     yield "Device", target.device
 
 
-def _try_mode(target: Target, mode: str) -> tuple[int, list[str]]:
-    """The exit status, and what to do. Each mode needs a process of its own."""
+def _try_mode(target: Target, mode: str) -> tuple[Status, list[str]]:
+    """The verdict, and what to do. Each mode needs a process of its own."""
     from gaudi_models.suite.op_trials import try_ops
     from gaudi_models.suite.pool import RankPool
 
-    options = RunOptions(**vars(target) | {"hpu_mode": mode})
+    options = target.bare_options(mode)
     try:
         with contextlib.closing(RankPool(1, target.device, mode)) as pool:
             [report] = pool.call(try_ops, options, _SECONDS)
     except GaudiModelsError as error:
         print(f"\n{target.device} {mode}: could not run", getattr(error, "logs", ""), sep="\n")
-        return 2, [str(error)]
+        return Status.ERROR, [str(error)]
     print(f"\n{report.device}, {report.total_memory / 2**30:.0f} GB", *report.notes, sep="\n  ")
     for op in report.ops:
         print(
             f"  {op.name:<31} {op.dtype:<9} {f'WRONG  {op.problem}' if op.problem else f'ok     off by {op.error:.0e}'}"
         )
     remedies = [f"{op.remedy}: {op.name} is wrong in {op.dtype}" for op in report.ops if op.problem]
-    return int(bool(remedies)), remedies
+    return Status.REGRESSION if remedies else Status.PASS, remedies

@@ -1,6 +1,7 @@
 """The fused RoPE, RMSNorm and experts."""
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from gaudi_models.emulator.card import CARD, CardError
 
-_ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
 
 
 def _require(op: str, *rules: tuple[bool, str]) -> None:
@@ -57,7 +58,7 @@ def rotate(x: Tensor, sin: Tensor, cos: Tensor, positions: Tensor | None, offset
             (x.dim() == 4 and cos.dim() == 4 and cos.shape[:2] == (1, 1), "x must be [B,H,S,D], the tables [1,1,N,D]"),
             (positions.dtype == torch.int64, "positions must be int64"),
             (positions.shape in ((x.shape[0], x.shape[2]), (1, x.shape[2])), "positions must be [B,S]"),
-            (0 <= positions.min() <= positions.max() < cos.shape[2], "a position is outside the table"),
+            (0 <= int(positions.min()) <= int(positions.max()) < cos.shape[2], "a position is outside the table"),
         )
         cos, sin = cos[0, 0][positions][:, None], sin[0, 0][positions][:, None]
     if mode == RotaryPosEmbeddingMode.PAIRWISE.value:

@@ -29,7 +29,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if settings.get("emulated") or not target.on_gaudi:
             target = replace(target, device=EMULATED)
         modes = [mode for mode in target.modes if settings.get("mode", mode) == mode]
-        cards = [RunOptions(**vars(target) | {"hpu_mode": mode}) for mode in modes]
+        cards = [target.bare_options(mode) for mode in modes]
         metafunc.parametrize("card", cards, ids=[f"{target.device}-{mode}" for mode in modes], indirect=True)
 
 

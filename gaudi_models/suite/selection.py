@@ -51,8 +51,9 @@ class Selection:
 
     def eval_cases(self) -> list[EvalCase]:
         sizes = self.world_sizes or (1,)
-        subjects = [*self.models, *(FULL if self._wants("full") else ())]
-        cases = [Case(subject, world_size=size) for subject in subjects for size in sizes]
+        cases = vary(map(Case, self.models), world_size=sizes)
+        if self._wants("full"):
+            cases += vary(map(Case, FULL), world_size=self.world_sizes or (1, 4))
         if self._wants("small"):
             cases.append(Case(SMALL["llama"], "eager", world_size=sizes[0], dtype="float32"))
             cases.append(Case(SMALL["llama"], "flash_causal", world_size=sizes[0]))
@@ -67,12 +68,13 @@ class Selection:
         return [EvalCase(case, rows(case)) for case in in_running_order(self.target.in_turns(cases))]
 
     def throughput_cases(self) -> list[Case]:
-        subjects = [*self.models, *(FULL if self._wants("full") else ())]
+        subjects = list(self.models)
         if self._wants("small"):
             subjects += [SMALL["llama"], SMALL["qwen2_moe"]]
         if self.tiers == ("tiny",):
             subjects += SUBJECTS["tiny"]
-        return in_running_order(self._as_served(subjects, self.world_sizes or (1,)))
+        full = self._as_served(FULL, self.world_sizes or WORLD_SIZES) if self._wants("full") else []
+        return in_running_order(self._as_served(subjects, self.world_sizes or (1,)) + full)
 
     def _wants(self, tier: str) -> bool:
         return tier in (self.tiers or (() if self.models else ("tiny", "small")))

@@ -16,7 +16,11 @@ class Target:
     emulated_release: str = RunOptions.emulated_release
 
     def __post_init__(self) -> None:
-        RunOptions(**vars(self))  # refuses what contradicts
+        self.bare_options(self.hpu_mode)  # refuses what contradicts
+
+    def bare_options(self, hpu_mode: str) -> RunOptions:
+        """Enough to open the device."""
+        return replace(RunOptions(**vars(self)), hpu_mode=hpu_mode)
 
     @classmethod
     def emulated(cls, hpu_mode: str = "") -> "Target":

@@ -17,6 +17,12 @@ UPSTREAM_FLAGS = (
 )
 
 
+@pytest.fixture(autouse=True)
+def free_cards(suite):
+    """A command would wait for the cards that this worker's own pool holds."""
+    suite.close()
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
@@ -53,6 +59,15 @@ def test_two_ranks_give_transformers_tokens_in_fp32(launch, tmp_path):
     prompt = load_tokenizer(checkpoint).encode(FIRST_PROMPT)
     assert results["token_ids"] == transformers_tokens(checkpoint.folder, [prompt], 16)
     assert (results["world_size"], results["dtype"]) == (2, "float32")
+
+
+def test_deepspeed_carries_hccl_inside_graphs_on_the_emulated_card(tmp_path):
+    checkpoint = TINY["qwen2_moe"].checkpoint()
+    flags = "--device hpu-emulated --use_hpu_graphs --use_kv_cache --warmup 0 --n_iterations 1 --max_new_tokens 16"
+    results = generate(f"{deepspeed(2)} {flags}", checkpoint, tmp_path)
+    prompt = load_tokenizer(checkpoint).encode(FIRST_PROMPT)
+    assert results["token_ids"] == transformers_tokens(checkpoint.folder, [prompt], 16)
+    assert results["device"].startswith("hpu-emulated")
 
 
 @pytest.mark.nightly

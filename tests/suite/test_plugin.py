@@ -44,6 +44,15 @@ def test_without_a_network_the_tiny_tier_runs_and_only_ci_fails(tmp_path, ci, ex
     assert "left out: HuggingFaceTB/SmolLM2-135M-Instruct" in output
 
 
+def test_a_broken_contract_fails_with_the_ranks_traceback(tmp_path):
+    shutil.copy(ROOT / "conftest.py", tmp_path)
+    (tmp_path / "test_wrong.py").write_text("def test_wrong(card):\n    assert card.bridge.generation == 'GAUDI9'\n")
+    status, output = run_pytest("--device", "hpu-emulated", "--hpu-mode", "lazy", "--gate", "contract", cwd=tmp_path)
+    assert status == 1
+    assert "the contract does not hold on hpu-emulated" in output
+    assert "AssertionError" in output
+
+
 def test_workers_record_a_baseline_once(tmp_path):
     cases = ("--case", CASE, "--case", CASE.replace("bf16", "fp32"))
     status, output = run_matrix("-n", "2", *cases, "--update-baselines", "--baselines", tmp_path)

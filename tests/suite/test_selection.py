@@ -1,12 +1,15 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from gaudi_models.errors import OptionError
+from gaudi_models.options import HPU_MODES
 from gaudi_models.suite.case import AXES, WORLD_SIZES, Case, parse_case
-from gaudi_models.suite.matrix import cells
+from gaudi_models.suite.matrix import cells, vary
 from gaudi_models.suite.selection import Selection, check_cases
 from gaudi_models.suite.subjects import SMALL, SUBJECTS, TINY
+from gaudi_models.suite.target import Target
 
 MAIN_AXES = ("subject", "attention", "reuse_cache", "bucketing", "world_size", "dtype")
 MATRIX = cells(SUBJECTS["tiny"], WORLD_SIZES)
@@ -51,6 +54,40 @@ def test_the_nightly_runs_the_whole_matrix_and_every_pair_of_the_small_tier():
     cases = Selection(nightly=True).output_cases()
     assert set(MATRIX) <= set(cases)
     assert pairs(cells(SUBJECTS["small"], WORLD_SIZES)) <= pairs(c for c in cases if c.subject.tier == "small")
+
+
+def test_plain_pytest_covers_the_emulated_card():
+    cases = [case for case in Selection().output_cases() if case.emulated_card]
+    for axis in ("attention", "softmax", "recompute", "fused_ops", "fast_path"):
+        assert {getattr(case, axis) for case in cases} == set(AXES[axis]), axis
+    assert {(case.hpu_mode, case.world_size) for case in cases} == set(itertools.product(HPU_MODES, (1, 4)))
+    assert [parse_case(case.id, SUBJECTS["tiny"]) for case in cases] == cases
+
+
+def test_on_a_gaudi_every_cell_runs_in_both_modes_with_that_modes_fast_path():
+    cases = Selection(nightly=True, target=Target("hpu")).output_cases()
+    assert set(vary(MATRIX, hpu_mode=HPU_MODES)) <= set(cases)
+    assert {(case.hpu_mode, case.fast_path) for case in cases if case.fast_path} == {
+        ("lazy", "graphs"),
+        ("lazy", "decode_graphs"),
+        ("eager", "compile"),
+    }
+
+
+def test_a_named_case_keeps_its_own_mode_and_card():
+    case = Case(TINY["llama"], hpu_mode="lazy")
+    assert Target("hpu").named(case) == [case]
+    assert Target().named(replace(case, emulated_card="gaudi3"))[0].options("cpu").device == "hpu-emulated"
+    with pytest.raises(OptionError, match="needs --device hpu"):
+        Target().named(case)
+
+
+@pytest.mark.parametrize(
+    ("axes", "precision"),
+    [({}, "bfloat16"), ({"softmax": "bf16"}, "bfloat16_scores"), ({"softmax": "fast"}, "bfloat16_scores")],
+)
+def test_only_a_case_that_asks_for_rounded_scores_gets_their_limit(axes, precision):
+    assert Case(TINY["qwen2"], hpu_mode="lazy", **axes).options("hpu").precision == precision
 
 
 def test_check_covers_each_path_cache_mode_and_dtype():

@@ -1,0 +1,50 @@
+name: Pull request
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    name: ${{ matrix.name }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - name: cpu
+            python: "3.11"
+            command: make lint test ARGS="--junitxml reports/cpu.xml"
+          - name: emulator
+            python: "3.11"
+            command: make install && .venv/bin/pytest -n 2 --device hpu-emulated --tier tiny --junitxml reports/emulator.xml
+          - name: gaudi-stack
+            python: "3.10"
+            command: make test_gaudi_stack
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+          cache-dependency-path: constraints*.txt
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/huggingface
+          key: hub-${{ matrix.name }}-${{ hashFiles('baselines/**') }}
+      - run: ${{ matrix.command }}
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: reports-${{ matrix.name }}
+          path: reports/
+          if-no-files-found: ignore
