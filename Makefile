@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 WORKERS ?= 2
-# Added to every pytest command, as in: make test ARGS="-k gemma"
+# Added to a target's command, as in: make test ARGS="-k gemma"
 ARGS ?=
 
 DEVICE ?= hpu
@@ -17,8 +17,12 @@ STACK_VENV ?= .venv-gaudi-stack
 .PHONY: check install test test_nightly test_perf test_hpu hpu_thresholds hpu_environment test_gaudi_stack
 .PHONY: baselines bench lint style
 
-check: $(INSTALLED)
-	$(BIN)/gaudi-models check --model $(MODEL)
+# On a Gaudi host, only the environment that keeps Intel's torch can reach the cards.
+GAUDI_HOST := $(shell command -v hl-smi)
+PYTEST := $(BIN)/pytest $(if $(GAUDI_HOST),--device cpu)
+
+check: $(if $(GAUDI_HOST),hpu_environment,$(INSTALLED))
+	$(if $(GAUDI_HOST),$(HPU_PYTHON) -m gaudi_models,$(BIN)/gaudi-models) check --model $(MODEL) $(ARGS)
 
 install: $(INSTALLED)
 
@@ -30,13 +34,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+	$(PYTEST) -n $(WORKERS) $(ARGS)
 
 test_nightly: $(INSTALLED)
-	$(BIN)/pytest -n $(WORKERS) --nightly $(ARGS)
+	$(PYTEST) -n $(WORKERS) --nightly $(ARGS)
 
 test_perf: $(INSTALLED)
-	$(BIN)/pytest --gate throughput $(ARGS)
+	$(PYTEST) --gate throughput $(ARGS)
 
 # Through python -m: a package that the container already has puts no program in our environment.
 HPU_PYTHON := $(if $(filter hpu,$(DEVICE)),$(HPU_VENV),$(VENV))/bin/python

@@ -1,8 +1,10 @@
 """A checkpoint folder: finding or fetching it, and reading its config and tensors."""
 
+import contextlib
 import copy
 import hashlib
 import json
+import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,9 +54,9 @@ class Checkpoint:
         if path.exists() or path.is_absolute() or name_or_path.startswith(".") or name_or_path.count("/") > 1:
             raise CheckpointError(f"{name_or_path} is not a folder")
         patterns = _SMALL_FILES + (["*.py"] if code else [])
-        checkpoint = cls(_download(name_or_path, revision, token, patterns))  # refuse before the gigabytes
+        checkpoint = cls(_download(name_or_path, revision, token, patterns, quiet=True))  # refuse before the gigabytes
         if weights:
-            _download(name_or_path, revision, token, ["*.safetensors"])
+            _download(name_or_path, revision, token, ["*.safetensors"], quiet=checkpoint._has_weights())
         return checkpoint
 
     @cached_property
@@ -109,6 +111,12 @@ class Checkpoint:
         # Opened anew each time: a mapping kept open would keep every page read so far in this process.
         return _open(self.tensor_files[name]).get_slice(name)
 
+    def _has_weights(self) -> bool:
+        try:
+            return all(path.is_file() for path in self._weight_files())
+        except CheckpointError:
+            return False
+
     def _weight_files(self) -> list[Path]:
         if (self.folder / "model.safetensors").is_file():
             return [self.folder / "model.safetensors"]
@@ -136,13 +144,19 @@ def _open(path: Path) -> Any:
         raise CheckpointError(f"{path} is truncated or not safetensors ({first_line(error)})") from error
 
 
-def _download(name: str, revision: str | None, token: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(name: str, revision: str | None, token: str | None, patterns: list[str], quiet: bool) -> Path:
+    from huggingface_hub import snapshot_download, utils
 
+    quiet = quiet and not utils.are_progress_bars_disabled()
     try:
-        folder = snapshot_download(
-            name, revision=revision, token=token, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
-        )
+        with warnings.catch_warnings(), contextlib.ExitStack() as restore:
+            if quiet:
+                warnings.filterwarnings("ignore", "Cannot (dis|en)able progress bars")  # the user's variable wins
+                utils.disable_progress_bars()
+                restore.callback(utils.enable_progress_bars)
+            folder = snapshot_download(
+                name, revision=revision, token=token, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+            )
     except Exception as error:  # the hub's client has raised the errors of three HTTP libraries
         raise UnavailableError(
             f"{name} is not a folder, and the hub did not serve it: is it misspelt, gated (set HF_TOKEN), "

@@ -61,7 +61,10 @@ def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Checkp
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for every device
         deepspeed = args.parallel_strategy == "none" and RENDEZVOUS_VARIABLE not in os.environ
         engine = NativeEngine(checkpoint, options, deepspeed=deepspeed)
-        for note in engine.backend.notes() if engine.group.rank == 0 else []:
+        notes = engine.backend.notes()
+        if args.sdp_on_bf16 and options.on_gaudi:
+            notes.append("--sdp_on_bf16 has no effect here: torch's own SDPA is not used on a Gaudi")
+        for note in notes if engine.group.rank == 0 else []:
             logger.warning(note)
         return engine
 

@@ -17,7 +17,7 @@ def weight_bytes(config: ModelConfig, dtype: str) -> int:
     return (values - config.tie_embeddings * config.vocab_size * config.hidden_size) * getattr(torch, dtype).itemsize
 
 
-def require_memory(config: ModelConfig, options: RunOptions, ranks: int) -> None:
+def require_memory(name: str, config: ModelConfig, options: RunOptions, ranks: int) -> None:
     needed = _HEADROOM * weight_bytes(config, options.dtype)
     on_host = options.device in ("cpu", EMULATED)
     limits = [("this host has", psutil.virtual_memory().total)] if on_host else []
@@ -26,4 +26,6 @@ def require_memory(config: ModelConfig, options: RunOptions, ranks: int) -> None
         limits.append((f"{ranks} of these cards hold", ranks * each))
     for holder, limit in limits:
         if needed > limit:
-            raise DeviceError(f"{options.dtype} needs about {needed / 2**30:.0f} GB, and {holder} {limit / 2**30:.0f}")
+            raise DeviceError(
+                f"{name} needs about {needed / 2**30:.0f} GB in {options.dtype}, and {holder} {limit / 2**30:.0f}"
+            )

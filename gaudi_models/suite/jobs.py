@@ -1,6 +1,7 @@
 """The work that a pool's ranks do. Each job takes one record and returns one, by way of JSON."""
 
 import functools
+import gc
 import itertools
 import json
 import operator
@@ -59,7 +60,9 @@ class _Loaded:
             return setup.folder, setup.options.dtype, setup.plant
 
         model = self.engine.model if self.engine and self.setup and weights(self.setup) == weights(setup) else None
-        self.engine = None  # frees the device before the next load
+        had_graphs, self.engine = self.engine and self.engine.backend.graph_count, None
+        if had_graphs:
+            gc.collect()  # graphs and their runner refer to each other, and hold the weights and caches on the device
         self.engine, self.setup = NativeEngine(Checkpoint(Path(setup.folder)), setup.options, model), setup
         return self.engine
 

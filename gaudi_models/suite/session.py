@@ -119,7 +119,8 @@ class Suite:
             require_devices(options.device, case.world_size)
             if case.subject.tier in ("full", "custom"):
                 with contextlib.suppress(UnavailableError):  # the check reports that, or a missing baseline first
-                    require_memory(self.checkpoint(case.subject, weights=False).config, options, case.world_size)
+                    config = self.checkpoint(case.subject, weights=False).config
+                    require_memory(case.subject.name, config, options, case.world_size)
 
         return _outcome_of(check, require_room)
 

@@ -94,6 +94,9 @@ def test_a_bad_conversation_is_named(generate, tmp_path, content, message):
         ("--flash_attention_causal_mask", "needs --use_flash_attention"),
         ("--use_flash_attention --flash_attention_fast_softmax --bf16", "needs a Gaudi"),
         ("--attn_softmax_bf16", "needs --bf16"),
+        ("--hpu_mode lazy", "needs a Gaudi"),
+        ("--emulated_card gaudi3", "needs --device hpu-emulated"),
+        ("--device hpu-emulated --hpu_mode eager --use_hpu_graphs", "needs lazy mode"),
         ("--limit_hpu_graphs", "needs --use_hpu_graphs"),
         ("--temperature 0.5", "needs --do_sample"),
         ("--do_sample --top_p 0", "--top_p must be"),
@@ -104,6 +107,11 @@ def test_a_bad_conversation_is_named(generate, tmp_path, content, message):
 )
 def test_a_flag_that_cannot_be_honoured_is_refused_with_the_reason(generate, flags, reason):
     assert reason in generate(*flags.split())
+
+
+def test_graphs_on_a_cpu_name_the_missing_compiler(generate, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "need a C++ compiler" in generate("--use_graphs")
 
 
 def test_defaults_are_optimum_habanas():

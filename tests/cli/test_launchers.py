@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from gaudi_models.devices import resolve_device
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.suite.subjects import SMALL, TINY
 from tests.cli.test_generate import CONVERSATION, FIRST_PROMPT
@@ -21,6 +22,13 @@ UPSTREAM_FLAGS = (
 def free_cards(suite):
     """A command would wait for the cards that this worker's own pool holds."""
     suite.close()
+
+
+@pytest.fixture
+def device_flag(suite):
+    """Nothing, unless this run was told to use another device than a command would pick."""
+    device = suite.settings.target.device
+    return "" if device == resolve_device("auto") else f"--device {device}"
 
 
 def free_port():
@@ -73,9 +81,9 @@ def test_deepspeed_carries_hccl_inside_graphs_on_the_emulated_card(tmp_path):
 @pytest.mark.nightly
 @pytest.mark.usefixtures("real_weights")
 @pytest.mark.parametrize("flash", ["", "--use_flash_attention"])
-def test_large_scores_stay_coherent_under_deepspeed_on_four_ranks(flash, tmp_path):
+def test_large_scores_stay_coherent_under_deepspeed_on_four_ranks(flash, device_flag, tmp_path):
     checkpoint = SMALL["qwen2_moe"].checkpoint()
-    results = generate(f"{deepspeed(4)} {UPSTREAM_FLAGS} {flash}", checkpoint, tmp_path)
+    results = generate(f"{deepspeed(4)} {UPSTREAM_FLAGS} {flash} {device_flag}", checkpoint, tmp_path)
     [tokens], prompt = results["token_ids"], load_tokenizer(checkpoint).encode(FIRST_PROMPT)
     assert len(tokens) == 128
     assert tokens[:2] == transformers_tokens(checkpoint.folder, [prompt], 2)[0]
@@ -83,9 +91,11 @@ def test_large_scores_stay_coherent_under_deepspeed_on_four_ranks(flash, tmp_pat
 
 
 @pytest.mark.nightly
-def test_a_sampled_chat_with_graphs(real_weights, tmp_path):
+def test_a_sampled_chat_with_graphs(real_weights, device_flag, tmp_path):
     flags = f"--use_hpu_graphs --use_kv_cache --max_new_tokens 100 --do_sample --chat_template {CONVERSATION} --bf16"
-    results = generate(f"python {SCRIPT} {flags} --batch_size 2 --warmup 1 --n_iterations 1", real_weights, tmp_path)
+    results = generate(
+        f"python {SCRIPT} {flags} --batch_size 2 --warmup 1 --n_iterations 1 {device_flag}", real_weights, tmp_path
+    )
     first, second = results["token_ids"]
     assert len(first) == len(second) == 100
     assert first != second

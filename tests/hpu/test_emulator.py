@@ -1,11 +1,15 @@
 """Where the emulator is harsher than a card."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from gaudi_models import emulator
+from gaudi_models.backends.hpu import bridge
 from gaudi_models.emulator.card import CARD, CardError
+from gaudi_models.errors import DeviceError
 from gaudi_models.parallel.group import join_ranks
 from tests.hpu.tensors import distance, plain_attention, put, qkv, triangle
 
@@ -132,6 +136,16 @@ def test_the_other_ops_refuse_what_is_unconfirmed(card):
     weights, routing = [torch.ones(8, 8, device="hpu")] * 2, torch.zeros(3, 1, dtype=torch.int64, device="hpu")
     with pytest.raises(CardError, match="inclusive"):
         torch.ops.hpu.mixture_of_experts(x[0, 0], routing, routing.float(), *[weights] * 3, True, "silu", 0, 2)
+
+
+def test_a_card_that_is_being_reset_is_tried_again(card):
+    busy = RuntimeError("Device acquire failed")
+    with patch.object(bridge, "_OPEN_PAUSE_SECONDS", 0), patch.object(card.bridge.hpu, "get_device_name") as opening:
+        opening.side_effect = [busy, busy, "GAUDI2"]
+        assert bridge.Bridge().generation == "GAUDI2"
+        opening.side_effect = busy
+        with patch.object(bridge, "_OPEN_SECONDS", 0), pytest.raises(DeviceError, match="is it in use"):
+            bridge.Bridge()
 
 
 @pytest.mark.card(ranks=2)

@@ -80,9 +80,9 @@ def test_a_model_too_large_for_the_cards_is_named(gaudi_host):
     gaudi_host(FOUR_CARDS)
     config = replace(TINY["llama"].checkpoint().config, hidden_size=8192, intermediate_size=28672, num_layers=80)
     options = RunOptions("hpu", "bfloat16")
-    require_memory(config, options, ranks=2)
-    with pytest.raises(DeviceError, match="needs about 116 GB, and 1 of these cards hold 96"):
-        require_memory(config, options, ranks=1)
+    require_memory("big", config, options, ranks=2)
+    with pytest.raises(DeviceError, match="big needs about 116 GB in bfloat16, and 1 of these cards hold 96"):
+        require_memory("big", config, options, ranks=1)
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,9 @@ class HpuBackend(Backend):
         self.bridge.hpu.synchronize()
 
     def notes(self) -> list[str]:
-        return [f"on {self.bridge.generation} with release {self._release}, {quirk.value}" for quirk in self._met]
+        facts = [quirk.value for quirk in self._met]
+        facts += [] if self.bridge.compilations else ["the graph_compilation metric is off, so recompiles go uncounted"]
+        return [f"on {self.bridge.generation} with release {self._release}, {fact}" for fact in facts]
 
     def software(self) -> dict[str, str]:
         return super().software() | {"gaudi": self._release}

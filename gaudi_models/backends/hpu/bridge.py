@@ -11,7 +11,7 @@ from gaudi_models.gaudi.cards import PLUGIN, installed_release, visible_modules
 
 logger = logging.getLogger(__name__)
 
-_OPEN_ATTEMPTS = 6
+_OPEN_SECONDS = 60.0
 _OPEN_PAUSE_SECONDS = 10.0
 
 
@@ -30,25 +30,25 @@ class Bridge:
         self.rms_norm = _load("hpex.normalization").FusedRMSNorm
         _load("distributed.hccl")  # the import registers the library
         self.generation = self._open_card()
-        self._compilations = _load("hpu.metrics").metric_global("graph_compilation")
+        self.compilations = _load("hpu.metrics").metric_global("graph_compilation")  # None: metrics are off
 
     def compiled_shapes(self) -> int:
         """How often this process has run the graph compiler."""
-        return dict(self._compilations.stats())["TotalNumber"]
+        return dict(self.compilations.stats())["TotalNumber"] if self.compilations else 0
 
     def _open_card(self) -> str:
         """After a process was killed, the driver takes some seconds to reset its card."""
         if not self.hpu.is_available():
             raise DeviceError("habana_frameworks sees no card; `gaudi-models doctor` looks for the cause")
-        for attempts_left in reversed(range(_OPEN_ATTEMPTS)):
+        deadline = time.monotonic() + _OPEN_SECONDS
+        while True:
             try:
                 return self.hpu.get_device_name()
             except RuntimeError as error:
-                if not attempts_left:
+                if time.monotonic() > deadline:
                     raise DeviceError(f"cannot open the card; is it in use? ({first_line(error)})") from error
                 logger.warning("the card did not open, trying again (%s)", first_line(error))
                 time.sleep(_OPEN_PAUSE_SECONDS)
-        raise AssertionError("unreachable")
 
 
 def _choose_module() -> None:

@@ -1,0 +1,102 @@
+"""The backend on the emulated card: which kernel calls the flags turn into, and what the matrix does not reach."""
+
+import gc
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from gaudi_models.cli.main import build_parser
+from gaudi_models.cli.model_flags import run_options
+from gaudi_models.engines.native import NativeEngine
+from gaudi_models.evaluation.scoring import score_pairs
+from gaudi_models.options import Request
+from gaudi_models.suite import jobs
+from gaudi_models.suite.subjects import TINY
+from tests.helpers import CACHE_MODES, PROMPTS, load_engine
+
+pytestmark = pytest.mark.card(emulated=True, mode="lazy")
+FLASH = "--use_flash_attention"
+
+
+def kernel_calls(flags, family="qwen2_moe"):
+    """By kernel, the arguments of each call in a padded prefill and one decode step."""
+    words = f"generate --model M --device hpu-emulated --use_kv_cache {flags}".split()
+    engine = NativeEngine(TINY[family].checkpoint(), run_options(build_parser().parse_args(words)))
+    bridge, ops = engine.backend.bridge, torch.ops.hpu
+    with (
+        patch.object(bridge.attention, "apply", wraps=bridge.attention.apply) as attention,
+        patch.object(bridge.rope, "apply", wraps=bridge.rope.apply) as rope,
+        patch.object(bridge.rms_norm, "apply", wraps=bridge.rms_norm.apply) as rms_norm,
+        patch.object(ops, "mixture_of_experts", wraps=ops.mixture_of_experts) as experts,
+    ):
+        engine.generator.generate(Request([[5, 6, 7], [8]], 2))
+    kernels = {"attention": attention, "rope": rope, "rms_norm": rms_norm, "experts": experts}
+    return {name: [call.args for call in kernel.call_args_list] for name, kernel in kernels.items() if kernel.called}
+
+
+@pytest.mark.parametrize("family", list(TINY))
+def test_every_family_asks_for_the_fp32_softmax_in_bf16(card, family):
+    assert {args[7] for args in kernel_calls(f"{FLASH} --bf16", family)["attention"]} == {"fp32"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [("", "None"), ("--bf16 --attn_softmax_bf16", "None"), ("--bf16 --flash_attention_fast_softmax", "fast")],
+)
+def test_the_other_softmax_modes(card, flags, mode):
+    assert {args[7] for args in kernel_calls(f"{FLASH} {flags}")["attention"]} == {mode}
+
+
+def test_the_causal_flag_and_recompute_apply_to_prefill_alone(card):
+    prefill, *_, decode = kernel_calls(f"{FLASH} --flash_attention_causal_mask --flash_attention_recompute")[
+        "attention"
+    ]
+    mask, _, causal, _, _, recompute, lengths, side = prefill[3:]
+    assert (mask, causal, recompute, lengths.tolist(), side) == (None, True, True, [3, 1], "left")
+    mask, _, causal, _, _, recompute, lengths, _ = decode[3:]
+    assert (mask.shape, causal, recompute, lengths) == ((2, 1, 1, 4), False, False, None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "fused"),
+    [
+        (FLASH, "attention rope rms_norm experts"),
+        ("--plain_ops rope", "rms_norm experts"),
+        ("--plain_ops rms_norm experts", "rope"),
+    ],
+)
+def test_each_fused_op_has_a_switch(card, flags, fused):
+    assert list(kernel_calls(flags)) == fused.split()
+
+
+@pytest.mark.parametrize("mode", ["no_cache", "no_cache_bucketed"])
+def test_graphs_without_a_cache_give_the_cpus_tokens(card, mode):
+    folder, request = TINY["mistral"].checkpoint().folder, Request(PROMPTS, 12)
+    engine = load_engine(folder, device="hpu-emulated", attention="flash_causal", graphs=True, **CACHE_MODES[mode])
+    assert engine.generator.generate(request).token_ids == load_engine(folder).generator.generate(request).token_ids
+
+
+def test_scoring_replays_one_graph_for_a_bucket(card):
+    folder, pairs = TINY["gemma"].checkpoint().folder, [(prompt, prompt[-3:]) for prompt in PROMPTS]
+    engines = load_engine(folder, device="hpu-emulated", attention="flash", graphs=True), load_engine(folder)
+    found, expected = ([score for score, _ in score_pairs(e.generator.runner, pairs, 1, [64], True)] for e in engines)
+    assert found == pytest.approx(expected, abs=1e-3)
+    assert engines[0].backend.graph_count == 1
+
+
+def test_a_case_with_graphs_leaves_nothing_on_the_card_for_the_next(card):
+    def run(family, **options):
+        setup = jobs.Setup(str(TINY[family].checkpoint().folder), replace(card.options, reuse_cache=True, **options))
+        jobs.serve_freely((setup, Request(PROMPTS, 4)))
+        return card.memory().allocated
+
+    gc.collect()
+    gc.disable()  # or a chance collection could hide a leak
+    try:
+        alone = run("gemma")
+        assert run("qwen2_moe", graphs=True) > alone
+        assert run("gemma") == alone
+    finally:
+        gc.enable()
