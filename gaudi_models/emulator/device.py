@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from gaudi_models.emulator.card import CARD
+from gaudi_models.emulator.card import CARD, CardError
 from gaudi_models.gaudi.cards import visible_modules
 from gaudi_models.options import EMULATED_CARD_COUNT
 
@@ -77,6 +77,16 @@ def sdp_kernel(enable_recompute: bool = True) -> Iterator[None]:
         yield
     finally:
         CARD.recompute = before
+
+
+class Stream:
+    """DeepSpeed names this class, and Event, as it is imported."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise CardError("streams and events are not emulated")
+
+
+Event = Stream
 
 
 class _CompilationMetric:

@@ -26,9 +26,10 @@ Names = dict[str, Any]
 
 _ROOT = "habana_frameworks"
 _EAGER_BY_DEFAULT_SINCE = (1, 21)
-_DEVICE_FUNCTIONS = (
+_DEVICE_NAMES = (
     "is_available device_count current_device set_device get_device_name synchronize memory_stats memory_allocated "
-    "max_memory_allocated memory_reserved reset_peak_memory_stats recompute_sdp_enabled enable_recompute_sdp sdp_kernel"
+    "max_memory_allocated memory_reserved reset_peak_memory_stats recompute_sdp_enabled enable_recompute_sdp "
+    "sdp_kernel Stream Event"
 )
 
 
@@ -48,7 +49,7 @@ def _plugin() -> Names:
 
 def _hpu() -> Names:
     lazy_only = "HPUGraph graph wrap_in_hpu_graph wrap_in_hpu_graph_func" if CARD.lazy else ""
-    return _exported(device, _DEVICE_FUNCTIONS) | _exported(graphs, lazy_only)
+    return _exported(device, _DEVICE_NAMES) | _exported(graphs, lazy_only)
 
 
 def _hccl() -> Names:

@@ -2,7 +2,7 @@
 
 import gc
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -24,12 +24,12 @@ def kernel_calls(flags, family="qwen2_moe"):
     """By kernel, the arguments of each call in a padded prefill and one decode step."""
     words = f"generate --model M --device hpu-emulated --use_kv_cache {flags}".split()
     engine = NativeEngine(TINY[family].checkpoint(), run_options(build_parser().parse_args(words)))
-    bridge, ops = engine.backend.bridge, torch.ops.hpu
+    bridge, experts = engine.backend.bridge, Mock(wraps=torch.nn.functional.silu)
     with (
         patch.object(bridge.attention, "apply", wraps=bridge.attention.apply) as attention,
         patch.object(bridge.rope, "apply", wraps=bridge.rope.apply) as rope,
         patch.object(bridge.rms_norm, "apply", wraps=bridge.rms_norm.apply) as rms_norm,
-        patch.object(ops, "mixture_of_experts", wraps=ops.mixture_of_experts) as experts,
+        patch.dict("gaudi_models.emulator.kernels._ACTIVATIONS", silu=experts),
     ):
         engine.generator.generate(Request([[5, 6, 7], [8]], 2))
     kernels = {"attention": attention, "rope": rope, "rms_norm": rms_norm, "experts": experts}
