@@ -1,7 +1,7 @@
 """Three routes through the routed experts. Tokens are [N, H]; choices and weights are [N, K]."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -20,16 +20,22 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ExpertWeights(NamedTuple):
+@dataclass(frozen=True)
+class ExpertWeights:
     gate: Tensor  # [E, I, H]
     up: Tensor  # [E, I, H]
     down: Tensor  # [E, H, I]
     activation: str
 
+    def projections(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.gate, self.up, self.down
+
 
 def gathered_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
     """Static shapes, reading only the chosen experts: for a few tokens."""
-    gate, up, down = (F.embedding(chosen, w.flatten(1)).unflatten(2, w.shape[1:]) for w in experts[:3])
+    gate, up, down = (
+        F.embedding(chosen, w.flatten(1)).view(*chosen.shape, *w.shape[1:]) for w in experts.projections()
+    )
     column = x[:, None, :, None]
     inner = ACTIVATIONS[experts.activation](gate @ column) * (up @ column)  # [N, K, I, 1]
     return ((down @ inner).squeeze(3) * weights[..., None]).sum(1).to(x.dtype)

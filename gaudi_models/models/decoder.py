@@ -78,7 +78,8 @@ class Decoder(nn.Module):
         """fp32 [B, T, V], the same on every rank."""
         if backend.compiler:
             backend.compiler.mark_length(hidden, 1)
-        return self.combine_logits(run(self._head, hidden, backend)).float()
+        # Not self._head: that is a new object each time, and torch 2.7 would compile it anew.
+        return self.combine_logits(run(Decoder._head, self, hidden, backend)).float()
 
     def _head(self, hidden: Tensor, backend: Backend) -> Tensor:
         return self.lm_head(self.norm(hidden, backend), backend)

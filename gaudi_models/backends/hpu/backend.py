@@ -92,7 +92,7 @@ class HpuBackend(Backend):
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         if not (self._fuses_experts and experts.activation in _FUSED_ACTIVATIONS):
             return super().experts(x, chosen, weights, experts)
-        gate, up, down = (list(stacked.unbind()) for stacked in experts[:3])
+        gate, up, down = (list(stacked.unbind()) for stacked in experts.projections())
         linear_layout, first, last = True, 0, len(gate) - 1
         return torch.ops.hpu.mixture_of_experts(
             x, chosen, weights.to(x.dtype), gate, up, down, linear_layout, experts.activation, first, last
