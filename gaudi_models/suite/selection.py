@@ -94,7 +94,9 @@ class Selection:
         for size in whole:
             # A pairwise cover of the later axes on one rank; on more, each value once.
             layer, strength = self._cells(subjects, [size]), 2 if size == 1 else 1
-            cases += target.in_turns(_fast_paths(subjects, size) + _chats(subjects, size))
+            # Each rank compiles for itself, so on eight the nightly takes the experts alone.
+            compiled = subjects if size < 8 or self.world_sizes else [TINY["qwen2_moe"]]
+            cases += target.in_turns(_fast_paths(compiled, size) + _chats(subjects, size))
             cases += cover(vary(layer, workload=["long"], trim_logits=[True, False]), strength)
             if target.on_gaudi:
                 cases += cover(_kernel_choices(layer), strength)
