@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -92,7 +93,10 @@ def _read_plan(config: pytest.Config) -> RunPlan:
     if shared := getattr(config, "workerinput", {}).get("gaudi_models"):
         device, scratch = shared["device"], shared["scratch"]
         # More threads than cores do not just share them: they spin, and everything runs many times slower.
-        os.environ.setdefault("OMP_NUM_THREADS", str(threads_for(ranks=1)))
+        if "OMP_NUM_THREADS" not in os.environ:
+            os.environ["OMP_NUM_THREADS"] = str(threads_for(ranks=1))
+            if torch := sys.modules.get("torch"):  # a conftest.py got there first
+                torch.set_num_threads(threads_for(ranks=1))
     else:
         device = resolve_device(option.device)
         require_devices(device, max(option.world_size, default=1))
