@@ -36,7 +36,7 @@ def survey(value: Any, tensors: list[Tensor]) -> Hashable:
         return survey((value.start, value.stop, value.step), tensors)
     if isinstance(value, dict):
         return survey(tuple(value.items()), tensors)
-    return value if type(value).__hash__ is not None else type(value)
+    return value if type(value).__hash__ is not None else type(value).__name__
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -1,3 +1,4 @@
+import io
 import json
 import re
 
@@ -112,6 +113,14 @@ def test_a_flag_that_cannot_be_honoured_is_refused_with_the_reason(generate, fla
 def test_graphs_on_a_cpu_name_the_missing_compiler(generate, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "need a C++ compiler" in generate("--use_graphs")
+
+
+def test_an_ascii_terminal_gets_escapes(llama, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr("sys.stdout", terminal)
+    flags = "--device cpu --warmup 0 --n_iterations 1 --max_new_tokens 1 --prompt Zoë".split()
+    assert main(["generate", "--model", str(llama.folder), *flags]) == 0
+    assert rb"input 1: ('Zo\xeb',)" in terminal.buffer.getvalue()
 
 
 def test_defaults_are_optimum_habanas():
