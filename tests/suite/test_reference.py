@@ -1,6 +1,8 @@
+import shutil
 import sys
 
 import pytest
+from safetensors.torch import save_file
 
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.layers.basic import Linear
@@ -39,19 +41,26 @@ def test_loading_the_reference_leaves_the_fingerprint_alone(family):
 
 
 @pytest.mark.nightly
-@pytest.mark.usefixtures("real_weights")
-def test_a_model_that_does_not_fit_is_recorded_layer_by_layer(tmp_path):
+def test_a_model_that_does_not_fit_is_recorded_layer_by_layer(real_weights, tmp_path):
+    # In shards, as large checkpoints come: the file being read is mapped whole, and that counts against the cap.
+    folder = shutil.copytree(real_weights.folder, tmp_path / "sharded", ignore=shutil.ignore_patterns("*.safetensors"))
+    names = sorted(real_weights.tensor_files)
+    for shard in range(8):
+        save_file({name: real_weights.read(name) for name in names[shard::8]}, folder / f"{shard}.safetensors")
     # SmolLM2 needs 538 MB in fp32. The cap leaves less than that, once the libraries are loaded.
     script = f"""
 import resource, sys, psutil
 from transformers import AutoTokenizer, LlamaForCausalLM
-import gaudi_models.suite.reference.outputs
+from gaudi_models.suite.reference.outputs import WORKLOADS
 from gaudi_models.cli.main import main
+del WORKLOADS["long"], WORKLOADS["chat"]
 cap = psutil.Process().memory_info().data + 520_000_000
 resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-sys.exit(main("baselines record --tier small --only llama-small --gate outputs --baselines {tmp_path}".split()))
+sys.exit(main("baselines record --model {folder} --gate outputs --baselines {tmp_path}".split()))
 """
-    done = run_program(sys.executable, "-c", script, OMP_NUM_THREADS="2", TOKENIZERS_PARALLELISM="false")
+    # The cap counts address space. Left to itself, glibc keeps 300 MB of that which was freed and never touched.
+    variables = {"MALLOC_MMAP_THRESHOLD_": "131072", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    done = run_program(sys.executable, "-c", script, **variables)
     assert done.returncode == 0, done.stderr[-2000:]
     assert "layer by layer" in done.stderr
-    assert_like_the_shipped(BaselineStore(tmp_path).read(OutputBaseline, "llama-small"), "llama-small")
+    assert_like_the_shipped(BaselineStore(tmp_path).read(OutputBaseline, "llama-custom_sharded"), "llama-small")
