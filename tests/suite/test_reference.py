@@ -10,7 +10,7 @@ from gaudi_models.suite.baseline import OutputBaseline
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.outputs import record_outputs
 from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.subjects import SMALL, TINY
 from tests.helpers import ROOT, run_program
 
 
@@ -29,6 +29,13 @@ def test_the_shipped_baseline_is_reproduced_without_our_layers(family, by_layer,
     monkeypatch.delattr(Linear, "forward")
     subject = TINY[family]
     assert_like_the_shipped(record_outputs(subject, subject.checkpoint(), ["mixed"], by_layer), subject.name)
+
+
+@pytest.mark.parametrize("name", [subject.name for subject in (*TINY.values(), *SMALL.values())])
+def test_every_shipped_baseline_has_rows_that_end_apart(name):
+    rows = BaselineStore(ROOT / "baselines").read(OutputBaseline, name).workloads["mixed"][1].rows
+    assert [row.finish_reason for row in rows] == ["stop", "stop", "length"]
+    assert len({len(row.token_ids) for row in rows}) == 3
 
 
 @pytest.mark.parametrize("family", TINY)

@@ -87,8 +87,10 @@ class _Batch:
         texts = greedy_tokens(model, [row.prompt for row in self.rows], self.plan.max_new_tokens)
         stops: list[int] = []
         for index, step in enumerate(self.plan.stop_near):
-            spared = set(texts[index][:step]).union(*texts[index + 1 :])
-            stops += [token for token in texts[index][step:] if token not in spared][:1]
+            text, spared = texts[index], set().union(*texts[index + 1 :])
+            usable = [token for token in dict.fromkeys(text) if token not in spared]
+            # A row that loops has no new token late, and then stops earlier.
+            stops += [token for token in usable if text.index(token) >= step][:1] or usable[-1:]
         for row, text in zip(self.rows, texts, strict=True):
             row.tokens = text[: next((step + 1 for step, token in enumerate(text) if token in stops), len(text))]
         return tuple(stops)
