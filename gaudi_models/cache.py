@@ -38,9 +38,12 @@ class KVCache:
 
     def clear(self) -> None:
         """Masking is not enough: a stale NaN times a weight of zero is still NaN."""
+        self.fill(0.0)
+
+    def fill(self, value: float) -> None:
         for layer in self.layers:
-            layer.keys.zero_()
-            layer.values.zero_()
+            layer.keys.fill_(value)
+            layer.values.fill_(value)
         self._backend.flush()
 
     def copy_from(self, smaller: "KVCache") -> None:

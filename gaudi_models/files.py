@@ -17,7 +17,8 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise GaudiModelsError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise GaudiModelsError(f"{path}: byte {error.start} is not Unicode; save the file as UTF-8") from error
+        line = data[: error.start].count(b"\n") + 1
+        raise GaudiModelsError(f"{path}, line {line}: a byte is not Unicode; save the file as UTF-8") from error
 
 
 def read_json(path: Path) -> Any:
@@ -25,9 +26,13 @@ def read_json(path: Path) -> Any:
 
 
 def read_json_lines(path: Path) -> list[Any]:
+    return list(numbered_json_lines(path).values())
+
+
+def numbered_json_lines(path: Path) -> dict[int, Any]:
     # Not splitlines(): that also splits at separators which JSON allows inside a string.
     lines = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return [_parse(line, path, number) for number, line in enumerate(lines, 1) if line.strip()]
+    return {number: _parse(line, path, number) for number, line in enumerate(lines, 1) if line.strip()}
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
@@ -37,8 +42,9 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         conflict = text[error.pos :].startswith("<<<<<<<")
         cause = "an unresolved merge conflict" if conflict else f"not valid JSON ({error.msg})"
         raise GaudiModelsError(f"{path}, line {first_line + error.lineno - 1}: {cause}") from error
-    except RecursionError as error:
-        raise GaudiModelsError(f"{path}: nested too deeply") from error
+    except (RecursionError, ValueError) as error:
+        cause = "nested too deeply" if isinstance(error, RecursionError) else "a number has too many digits"
+        raise GaudiModelsError(f"{path}, line {first_line}: {cause}") from error
 
 
 def prepare_folder(folder: Path) -> None:

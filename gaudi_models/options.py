@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from gaudi_models.errors import OptionError
+from gaudi_models.rules import Rule, first_broken
 
 DTYPES = ("float32", "bfloat16")
 ATTENTION_PATHS = ("eager", "flash", "flash_causal")
@@ -69,11 +70,10 @@ class RunOptions:
             (self.graphs or not self.limit_graphs, "--limit_hpu_graphs needs --use_hpu_graphs"),
             (self.compile or not self.static_compile, "--force_static_compile needs --torch_compile"),
         )
-        for holds, message in (*rules, *self._gaudi_rules()):
-            if not holds:
-                raise OptionError(message)
+        if message := first_broken(*rules, *self._gaudi_rules()):
+            raise OptionError(message)
 
-    def _gaudi_rules(self) -> list[tuple[bool, str]]:
+    def _gaudi_rules(self) -> list[Rule]:
         gaudi, fast, mode = self.on_gaudi, "--flash_attention_fast_softmax", self.needed_mode
         return [
             (gaudi or not self.fast_softmax, f"{fast} needs a Gaudi"),
@@ -98,6 +98,11 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 27
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether draws come from anything but the model's own distribution."""
+        return self != Sampling(seed=self.seed)
 
     def __post_init__(self) -> None:
         if not 0 < self.temperature < float("inf"):

@@ -36,8 +36,13 @@ def read_record(path: Path, kind: type[Record], format_name: str, version: int) 
     try:
         return from_plain(kind, values)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise GaudiModelsError(f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from error
+        raise GaudiModelsError(f"{path}: {first_problem(error)}") from error
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    place = ".".join(map(str, problem["loc"]))
+    return f"{place if place.isprintable() else repr(place):.100}: {problem['msg']}"
 
 
 def write_record(path: Path, record: Any, format_name: str, version: int) -> None:

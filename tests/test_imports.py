@@ -7,11 +7,11 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "gaudi_models"
 # A module imports from its own row and from those before it.
 ROWS = (
-    "__init__ errors files records config options buckets",
+    "__init__ errors rules files records config options buckets",
     "gaudi devices",
     "backends",
     "cache layers",
-    "models checkpoint",
+    "models checkpoint transformers_compat",
     "parallel",
     "loading generation evaluation",
     "emulator",

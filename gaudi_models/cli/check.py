@@ -1,4 +1,4 @@
-"""Judge a checkpoint on a cover of the matrix, against a reference computed on the spot."""
+"""Judge an engine on a cover of the matrix, or a recording, against a reference computed on the spot."""
 
 import argparse
 import contextlib
@@ -8,8 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, at_least, read_target
 from gaudi_models.devices import require_devices
+from gaudi_models.engines.flags import ENGINE_FLAGS, read_engine
+from gaudi_models.engines.recording import read_recording
 from gaudi_models.errors import OptionError
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.suite.case import WORLD_SIZES, Case
@@ -20,6 +23,9 @@ from gaudi_models.suite.subjects import custom_subject
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "--model", "--model_name_or_path", required=True, metavar="M", help="a hub name or a folder")
+    add_flag(parser, "--recorded", metavar="FILE", help="judge this recording of the model, and run no engine")
+    for flag, settings in ENGINE_FLAGS.items():
+        add_flag(parser, flag, **settings)
     add_device(parser)
     add_gaudi_flags(parser, default_mode="both, in turns")
     add_flag(parser, "--world_size", type=int, choices=WORLD_SIZES, help="ranks of the sharded case (default: 2)")
@@ -27,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
-    started, target = time.perf_counter(), read_target(args)
+    if args.recorded is not None:
+        return _check_recording(args)
+    started, target = time.perf_counter(), read_target(args, read_engine(args))
     device = target.device
     require_devices(device, args.world_size or 1)
     subject = custom_subject(args.model)
@@ -42,7 +50,9 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
                 raise OptionError(f"--world-size {args.world_size} is more than this model's attention heads")
             ranks = args.world_size or min(2, checkpoint.config.num_heads)
             cases = check_cases(subject, ranks, bool(load_tokenizer(checkpoint).chat_template), target)
-            print(f"{args.model} ({subject.family}): {len(cases)} cases on {device}, against transformers in fp32")
+            suite.declaration(cases[0])  # an engine that is not there is one error, and not one for each case
+            where = f"of {target.engine.name} on {target.engine.server.base_url if target.engine.server else device}"
+            print(f"{args.model} ({subject.family}): {len(cases)} cases {where}, against transformers in fp32")
             suite.references.outputs(subject, checkpoint)
             outcomes = _table(cases, suite.check_outputs)
 
@@ -53,6 +63,21 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     totals = ", ".join(f"{count} {status.value}" for status, count in counts.items())
     print(f"\n{totals} in {time.perf_counter() - started:.0f} s")
     return exit_status(counts)
+
+
+def _check_recording(args: argparse.Namespace) -> int:
+    flags = (*ENGINE_FLAGS, "--hpu_mode", "--emulated_card", "--emulated_release", "--world_size", "--case_timeout")
+    if given := [flag for flag in flags if getattr(args, flag[2:])] + ["--device"] * (args.device != "auto"):
+        raise OptionError(f"--recorded runs no engine, so {given[0].replace('_', '-')} has nothing to act on")
+    vocab_size = Checkpoint.find(args.model, weights=False).config.vocab_size
+    rows = read_recording(Path(args.recorded), vocab_size)
+
+    from gaudi_models.suite.replay import judge_recording
+
+    print(f"{args.recorded}: {len(rows)} rows of {args.model}, against transformers in fp32", flush=True)
+    outcome = judge_recording(Checkpoint.find(args.model), rows)
+    print(f"{outcome.status.value}: {outcome.summary}\n{outcome.details}".rstrip())
+    return exit_status([outcome.status])
 
 
 def _table(cases: Sequence[Case], check: Callable[[Case], Outcome]) -> dict[Case, Outcome]:

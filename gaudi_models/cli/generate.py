@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +10,11 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.model_flags import add_model_flags, run_options
 from gaudi_models.cli.parsing import add_flag, add_switch, at_least
 from gaudi_models.cli.ranks import run_on_ranks, trusts_remote_code
+from gaudi_models.engines.recording import recorded_rows, write_recording
 from gaudi_models.errors import OptionError
 from gaudi_models.files import prepare_folder, write_atomically
-from gaudi_models.generation.text import load_tokenizer, pad_token_id, read_conversation, render_chat
-from gaudi_models.options import Sampling
+from gaudi_models.generation.text import load_tokenizer, pad_token_id, read_conversation, render_chat, stop_token_ids
+from gaudi_models.options import Request, Sampling
 
 if TYPE_CHECKING:
     from gaudi_models.engines.native import NativeEngine
@@ -54,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_switch(group, "--clear_hpu_graphs_cache", "drop recorded graphs after each run")
     add_switch(group, "--show_graphs_count", "print the number of graphs, as is always done")
     add_flag(group, "--output_dir", metavar="DIR", help="where results.json goes")
+    add_flag(group, "--record", metavar="FILE", help="one more, untimed run, recorded for `check --recorded`")
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
@@ -67,9 +69,13 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     conversation = read_conversation(Path(args.chat_template)) if args.chat_template else None
     if args.output_dir:
         prepare_folder(Path(args.output_dir))
+    if args.record is not None:
+        if Path(args.record).is_dir():
+            raise OptionError(f"--record needs a file's name, and {args.record!r} is a folder")
+        prepare_folder(Path(args.record).parent)
 
     def work(checkpoint: Checkpoint, load: Callable[[], "NativeEngine"]) -> int:
-        from gaudi_models.generation.measure import TextJob, measure
+        from gaudi_models.generation.measure import TextJob, batch_requests, measure
 
         tokenizer = load_tokenizer(checkpoint, trusts_remote_code(args))
         job = TextJob(
@@ -80,7 +86,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
             max_input_tokens=max(args.max_input_tokens, 0),
             max_new_tokens=args.max_new_tokens,
             pad_token_id=pad_token_id(tokenizer, checkpoint),
-            stop_token_ids=() if args.ignore_eos else checkpoint.eos_token_ids or (tokenizer.eos_token_id,),
+            stop_token_ids=() if args.ignore_eos else stop_token_ids(tokenizer, checkpoint),
             sampling=sampling,
             drop_graphs=args.clear_hpu_graphs_cache,
         )
@@ -90,6 +96,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
             print(_outputs_block(job.prompts, result, job.copies) + _stats_block(result, engine), flush=True)
         if engine.group.rank == 0 and args.output_dir:
             _write_results(Path(args.output_dir), job.prompts, result, engine)
+        if args.record:
+            _record(Path(args.record), engine, batch_requests(tokenizer, job))
         return 0
 
     return run_on_ranks(args, words, options, work)
@@ -140,6 +148,17 @@ def _stats_block(result: "Measurement", engine: "NativeEngine") -> str:
         lines.append("These are the emulator's timings on a CPU. They say nothing of a Gaudi's speed.")
     rule = "-" * max(map(len, lines))
     return "\n".join(["", "Stats:", rule, *lines, rule])
+
+
+def _record(path: Path, engine: "NativeEngine", batches: Iterable[tuple[Request, int]]) -> None:
+    options, device = engine.backend.options, engine.describe()
+    rows = [
+        row
+        for request, wanted in batches
+        for row in recorded_rows(request, engine.generate(request), options, device)[:wanted]
+    ]
+    if engine.group.rank == 0:
+        write_recording(path, rows)
 
 
 def _write_results(folder: Path, prompts: list[str], result: "Measurement", engine: "NativeEngine") -> None:

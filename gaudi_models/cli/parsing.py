@@ -5,7 +5,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from gaudi_models.devices import DEVICES, resolve_device
+from gaudi_models.devices import DEVICES
+from gaudi_models.engines.flags import engine_device
+from gaudi_models.engines.protocol import EngineChoice
 from gaudi_models.errors import OptionError
 from gaudi_models.evaluation import DATA_VARIABLE
 from gaudi_models.options import EMULATED, EMULATED_CARDS, HPU_MODES, RunOptions
@@ -40,9 +42,9 @@ def emulation(args: argparse.Namespace, device: str) -> dict[str, Any]:
     return given
 
 
-def read_target(args: argparse.Namespace) -> Target:
-    device = resolve_device(args.device)
-    return Target(device, args.hpu_mode or "", **emulation(args, device))
+def read_target(args: argparse.Namespace, engine: EngineChoice = Target.engine) -> Target:
+    device = engine_device(engine, args.device)
+    return Target(device, args.hpu_mode or "", engine=engine, **emulation(args, device))
 
 
 def add_eval_data(group: Any) -> None:

@@ -32,7 +32,7 @@ class Card:
     def __init__(self) -> None:
         self.name, self.release, self.capacity = "", "", 0
         self.release_number: tuple[int, ...] = ()
-        self.lazy = False
+        self.lazy = self.guest = False
         self.recompute = True
         self.in_use = self.peak = 0
         self.tally = Tally()

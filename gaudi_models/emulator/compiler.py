@@ -12,6 +12,10 @@ from gaudi_models.emulator.placement import HPU, on_card
 _OPTIONS = {"keep_input_mutations", "force_static_compile"}
 
 
+def _on_the_card(argument: Any) -> Any:
+    return HPU if isinstance(argument, torch.device) else argument
+
+
 def hpu_backend(
     region: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
@@ -22,8 +26,7 @@ def hpu_backend(
     if any(isinstance(value, torch.Tensor) and on_card(value) for value in inputs):
         # While tracing, a card tensor's device reads as the CPU. A tensor made with no device stays on the host.
         for node in region.graph.nodes:
-            if isinstance(node.kwargs.get("device"), torch.device):
-                node.update_kwarg("device", HPU)
+            node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _on_the_card)  # type: ignore[misc]
         region.recompile()
     code = region.code
 

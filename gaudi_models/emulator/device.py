@@ -1,6 +1,7 @@
 """The functions of `habana_frameworks.torch.hpu` and `.core` that concern the device itself."""
 
 import contextlib
+import enum
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,17 @@ def set_device(device: Any) -> None:
 def get_device_name(device: Any = None) -> str:
     assert not isinstance(device, int) or 0 <= device < device_count(), "Invalid device id"
     return CARD.name
+
+
+synDeviceType = enum.Enum("synDeviceType", "synDeviceGaudi synDeviceGaudi2 synDeviceGaudi3")
+
+
+def _get_device_type() -> synDeviceType:
+    return synDeviceType[f"synDevice{CARD.name.capitalize()}"]
+
+
+def _is_fp16_supported() -> bool:
+    return True
 
 
 def synchronize() -> None:

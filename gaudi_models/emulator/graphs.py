@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ class HPUGraph:
 
     def capture_begin(self, dry_run: bool = False) -> None:
         if dry_run:
-            raise CardError("a dry run, and so disable_tensor_cache, is not emulated")
+            raise CardError("a dry run is not emulated")
         if CARD.tape is not None:
             raise CardError("a graph is already being captured")
         CARD.mark_step()
@@ -71,6 +72,27 @@ def _cache_key(value: Any) -> Hashable:
     return hash(value)  # so -1 and -2 collide, and an object's contents count for nothing
 
 
+@contextlib.contextmanager
+def _overwritten(buffers: list[Tensor], inputs: list[Tensor]) -> Iterator[None]:
+    for buffer, new in zip(buffers, inputs, strict=True):
+        buffer.copy_(new)
+    yield
+
+
+@contextlib.contextmanager
+def _rebound(buffers: list[Tensor], inputs: list[Tensor]) -> Iterator[None]:
+    """As if the graph ran on the new inputs: they take its changes, and the first caller's are left alone."""
+    with torch._C.DisableTorchFunction():
+        before = [(buffer, buffer.clone()) for buffer in buffers]
+        for buffer, value in zip(buffers, [new.clone() for new in inputs], strict=True):
+            buffer.copy_(value)
+    yield
+    with torch._C.DisableTorchFunction():
+        after = [(new, buffer.clone()) for buffer, new in zip(buffers, inputs, strict=True)]
+        for tensor, value in before + after:
+            tensor.copy_(value)
+
+
 def wrap_in_hpu_graph_func(
     func: Callable[..., Any],
     asynchronous: bool = False,
@@ -79,6 +101,7 @@ def wrap_in_hpu_graph_func(
     max_graphs: int | None = None,
 ) -> Any:
     entries: dict[Hashable, _Entry] = {}
+    rebinds = os.environ.get("PT_HPUGRAPH_DISABLE_TENSOR_CACHE", str(int(disable_tensor_cache))) == "1"
 
     @functools.wraps(func)
     def call(*args: Any, bypass_hpu_graphs: bool = False, **kwargs: Any) -> Any:
@@ -89,13 +112,12 @@ def wrap_in_hpu_graph_func(
         with torch._C.DisableTorchFunction():
             key, inputs = (_cache_key((args, kwargs)), torch.is_autocast_enabled("hpu")), tensors_in((args, kwargs))
         if entry := entries.get(key):
-            for buffer, new in zip(entry.inputs, inputs, strict=True):
-                buffer.copy_(new)
-            entry.graph.replay(asynchronous)
+            with (_rebound if rebinds else _overwritten)(entry.inputs, inputs):
+                entry.graph.replay(asynchronous)
             return entry.outputs
         if max_graphs is not None and len(entries) >= max_graphs:
             return func(*args, **kwargs)
-        with graph(recording := HPUGraph(), dry_run=dry_run or disable_tensor_cache):
+        with graph(recording := HPUGraph(), dry_run=dry_run):
             outputs = func(*args, **kwargs)
         entries[key] = _Entry(recording, inputs, outputs)
         return outputs
@@ -113,4 +135,5 @@ def wrap_in_hpu_graph(
 ) -> Any:
     module.forward = wrap_in_hpu_graph_func(module.forward, asynchronous, disable_tensor_cache, dry_run, max_graphs)
     module.clear_cache = module.forward.clear_cache
+    module.clear_inputs = lambda: None  # it frees memory, and changes no result
     return module

@@ -58,7 +58,7 @@ def _compute(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str,
         raise CardError(f"{name}: expected all tensors on the card, and found host tensors of shape {shapes}")
     if len(hosted) < len(tensors) and (why := why_the_host_waits(name, args, kwargs, tensors)):
         CARD.wait(why)
-    if CARD.tape is not None and in_place and view_history(tensors[0]) is not None:
+    if CARD.tape is not None and not CARD.guest and in_place and view_history(tensors[0]) is not None:
         raise CardError(f"{name} changes a view in place while a graph is captured, which HPU graphs do not support")
 
     result = func(*args, **kwargs)

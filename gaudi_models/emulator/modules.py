@@ -26,6 +26,7 @@ Names = dict[str, Any]
 
 _ROOT = "habana_frameworks"
 _EAGER_BY_DEFAULT_SINCE = (1, 21)
+_RANDOM_STATE = "get_rng_state set_rng_state"  # the host's, since the host draws
 _DEVICE_NAMES = (
     "is_available device_count current_device set_device get_device_name synchronize memory_stats memory_allocated "
     "max_memory_allocated memory_reserved reset_peak_memory_stats recompute_sdp_enabled enable_recompute_sdp "
@@ -33,7 +34,7 @@ _DEVICE_NAMES = (
 )
 
 
-def _exported(source: ModuleType, names: str) -> Names:
+def _exported(source: Any, names: str) -> Names:
     return {name: getattr(source, name) for name in names.split()}
 
 
@@ -49,7 +50,8 @@ def _plugin() -> Names:
 
 def _hpu() -> Names:
     lazy_only = "HPUGraph graph wrap_in_hpu_graph wrap_in_hpu_graph_func" if CARD.lazy else ""
-    return _exported(device, _DEVICE_NAMES) | _exported(graphs, lazy_only)
+    random = importlib.import_module(f"{_ROOT}.torch.hpu.random")
+    return _exported(device, _DEVICE_NAMES) | _exported(graphs, lazy_only) | {"random": random}
 
 
 def _hccl() -> Names:
@@ -63,8 +65,10 @@ _MODULES: dict[str, Callable[[], Names]] = {
     ".torch.core": lambda: _exported(device, "mark_step"),
     ".torch.hpu": _hpu,
     ".torch.hpu.metrics": lambda: _exported(device, "metric_global"),
+    ".torch.hpu.random": lambda: _exported(torch.default_generator, "manual_seed") | _exported(torch, _RANDOM_STATE),
     ".torch.utils": dict,
     ".torch.utils.internal": lambda: _exported(device, "is_lazy"),
+    ".torch.utils.experimental": lambda: _exported(device, "synDeviceType _get_device_type _is_fp16_supported"),
     ".torch.hpex": dict,
     ".torch.hpex.kernels": lambda: (
         {"FusedSDPA": FusedSDPA}

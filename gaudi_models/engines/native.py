@@ -1,30 +1,24 @@
 """This package's models as an engine."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from torch import Tensor
 
-from gaudi_models.backends import create_backend
-from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.engines.protocol import Counts, ForcedRequest, Observation, ObservedRow
-from gaudi_models.gaudi.mode import set_mode
+from gaudi_models.engines.opening import open_backend
+from gaudi_models.engines.protocol import Counts, Engine, ForcedRequest, GeneratedRow, Observation, Setup
+from gaudi_models.engines.steps import generated_rows, observed_rows
 from gaudi_models.generation.generator import Generator
 from gaudi_models.loading import load_decoder
 from gaudi_models.models.decoder import Decoder
-from gaudi_models.options import EMULATED, RunOptions
+from gaudi_models.options import Envelope, Request, RunOptions, Sampling
 from gaudi_models.parallel.group import join_ranks
 
 
-def open_backend(options: RunOptions) -> Backend:
-    if options.on_gaudi:
-        set_mode(options)  # in time for lazy mode, and for the emulator; the backend checks what came of it
-    if options.device == EMULATED:
-        from gaudi_models import emulator
+class NativeEngine(Engine):
+    forces_greedy = forces_sampled = True
 
-        emulator.install(options.emulated_card, options.emulated_release)
-    return create_backend(options)
-
-
-class NativeEngine:
     def __init__(
         self, checkpoint: Checkpoint, options: RunOptions, model: Decoder | None = None, deepspeed: bool = False
     ) -> None:
@@ -35,34 +29,61 @@ class NativeEngine:
         self.model = model or load_decoder(checkpoint, self.backend, self.group)
         self.generator = Generator(self.model, self.backend, self.group)
 
-    def counts(self) -> Counts:
-        backend, runner = self.backend, self.generator.runner
-        return Counts(backend.graph_count, runner.cache_allocations, self.group.collectives, backend.compiled_shapes)
+    @classmethod
+    def open(cls, setup: Setup, model: Decoder | None = None) -> "NativeEngine":
+        return cls(Checkpoint(Path(setup.folder)), setup.options, model)
+
+    def describe(self) -> str:
+        return self.backend.describe()
+
+    def notes(self) -> list[str]:
+        return self.backend.notes()
+
+    def warm_up(self, envelope: Envelope, samplings: Sequence[Sampling | None]) -> None:
+        self.generator.warm_up(envelope, samplings)
+
+    def generate(self, request: Request) -> list[GeneratedRow]:
+        seen: list[Tensor] = []
+
+        def watch(logits: Tensor, chosen: Tensor) -> Tensor:
+            seen.append(logits.cpu())
+            return chosen
+
+        generation = self.generator.generate(request, watch)
+        return generated_rows(seen, generation.endings)
 
     def observe(self, forced: ForcedRequest) -> Observation:
-        seen: list[tuple[Tensor, Tensor]] = []
+        seen: list[Tensor] = []
+        choices: list[Tensor] = []
 
         def steer(logits: Tensor, chosen: Tensor) -> Tensor:
-            step = len(seen)
-            seen.append((logits, chosen))
-            return self.backend.upload([row[min(step, len(row) - 1)] for row in forced.token_ids])
+            seen.append(logits)
+            choices.append(chosen)
+            return self.backend.upload(forced.tokens_at(len(seen) - 1))
 
-        before = self.counts()
+        self._spoil_kept_caches()
+        before = self._counts()
         generation = self.generator.generate(forced.request, steer)
-        counts = self.counts().since(before)
+        counts = self._counts().since(before)
+        return Observation(observed_rows(forced, seen, choices, generation.endings), generation.steps, counts)
 
-        # On the host and afterwards, so that being watched adds nothing to what the device runs.
-        steps = [(logits.cpu().log_softmax(-1), chosen.tolist()) for logits, chosen in seen]
-        rows = []
-        for row, watched in enumerate(forced.watched):
-            mine = [(logprobs[row], chosen[row]) for logprobs, chosen in steps[: len(watched)]]
-            rows.append(
-                ObservedRow(
-                    token_ids=generation.token_ids[row],
-                    finish_reason=generation.finish_reasons[row],
-                    logprobs=[logprobs[ids].tolist() for (logprobs, _), ids in zip(mine, watched, strict=False)],
-                    chosen=[token for _, token in mine],
-                    chosen_logprobs=[logprobs[token].item() for logprobs, token in mine],
-                )
-            )
-        return Observation(rows, generation.steps, counts)
+    def _spoil_kept_caches(self) -> None:
+        """As an earlier request that overflowed would leave them. A mask hides any other stale value."""
+        for cache in self.generator.runner.kept_caches:
+            cache.fill(float("nan"))
+
+    def _counts(self) -> Counts:
+        backend, runner, waits = self.backend, self.generator.runner, 0
+        compiled_shapes = backend.compiled_shapes  # first, since asking makes the host wait
+        if backend.emulated:
+            from gaudi_models.emulator.card import CARD
+
+            waits = CARD.tally.waits
+        return Counts(
+            graphs=backend.graph_count,
+            cache_allocations=runner.cache_allocations,
+            collectives=self.group.collectives,
+            compiled_shapes=compiled_shapes,
+            positions=runner.positions,
+            waits=waits,
+        )

@@ -1,8 +1,45 @@
 """What an engine is asked, and what it reports."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gaudi_models.options import Request
+from gaudi_models.options import Envelope, Request, RunOptions, Sampling
+
+NATIVE = "gaudi-models"
+TOP_TOKENS = 20
+
+
+@dataclass(frozen=True)
+class Server:
+    base_url: str
+    model: str = ""  # empty: the only one that it lists
+    dtype: str = "bfloat16"
+    timeout: float = 120.0  # seconds of silence
+
+
+@dataclass(frozen=True)
+class EngineChoice:
+    name: str = NATIVE
+    python: str = ""  # empty: this interpreter
+    server: Server | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One case, as an engine sees it."""
+
+    folder: str  # the checkpoint
+    options: RunOptions
+    world_size: int = 1
+    engine: EngineChoice = EngineChoice()
+
+
+@dataclass(frozen=True)
+class GeneratedRow:
+    token_ids: list[int]  # new tokens only, with the stop token if there was one
+    top_logprobs: list[dict[int, float]]  # per step: the most likely tokens, before any temperature or filter
+    finish_reason: str  # "stop", "length", or "unknown" if only the start of the row could be read
 
 
 @dataclass(frozen=True)
@@ -12,6 +49,10 @@ class ForcedRequest:
     request: Request
     token_ids: list[list[int]]  # [row][step]
     watched: list[list[list[int]]]  # [row][step]: the tokens whose log-probabilities are wanted
+
+    def tokens_at(self, step: int) -> list[int]:
+        """A row that has ended repeats its last token."""
+        return [row[min(step, len(row) - 1)] for row in self.token_ids]
 
 
 @dataclass(frozen=True)
@@ -28,7 +69,9 @@ class Counts:
     graphs: int
     cache_allocations: int
     collectives: int
-    compiled_shapes: int = 0
+    compiled_shapes: int
+    positions: int  # of one row, through the model
+    waits: int  # for the emulated card; 0 on other devices
 
     def since(self, earlier: "Counts") -> "Counts":
         return Counts(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values(), strict=True)))
@@ -38,4 +81,40 @@ class Counts:
 class Observation:
     rows: list[ObservedRow]
     steps: int
-    counts: Counts  # during this request
+    counts: Counts | None = None  # during this request, from an engine that keeps them
+
+
+class Engine(ABC):
+    """Made anew for each case, in each rank's process. Import heavy libraries inside `open`."""
+
+    forces_greedy = False  # whether `observe` serves greedy requests; if not, the reference replays `generate`
+    forces_sampled = False
+    takes_stop_tokens = True  # if not, its rows end at the checkpoint's own EOS
+    reports_raw_logprobs = True  # if not, they may follow temperature and filters, and such requests are left out
+
+    @classmethod
+    def cannot(cls, setup: Setup) -> str | None:
+        """Why this case cannot be served, if it cannot. It is then reported as not run."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def open(cls, setup: Setup) -> "Engine": ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The device and software, for the verdict."""
+
+    @abstractmethod
+    def generate(self, request: Request) -> list[GeneratedRow]:
+        """One row for each prompt."""
+
+    def observe(self, forced: ForcedRequest) -> Observation:
+        raise NotImplementedError(f"{type(self).__name__} cannot be given tokens")
+
+    def warm_up(self, envelope: Envelope, samplings: Sequence[Sampling | None]) -> None:  # noqa: B027
+        """Before the requests, with their batch size and range of lengths."""
+
+    def notes(self) -> list[str]:
+        """Where this run does not do literally what its options say."""
+        return []

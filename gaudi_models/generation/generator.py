@@ -35,6 +35,10 @@ class Generation:
     first_token_seconds: float
     decode_seconds: float  # all the other steps
 
+    @property
+    def endings(self) -> list[tuple[list[int], str]]:
+        return list(zip(self.token_ids, self.finish_reasons, strict=True))
+
 
 class Generator:
     def __init__(self, model: Decoder, backend: Backend, group: RankGroup) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,18 +72,24 @@ def measure(generator: Generator, tokenizer: Any, job: TextJob, warmups: int, it
     )
 
 
-def _run(generator: Generator, tokenizer: Any, job: TextJob) -> _Run:
+def batch_requests(tokenizer: Any, job: TextJob) -> Iterator[tuple[Request, int]]:
+    """Each batch, and how many of its rows are wanted: the last is filled up, to keep the shape."""
     encoded = [encode(tokenizer, prompt, job.templated)[: job.max_input_tokens or None] for prompt in job.prompts]
     prompts = [ids for ids in encoded for _ in range(job.copies)]
     width, rows = job.max_input_tokens or max(map(len, prompts)), job.batch_size * job.copies
-    token_ids, batches = [], []
     for start in range(0, len(prompts), rows):
         batch = prompts[start : start + rows]
         sampling = job.sampling and replace(job.sampling, seed=job.sampling.seed + start)
-        filled = batch + batch[-1:] * (rows - len(batch))  # the last batch keeps the shape
-        request = Request(filled, job.max_new_tokens, width, job.pad_token_id, job.stop_token_ids, sampling)
+        filled = batch + batch[-1:] * (rows - len(batch))
+        yield Request(filled, job.max_new_tokens, width, job.pad_token_id, job.stop_token_ids, sampling), len(batch)
+
+
+def _run(generator: Generator, tokenizer: Any, job: TextJob) -> _Run:
+    prompts, token_ids, batches = [], [], []
+    for request, wanted in batch_requests(tokenizer, job):
         batches.append(generator.generate(request))
-        token_ids += batches[-1].token_ids[: len(batch)]
+        prompts += request.prompts[:wanted]
+        token_ids += batches[-1].token_ids[:wanted]
     if job.drop_graphs:
         generator.runner.drop_graphs()
     sequences = [prompt + new for prompt, new in zip(prompts, token_ids, strict=True)]

@@ -14,8 +14,13 @@ class StepRunner:
     def __init__(self, model: Decoder, backend: Backend) -> None:
         self.model, self.backend, self.options = model, backend, backend.options
         self.cache_allocations = 0
+        self.positions = 0  # of one row, through the model
         self._kept: dict[tuple[int, int], KVCache] = {}
         self._graphs: dict[Hashable, StepFunction] = {}
+
+    @property
+    def kept_caches(self) -> list[KVCache]:
+        return list(self._kept.values())
 
     def empty_cache(self, batch_size: int, capacity: int) -> KVCache:
         """A cache of at least this capacity.
@@ -75,6 +80,7 @@ class StepRunner:
         self, step: Callable[[StepInputs, RunRegion], Tensor], inputs: StepInputs, key: Hashable, capture: bool
     ) -> Tensor:
         backend = self.backend
+        self.positions += inputs.tokens.shape[1]
         run = backend.compiler.run if backend.compiler and (capture or self.options.compile) else run_directly
         if capture and backend.records_graphs:
             key = (key, tuple(inputs.tokens.shape))

@@ -35,7 +35,7 @@ class Sampler:
 
 
 def _warpers(sampling: Sampling) -> list[Any]:
-    if sampling == Sampling(seed=sampling.seed):
+    if not sampling.reshapes:
         return []
     import transformers
 

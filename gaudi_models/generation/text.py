@@ -33,6 +33,10 @@ def pad_token_id(tokenizer: Any, checkpoint: Checkpoint) -> int:
     return next(token for token in candidates if token is not None and token < checkpoint.config.vocab_size)
 
 
+def stop_token_ids(tokenizer: Any, checkpoint: Checkpoint) -> tuple[int, ...]:
+    return checkpoint.eos_token_ids or (() if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,))
+
+
 def read_conversation(path: Path) -> Conversation:
     content = read_json(path)
     messages = content.get("messages") if isinstance(content, dict) else content

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 RENDEZVOUS_VARIABLE = "GAUDI_MODELS_RENDEZVOUS"
+SCRATCH_VARIABLE = "GAUDI_MODELS_RANK_SCRATCH"  # a folder that goes when the ranks do
+_PACKAGE = Path(__file__).parent.parent
 _PARENT_VARIABLE = "GAUDI_MODELS_PARENT"
 _LAST_WORDS_SECONDS = 5
 
@@ -51,7 +53,9 @@ class LocalRanks:
         size: int,
         environment: Mapping[str, str],
         streams: Callable[[int, Path], dict[str, Any]] = lambda rank, folder: {},
+        python: str = "",
     ) -> None:
+        """Another `python` has its own libraries, and is shown this copy of the package alone."""
         self._scratch = tempfile.TemporaryDirectory(prefix="gaudi-models-ranks-")
         self.folder = Path(self._scratch.name)
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -65,14 +69,19 @@ class LocalRanks:
             "WORLD_SIZE": str(size),
             "LOCAL_WORLD_SIZE": str(size),
             RENDEZVOUS_VARIABLE: f"file://{self.folder / 'rendezvous'}",
+            SCRATCH_VARIABLE: str(self.folder),
             _PARENT_VARIABLE: str(os.getpid()),
         }
         try:
+            if python:
+                (self.folder / _PACKAGE.name).symlink_to(_PACKAGE)
+                shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.folder), shared.get("PYTHONPATH")]))
+                shared["PATH"] = os.pathsep.join([os.path.dirname(python), shared["PATH"]])
             for rank in range(size):
                 variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                 # A session of its own, so that ending a rank ends its compiler processes too.
                 redirects = streams(rank, self.folder)
-                command = [sys.executable, *arguments]
+                command = [python or sys.executable, *arguments]
                 self.processes.append(subprocess.Popen(command, env=variables, start_new_session=True, **redirects))
                 for stream in redirects.values():
                     if isinstance(stream, io.IOBase):

@@ -89,7 +89,7 @@ def expect_pass(request: pytest.FixtureRequest) -> Callable[[Outcome], None]:
         if found:
             gate, case = found
             properties |= {"gate": gate, "subject": case.subject.name}
-            lines.append(f"Run it again: pytest --gate {gate} {case.selector(plan.device)}")
+            lines.append(f"Run it again: pytest --gate {gate} {plan.selection.target.selector(case)}")
         if status is Status.PASS:
             properties["details"] = outcome.details
         request.node.user_properties += properties.items()

@@ -11,7 +11,9 @@ from typing import Any
 
 import pytest
 
-from gaudi_models.devices import DEVICES, require_devices, resolve_device
+from gaudi_models.devices import DEVICES, require_devices
+from gaudi_models.engines.flags import ENGINE_FLAGS, engine_device, read_engine
+from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.evaluation import DATA_VARIABLE
 from gaudi_models.options import EMULATED_CARDS, HPU_MODES
@@ -57,6 +59,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("gaudi-models").addoption
     several: dict[str, Any] = {"action": "extend", "default": []}
     add("--device", choices=DEVICES, default="auto", help="where the models run (default: auto)")
+    for flag, settings in ENGINE_FLAGS.items():
+        add(flag.replace("_", "-"), **settings)
     add("--hpu-mode", choices=HPU_MODES, default="", help="on a Gaudi, this mode alone (default: both)")
     add("--emulated-card", choices=EMULATED_CARDS, default=Target.emulated_card, help="default: %(default)s")
     add("--emulated-release", metavar="X.Y.Z", default=Target.emulated_release, help="default: %(default)s")
@@ -90,6 +94,9 @@ def pytest_configure_node(node: Any) -> None:
 
 def _read_plan(config: pytest.Config) -> RunPlan:
     option = config.option
+    engine = read_engine(option)
+    if engine.server and not (option.model or option.case):
+        raise OptionError("--engine openai needs --model: the checkpoint that the server serves")
     if shared := getattr(config, "workerinput", {}).get("gaudi_models"):
         device, scratch = shared["device"], shared["scratch"]
         # More threads than cores do not just share them: they spin, and everything runs many times slower.
@@ -98,7 +105,7 @@ def _read_plan(config: pytest.Config) -> RunPlan:
             if torch := sys.modules.get("torch"):  # a conftest.py got there first
                 torch.set_num_threads(threads_for(ranks=1))
     else:
-        device = resolve_device(option.device)
+        device = engine_device(engine, option.device)
         require_devices(device, max(option.world_size, default=1))
         folder = tempfile.TemporaryDirectory(prefix="gaudi-models-run-")
         config.add_cleanup(folder.cleanup)
@@ -108,9 +115,9 @@ def _read_plan(config: pytest.Config) -> RunPlan:
 
     models = tuple(map(custom_subject, option.model))
     subjects = [*models, *(subject for tier in SUBJECTS.values() for subject in tier)]
-    narrowed = bool(option.world_size or option.model or option.case)
+    narrowed = bool(option.world_size or option.model or option.case or engine.name != NATIVE)
     other_tests = not (narrowed or option.tier or option.gate or option.update_baselines)
-    target = Target(device, option.hpu_mode, option.emulated_card, option.emulated_release)
+    target = Target(device, option.hpu_mode, option.emulated_card, option.emulated_release, engine)
     contract = ("contract",) if other_tests and (target.on_gaudi or not option.nightly) else ()
     usual_gates = ("outputs",) if narrowed else (*contract, "outputs", "lm-eval")
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")

@@ -34,7 +34,8 @@ class _Results:
         self._closing_lines: list[str] = []
 
     def pytest_report_header(self) -> str:
-        return f"gaudi-models: device {self._plan.device}, gates {', '.join(self._plan.gates)}"
+        plan, engine = self._plan, self._plan.selection.target.engine.name
+        return f"gaudi-models: engine {engine}, device {plan.device}, gates {', '.join(plan.gates)}"
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" or not report.passed:

@@ -5,8 +5,6 @@ from typing import ClassVar
 
 from gaudi_models.options import Request
 
-TOP_TOKENS = 20
-
 
 @dataclass(frozen=True)
 class Origin:

@@ -1,6 +1,5 @@
 """One cell of the matrix, and its id."""
 
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -67,10 +66,11 @@ class Case:
     def device(self, run_device: str) -> str:
         return EMULATED if self.emulated_card else run_device
 
-    def selector(self, device: str) -> str:
-        """The pytest options that pick this case alone."""
-        model = ["--model", self.subject.source] if self.subject.tier == "custom" else []
-        return shlex.join(["--device", self.device(device), *model, "--case", self.id])
+    def plain(self) -> "Case":
+        """The nearest case that asks for no cache mode, fast path or choice of kernel."""
+        attention = "eager" if self.attention == "eager" else "flash"
+        kept = {axis: getattr(self, axis) for axis in ("world_size", "dtype", "workload", "hpu_mode", "emulated_card")}
+        return Case(self.subject, attention, reuse_cache=False, bucketing="none", **kept)
 
     def options(self, device: str) -> RunOptions:
         return RunOptions(

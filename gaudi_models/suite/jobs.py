@@ -8,7 +8,7 @@ import operator
 import pkgutil
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
@@ -16,8 +16,11 @@ import torch
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.engines.native import NativeEngine, open_backend
-from gaudi_models.engines.protocol import ForcedRequest, Observation
+from gaudi_models.engines import protocol
+from gaudi_models.engines.native import NativeEngine
+from gaudi_models.engines.opening import open_backend
+from gaudi_models.engines.protocol import NATIVE, Engine, ForcedRequest, GeneratedRow, Observation
+from gaudi_models.engines.registry import engine_class
 from gaudi_models.generation.text import encode, load_tokenizer, render_chat
 from gaudi_models.options import Envelope, Request, RunOptions
 from gaudi_models.suite.gates.counts import Traffic
@@ -28,9 +31,7 @@ _EVAL_BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
-class Setup:
-    folder: str
-    options: RunOptions
+class Setup(protocol.Setup):
     plant: str | None = None  # a model loaded under a planted fault serves no other case
 
 
@@ -39,6 +40,13 @@ class Served:
     device: str
     notes: list[str]
     observations: list[Observation]
+
+
+@dataclass(frozen=True)
+class Generated:
+    device: str
+    notes: list[str]
+    answers: list[list[GeneratedRow]]
 
 
 @dataclass(frozen=True)
@@ -53,21 +61,29 @@ class _Loaded:
 
     def __init__(self) -> None:
         self.setup: Setup | None = None
-        self.engine: NativeEngine | None = None
+        self.engine: Engine | None = None
 
-    def new_engine(self, setup: Setup) -> NativeEngine:
+    def new_engine(self, setup: Setup) -> Engine:
         def weights(setup: Setup) -> tuple[object, ...]:
             return setup.folder, setup.options.dtype, setup.plant
 
-        model = self.engine.model if self.engine and self.setup and weights(self.setup) == weights(setup) else None
-        had_graphs, self.engine = self.engine and self.engine.backend.graph_count, None
-        if had_graphs:
-            gc.collect()  # graphs and their runner refer to each other, and hold the weights and caches on the device
-        self.engine, self.setup = NativeEngine(Checkpoint(Path(setup.folder)), setup.options, model), setup
+        same = self.setup and weights(self.setup) == weights(setup)
+        model = self.engine.model if same and isinstance(self.engine, NativeEngine) else None
+        self.drop()
+        name = setup.engine.name
+        self.engine = NativeEngine.open(setup, model) if name == NATIVE else engine_class(name).open(setup)
+        self.setup = setup
         return self.engine
 
-    def warm_engine(self, setup: Setup) -> NativeEngine:
+    def warm_engine(self, setup: Setup) -> Engine:
         return self.engine if self.engine and self.setup == setup else self.new_engine(setup)
+
+    def drop(self) -> None:
+        """Graphs and their runner refer to each other, and hold the weights and caches on the device."""
+        in_cycles = self.engine.backend.graph_count if isinstance(self.engine, NativeEngine) else bool(self.engine)
+        self.engine = None
+        if in_cycles:
+            gc.collect()
 
 
 _loaded = _Loaded()
@@ -75,19 +91,22 @@ _loaded = _Loaded()
 
 def serve_forced(order: tuple[Setup, list[ForcedRequest]]) -> Served:
     """All the requests on one live model."""
+    setup, forced = order
+    engine = _loaded.new_engine(setup)
+    observations = [engine.observe(forced[index]) for index in _warmed(engine, [each.request for each in forced])]
+    return Served(engine.describe(), engine.notes(), observations)
+
+
+def serve_unforced(order: tuple[Setup, list[Request]]) -> Generated:
     setup, requests = order
     engine = _loaded.new_engine(setup)
-    observations = []
-    for _, group in itertools.groupby(requests, lambda forced: len(forced.request.prompts)):
-        alike = list(group)
-        _warm_up(engine, [forced.request for forced in alike])
-        observations += [engine.observe(forced) for forced in alike]
-    return Served(engine.backend.describe(), engine.backend.notes(), observations)
+    answers = [engine.generate(requests[index]) for index in _warmed(engine, requests)]
+    return Generated(engine.describe(), engine.notes(), answers)
 
 
 def serve_freely(order: tuple[Setup, Request]) -> list[list[int]]:
     setup, request = order
-    return _loaded.warm_engine(setup).generator.generate(request).token_ids
+    return [row.token_ids for row in _loaded.warm_engine(setup).generate(request)]
 
 
 def render_prompts(order: tuple[str, list[list[dict[str, str]]]]) -> list[list[int]]:
@@ -99,7 +118,7 @@ def render_prompts(order: tuple[str, list[list[dict[str, str]]]]) -> list[list[i
 
 def time_runs(order: tuple[Setup, Request, int]) -> Timed:
     setup, request, count = order
-    engine = _loaded.warm_engine(setup)
+    engine = _ours(_loaded.warm_engine(setup))
     probe = _probe(engine.backend)
     runs = []
     for _ in range(count + 1):
@@ -113,7 +132,7 @@ def count_traffic(order: tuple[Setup, Request]) -> Traffic:
     from gaudi_models.emulator.card import CARD
 
     setup, request = order
-    engine, before = _loaded.warm_engine(setup), replace(CARD.tally)
+    engine, before = _ours(_loaded.warm_engine(setup)), replace(CARD.tally)
     steps = engine.generator.generate(request).steps
     return Traffic(engine.backend.describe(), steps, *map(operator.sub, astuple(CARD.tally), astuple(before)))
 
@@ -123,7 +142,7 @@ def run_contract(order: tuple[RunOptions, str, str]) -> tuple[str, str]:
     import pytest
 
     options, test, parameters = order
-    _loaded.engine = None
+    _loaded.drop()
     backend = open_backend(options)
     try:
         pkgutil.resolve_name(test)(card=backend, **json.loads(parameters))
@@ -140,21 +159,29 @@ def evaluate(order: tuple[Setup, list[str], int, str | None]) -> tuple[str, Answ
 
     setup, names, rows, data_folder = order
     tasks, manager = load_tasks(names, data_folder)
-    engine = _loaded.new_engine(setup)
+    engine = _ours(_loaded.new_engine(setup))
     model = GaudiModelsLM(engine.generator, engine.checkpoint, load_tokenizer(engine.checkpoint), _EVAL_BATCH_SIZE)
     results = simple_evaluate(model, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
     answers = answers_from(results["samples"]) if results else {}  # lm-eval answers on the first rank alone
     return engine.backend.describe(), answers
 
 
-def _warm_up(engine: NativeEngine, requests: Sequence[Request]) -> None:
-    """The engine learns the batch size and the range of lengths, never the requests."""
-    envelope = Envelope(
-        batch_size=len(requests[0].prompts),
-        prompt_width=max(request.prompt_width for request in requests),
-        max_new_tokens=max(request.max_new_tokens for request in requests),
-    )
-    engine.generator.warm_up(envelope, list(dict.fromkeys(request.sampling for request in requests)))
+def _ours(engine: Engine) -> NativeEngine:
+    assert isinstance(engine, NativeEngine)
+    return engine
+
+
+def _warmed(engine: Engine, requests: Sequence[Request]) -> Iterator[int]:
+    """Each request's index, after its warm-up. The engine learns batch size and lengths, never the requests."""
+    for batch_size, group in itertools.groupby(enumerate(requests), lambda each: len(each[1].prompts)):
+        alike = dict(group)
+        envelope = Envelope(
+            batch_size,
+            prompt_width=max(request.prompt_width for request in alike.values()),
+            max_new_tokens=max(request.max_new_tokens for request in alike.values()),
+        )
+        engine.warm_up(envelope, list(dict.fromkeys(request.sampling for request in alike.values())))
+        yield from alike
 
 
 @functools.lru_cache(maxsize=1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from gaudi_models.backends.base import Backend
 from gaudi_models.backends.cpu import CpuBackend
 from gaudi_models.backends.experts import ExpertWeights
-from gaudi_models.engines.native import open_backend
+from gaudi_models.engines.opening import open_backend
 from gaudi_models.errors import first_line
 from gaudi_models.layers.step import visible_keys
 from gaudi_models.options import RunOptions

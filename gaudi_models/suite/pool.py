@@ -38,17 +38,18 @@ class RankCrash(RankError):
 
 
 class RankPool:
-    def __init__(self, size: int, device: str = "cpu", hpu_mode: str = "") -> None:
+    def __init__(self, size: int, device: str = "cpu", hpu_mode: str = "", python: str = "") -> None:
         """Waits until that many cards are free, and holds them until `close`."""
         self.size, self.device, self.hpu_mode = size, device, hpu_mode
         self._log_starts = [0] * size
         self._reservation = Reservation(device, size, hpu_mode)
         environment = self._reservation.environment | {
-            "PYTHONPATH": os.pathsep.join(sys.path),  # a test's own jobs and faults are importable there too
             "PYTHONUNBUFFERED": "1",
             **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(threads_for(size))),
         }
-        self._ranks = LocalRanks(["-m", "gaudi_models.suite.rank"], size, environment, _streams)
+        if not python:
+            environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # a test's own jobs and faults are importable too
+        self._ranks = LocalRanks(["-m", "gaudi_models.suite.rank"], size, environment, _streams, python)
 
     @property
     def pids(self) -> list[int]:

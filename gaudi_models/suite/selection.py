@@ -45,9 +45,10 @@ class Selection:
             cases += self._small()
         if self._wants("full"):
             cases += [case for subject in FULL for case in self._real_cover(subject, self.world_sizes or WORLD_SIZES)]
-        if not (self.tiers or self.world_sizes or self.models or self.nightly or self.target.on_gaudi):
+        narrowed = self.tiers or self.world_sizes or self.models or self.nightly
+        if self.target.native and not (narrowed or self.target.on_gaudi):
             cases += _emulator_cover()
-        return in_running_order(cases)
+        return _for_engine(cases, self.target)
 
     def eval_cases(self) -> list[EvalCase]:
         sizes = self.world_sizes or (1,)
@@ -144,7 +145,12 @@ def check_cases(subject: Subject, ranks: int, chat: bool, target: Target = Targe
     """`gaudi-models check`: each attention path in each dtype, each cache mode, graphs and several ranks."""
     fast_paths = ["decode_graphs", "compile"] if target.on_gaudi else ["decode_graphs"]
     cases = [*one_each([subject] * 6, 1), *vary([Case(subject)], fast_path=fast_paths), Case(subject, world_size=ranks)]
-    return in_running_order(target.in_turns(cases + (_chats([subject], 1) if chat else [])))
+    return _for_engine(target.in_turns(cases + (_chats([subject], 1) if chat else [])), target)
+
+
+def _for_engine(cases: list[Case], target: Target) -> list[Case]:
+    """Another engine may lack what each case of a cover asks for, so it gets their plain forms too."""
+    return in_running_order(cases if target.native else cases + [case.plain() for case in cases])
 
 
 def _emulator_cover() -> list[Case]:

@@ -8,7 +8,9 @@ from typing import Any
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.devices import require_devices
-from gaudi_models.errors import DeviceError, GaudiModelsError, UnavailableError
+from gaudi_models.engines.protocol import Setup
+from gaudi_models.engines.registry import Declaration, declare
+from gaudi_models.errors import DeviceError, GaudiModelsError, OptionError, UnavailableError
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.options import RunOptions
 from gaudi_models.suite import jobs
@@ -29,6 +31,7 @@ from gaudi_models.suite.target import Target
 
 _DEADLINES = {"tiny": 600, "small": 1200}  # seconds for one job
 _LARGE_MODEL_DEADLINE = 3600
+_OUTPUTS_ONLY = Outcome(Status.NOT_RUN, "other engines are judged by the outputs gate alone")
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Suite:
         self._store = BaselineStore(settings.baselines) if settings.baselines else None
         self.references = References(self._store, settings.scratch, settings.update_references, settings.workloads)
         self._pool: RankPool | None = None
+        self._declarer: RankPool | None = None
         self._checkpoints: dict[tuple[Subject, bool], Checkpoint | UnavailableError] = {}
 
     def check_outputs(self, case: Case, plant: str | None = None) -> Outcome:
@@ -70,10 +74,14 @@ class Suite:
 
     def check_throughput(self, case: Case, plant: str | None = None) -> Outcome:
         """Outputs come first: a wrong result is reported as such, and is never timed or recorded."""
+        if not self.settings.target.native:
+            return _OUTPUTS_ONLY
         outputs = self.check_outputs(case, plant)
         return self._guarded(case, lambda: self._time(case, plant)) if outputs.status is Status.PASS else outputs
 
     def check_scores(self, each: EvalCase, plant: str | None = None) -> Outcome:
+        if not self.settings.target.native:
+            return _OUTPUTS_ONLY
         return self._guarded(each.case, lambda: self._check_scores(each, plant))
 
     def check_contract(self, options: RunOptions, ranks: int, test: str, parameters: str) -> Outcome:
@@ -104,41 +112,61 @@ class Suite:
         """One pool lives at a time, since its ranks hold the cards."""
         pool = self._pool
         if not (pool and pool.alive and (pool.size, pool.device, pool.hpu_mode) == (size, device, hpu_mode)):
-            self.close()
-            pool = self._pool = RankPool(size, device, hpu_mode)
+            if pool:
+                pool.close()
+            pool = self._pool = RankPool(size, device, hpu_mode, self.settings.target.engine.python)
         return pool
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-            self._pool = None
+        for pool in filter(None, (self._pool, self._declarer)):
+            pool.close()
+        self._pool = self._declarer = None
+
+    def declaration(self, case: Case) -> Declaration:
+        """Asked in the engine's own environment, and with no card taken."""
+        target = self.settings.target
+        if target.native:
+            return Declaration()
+        setup = Setup(str(self.checkpoint(case.subject).folder), target.options(case), case.world_size, target.engine)
+        if not target.engine.python:
+            return declare(setup)
+        if not (self._declarer and self._declarer.alive):
+            self._declarer = RankPool(1, python=target.engine.python)
+        try:
+            return self._declarer.call(declare, setup, _DEADLINES["tiny"])[0]
+        except RankError as error:
+            cause = error.logs.splitlines()[-1]
+            raise OptionError(f"--engine-python {target.engine.python} cannot run gaudi-models: {cause}") from error
 
     def _guarded(self, case: Case, check: Callable[[], Outcome]) -> Outcome:
         def require_room() -> None:
             options = self.settings.target.options(case)
             require_devices(options.device, case.world_size)
-            if case.subject.tier in ("full", "custom"):
+            if case.subject.tier in ("full", "custom") and not self.settings.target.engine.server:
                 with contextlib.suppress(UnavailableError):  # the check reports that, or a missing baseline first
                     config = self.checkpoint(case.subject, weights=False).config
                     require_memory(case.subject.name, config, options, case.world_size)
 
         return _outcome_of(check, require_room)
 
-    def _prepare(self, case: Case, plant: str | None) -> tuple[Checkpoint, jobs.Setup, Call]:
+    def prepare(self, case: Case, plant: str | None) -> tuple[Checkpoint, jobs.Setup, Call]:
         checkpoint, options = self.checkpoint(case.subject), self.settings.target.options(case)
         seconds = self.settings.deadline or _DEADLINES.get(case.subject.tier, _LARGE_MODEL_DEADLINE)
 
         def call(job: Callable[[Any], Any], argument: Any) -> list[Any]:
             return self.pool(case.world_size, options.device, case.hpu_mode).call(job, argument, seconds, plant)
 
-        return checkpoint, jobs.Setup(str(checkpoint.folder), options, plant), call
+        setup = jobs.Setup(str(checkpoint.folder), options, case.world_size, self.settings.target.engine, plant)
+        return checkpoint, setup, call
 
     def _check_outputs(self, case: Case, plant: str | None) -> Outcome:
         self.references.require(OutputBaseline, case.subject)
-        checkpoint, setup, call = self._prepare(case, plant)
+        checkpoint, setup, call = self.prepare(case, plant)
+        if (engine := self.declaration(case)).cannot:
+            return Outcome(Status.NOT_RUN, f"{setup.engine.name}: {engine.cannot}")
         workloads = self.references.outputs(case.subject, checkpoint).workloads
         if case.workload in workloads:
-            return OutputCase(case, checkpoint, setup, workloads[case.workload], call).run()
+            return OutputCase(checkpoint, setup, workloads[case.workload], call, engine).run()
         if case.workload == "chat" and not load_tokenizer(checkpoint).chat_template:
             return Outcome(Status.NOT_RUN, "this checkpoint has no chat template")
         raise GaudiModelsError(f"the baseline has no {case.workload} workload; run: {record_command(case.subject)}")
@@ -146,14 +174,14 @@ class Suite:
     def _check_scores(self, each: EvalCase, plant: str | None) -> Outcome:
         case, data_folder = each.case, self.settings.eval_data
         self.references.require(ScoreBaseline, case.subject)
-        checkpoint, setup, call = self._prepare(case, plant)
+        checkpoint, setup, call = self.prepare(case, plant)
         stored = self.references.scores(case.subject, checkpoint, data_folder)
         device, answers = call(jobs.evaluate, (setup, list(EVAL_TASKS), each.rows, data_folder))[0]
         outcome = judge_scores(stored, answers, setup.options.precision)
         return replace(outcome, summary=f"{outcome.summary}, on {device}")
 
     def _time(self, case: Case, plant: str | None) -> Outcome:
-        checkpoint, setup, call = self._prepare(case, plant)
+        checkpoint, setup, call = self.prepare(case, plant)
         request = self.references.outputs(case.subject, checkpoint).workloads[case.workload][0].request()
         if case.emulated_card:
             if not case.fast_path:
@@ -179,7 +207,7 @@ class Suite:
             versions = ", ".join(f"{package} {version}" for package, version in machine.software.items())
             raise GaudiModelsError(
                 f"no throughput threshold for this case on {machine.device} with {versions}; on a quiet machine, "
-                f"record one with: pytest --gate throughput --update-baselines {case.selector(setup.options.device)}"
+                f"record one with: pytest --gate throughput --update-baselines {self.settings.target.selector(case)}"
                 + (" (or all of them: make hpu_thresholds), and commit it" if setup.options.on_gaudi else "")
             )
         outcome = throughput.judge_throughput(known.cases[case.id], time_round)

@@ -1,8 +1,11 @@
 """Where a run's cases go. On a Gaudi the mode is one more axis, and so is the card if it is emulated."""
 
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from gaudi_models.engines.flags import engine_words
+from gaudi_models.engines.protocol import NATIVE, EngineChoice
 from gaudi_models.errors import OptionError
 from gaudi_models.options import EMULATED, GAUDI_DEVICES, HPU_MODES, RunOptions
 from gaudi_models.suite.case import Case
@@ -14,13 +17,15 @@ class Target:
     hpu_mode: str = ""  # empty: both
     emulated_card: str = RunOptions.emulated_card
     emulated_release: str = RunOptions.emulated_release
+    engine: EngineChoice = EngineChoice()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         self.bare_options(self.hpu_mode)  # refuses what contradicts
 
     def bare_options(self, hpu_mode: str) -> RunOptions:
         """Enough to open the device."""
-        return replace(RunOptions(**vars(self)), hpu_mode=hpu_mode)
+        card, release = self.emulated_card, self.emulated_release
+        return RunOptions(device=self.device, hpu_mode=hpu_mode, emulated_card=card, emulated_release=release)
 
     @classmethod
     def emulated(cls, hpu_mode: str = "") -> "Target":
@@ -29,6 +34,10 @@ class Target:
     @property
     def on_gaudi(self) -> bool:
         return self.device in GAUDI_DEVICES
+
+    @property
+    def native(self) -> bool:
+        return self.engine.name == NATIVE
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -55,6 +64,14 @@ class Target:
 
     def options(self, case: Case) -> RunOptions:
         return replace(case.options(self.device), emulated_release=self.emulated_release)
+
+    def selector(self, case: Case) -> str:
+        """The pytest options that pick this case alone."""
+        words = ["--device", case.device(self.device), *engine_words(self.engine)]
+        if self.emulated_release != RunOptions.emulated_release:
+            words += ["--emulated-release", self.emulated_release]
+        model = ["--model", case.subject.source] if case.subject.tier == "custom" else []
+        return shlex.join([*words, *model, "--case", case.id])
 
     def _placements(self, case: Case) -> list[Case]:
         card = self.emulated_card if self.device == EMULATED else ""

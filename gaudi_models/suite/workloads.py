@@ -41,6 +41,7 @@ class RequestPlan:
     max_new_tokens: int
     pad_to: int = 0
     stop_near: tuple[int, ...] = ()  # the first rows end near these steps, and the last runs out of budget
+    texts: tuple[str, ...] = ()  # to cut the prompts from; empty: the passages above
 
 
 # Lengths sit below, on and above the edges of the 32-token buckets.

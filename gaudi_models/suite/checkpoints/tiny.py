@@ -52,6 +52,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "mistral": {
         "num_key_value_heads": 2,
         "head_dim": 16,
+        "max_position_embeddings": 256,  # the long workload runs past it
         "sliding_window": 40,
         "rope_theta": 20000.0,
         "rope_scaling": {"type": "linear", "factor": 2.0},
@@ -86,9 +87,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def build_tiny(family: str, folder: Path, **overrides: Any) -> None:
+def build_tiny(family: str, folder: Path, seed: int = 0, **overrides: Any) -> None:
     config = _SHARED | CONFIGS[family] | {"model_type": family} | overrides
-    weights = _TinyWeights(config).draw_all()
+    weights = _TinyWeights(config, seed).draw_all()
     save_checkpoint(folder, config, weights, shards=3 if family in ("llama", "qwen2_moe") else 1)
     _save_tokenizer(folder, adds_bos=not family.startswith("qwen2"))
 
@@ -96,7 +97,8 @@ def build_tiny(family: str, folder: Path, **overrides: Any) -> None:
 class _TinyWeights:
     """Written from the checkpoint format, not from our modules, so that a wrong name there cannot pass."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], seed: int) -> None:
+        self.suffix = f" {seed}" if seed else ""
         self.config, self.family, self.hidden = config, config["model_type"], config["hidden_size"]
         self.head_dim = config.get("head_dim") or self.hidden // config["num_attention_heads"]
         self.embedding_spread = _LOGIT_SPREAD / self.hidden**0.5
@@ -153,7 +155,7 @@ class _TinyWeights:
         return {f"{name}.weight": gain - 1 if self.family == "gemma" else gain}
 
     def _draw(self, name: str, *shape: int) -> Tensor:
-        return draw(f"{self.family} {name}", *shape)
+        return draw(f"{self.family} {name}{self.suffix}", *shape)
 
 
 def _save_tokenizer(folder: Path, adds_bos: bool) -> None:

@@ -1,13 +1,15 @@
 """The counts that decide speed. Unlike time, they are the same on a busy machine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gaudi_models.buckets import plan_shapes
+from gaudi_models.buckets import plan_shapes, round_up
 from gaudi_models.engines.protocol import Observation
 from gaudi_models.options import Request, RunOptions
 from gaudi_models.suite.outcome import Outcome, Status
 
 _WAITS = 2  # for the first token, and for the finished rows
+_STEPS_BETWEEN_STOP_CHECKS = 8
 _LAUNCHES_AROUND_A_GRAPH = 3  # its inputs, the choice of token, and the prefill's share
 _LAUNCHES_AROUND_REGIONS = 48  # positions, angles, masks, the embedding and the choice of token run op by op
 
@@ -24,20 +26,29 @@ class Traffic:
 
 
 def judge_counts(
-    request: Request, observation: Observation, options: RunOptions, world_size: int, num_layers: int
+    request: Request, observation: Observation, options: RunOptions, world_size: int, num_layers: int, widest: int
 ) -> list[str]:
-    """What a request after warm-up did too much of."""
+    """What a request after warm-up did too much of. `widest` is the prompt width that was warmed up."""
+    if (counts := observation.counts) is None:
+        return []
     plan, width = plan_shapes(request, options), request.prompt_width
     capacities = {plan.capacity(used) for used in range(width, width + observation.steps)}
     # Attention and MLP in each layer, the embedding and the logits; when sampling, the token too.
     per_token = 2 * num_layers + 2 + (request.sampling is not None) if world_size > 1 else 0
-    counts = observation.counts
+    prefill = round_up(width, options.bucket_size) if options.bucket_size else widest
+    stop_checks = observation.steps // _STEPS_BETWEEN_STOP_CHECKS if request.stop_token_ids else 0
     budgets = (
         ("graphs captured or compiled after warm-up", counts.graphs, 0),
         ("shapes compiled after warm-up", counts.compiled_shapes, 0),
         ("cache allocations", counts.cache_allocations, 0 if options.reuse_cache else len(capacities)),
         ("collectives per token", counts.collectives / observation.steps, per_token),
+        ("positions run through the model", counts.positions, prefill + observation.steps - 1),
+        ("waits for the card", counts.waits, _WAITS + stop_checks),
     )
+    return _over(budgets)
+
+
+def _over(budgets: Sequence[tuple[str, float, int]]) -> list[str]:
     return [f"{what}: {found:g}, over the limit of {limit}" for what, found, limit in budgets if found > limit]
 
 
@@ -49,7 +60,7 @@ def judge_traffic(traffic: Traffic, options: RunOptions, num_layers: int) -> Out
         ("launches per token", round(traffic.launches / traffic.steps, 1), per_token),
         ("waits for the card per request", traffic.waits, _WAITS),
     )
-    over = [f"{what}: {found:g}, over the limit of {limit}" for what, found, limit in budgets if found > limit]
+    over = _over(budgets)
     figures = "; ".join(f"{what} {found:g} (limit {limit})" for what, found, limit in budgets)
     details = f"counted, not timed, on {traffic.device}"
     return (

@@ -9,11 +9,16 @@ from collections.abc import Sequence
 import numpy
 from numpy.typing import NDArray
 
-from gaudi_models.engines.protocol import ObservedRow
+from gaudi_models.engines.protocol import TOP_TOKENS, ObservedRow
 from gaudi_models.options import Sampling
 from gaudi_models.suite.baseline import ReferenceRow
 
 SIGNIFICANCE = 1e-5
+
+
+def can_judge_draws(sampling: Sampling) -> bool:
+    """A reshaped distribution is known only if top_k keeps it within the stored tokens."""
+    return not sampling.reshapes or (sampling.top_k is not None and sampling.top_k <= TOP_TOKENS)
 
 
 def judge_draws(references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], sampling: Sampling) -> str | None:
@@ -39,11 +44,10 @@ def judge_draws(references: Sequence[ReferenceRow], observed: Sequence[ObservedR
 
 def _probabilities(logprobs: list[float], sampling: Sampling) -> NDArray[numpy.float64]:
     """Of each top token, then of all the others together."""
-    if sampling == Sampling(seed=sampling.seed):
+    if not sampling.reshapes:
         top = numpy.exp(logprobs)
         return numpy.append(top, max(0.0, 1 - top.sum()))
-    if sampling.top_k is None or sampling.top_k > len(logprobs):
-        raise ValueError("a reshaped distribution is known only if top_k keeps it within the stored tokens")
+    assert can_judge_draws(sampling)
     weights = numpy.exp(numpy.append(logprobs, -numpy.inf) / sampling.temperature)
     weights[sampling.top_k :] = 0
     weights[weights.cumsum() - weights >= sampling.top_p * weights.sum()] = 0

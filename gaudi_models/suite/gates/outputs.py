@@ -32,6 +32,9 @@ class RowVerdict:
     finding: Finding | None
     load: float  # the largest figure, as a share of its limit
 
+    def with_finding(self, other: Finding | None) -> "RowVerdict":
+        return RowVerdict(_earliest([self.finding, other]), self.load)
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -51,10 +54,16 @@ def limits_for(row: ReferenceRow, workload: Sequence[ReferenceRow], precision: s
 
 
 def judge_row(
-    reference: ReferenceRow, observed: ObservedRow, limits: Limits, precision: str, greedy: bool
+    reference: ReferenceRow,
+    observed: ObservedRow,
+    limits: Limits,
+    precision: str,
+    greedy: bool,
+    expected: list[list[float]] | None = None,
 ) -> RowVerdict:
+    """`expected` has the reference's figures for the observed tokens, if those are not its own most likely."""
     steps = min(len(observed.logprobs), len(reference.token_ids))
-    expected = [list(step.values()) for step in reference.top_logprobs[:steps]]
+    expected = expected or [list(step.values()) for step in reference.top_logprobs[:steps]]
     routing = ROUTING_FACTOR * numpy.array((reference.noise[precision].routing or [0.0] * steps)[:steps])
     errors = beyond_routing(distances(expected, observed.logprobs[:steps], precision), routing, precision)
     measure, mean = measure_name(precision), float(errors.mean())
@@ -71,7 +80,11 @@ def judge_row(
         findings += _wrong_choices(reference, observed, slack.tolist())
     findings += _wrong_ending(reference, observed)
     load = max(mean / limits.mean, float(errors.max()) / limits.step)
-    return RowVerdict(min(findings, key=lambda finding: finding.step, default=None), load)
+    return RowVerdict(_earliest(findings), load)
+
+
+def _earliest(findings: Sequence[Finding | None]) -> Finding | None:
+    return min(filter(None, findings), key=lambda finding: finding.step, default=None)
 
 
 def _wrong_choices(reference: ReferenceRow, observed: ObservedRow, slack: list[float]) -> list[Finding]:
@@ -91,7 +104,8 @@ def _wrong_ending(reference: ReferenceRow, observed: ObservedRow) -> list[Findin
     if (found, observed.finish_reason) == (wanted, reference.finish_reason):
         return []
     shared = min(len(found), len(wanted))
-    if (step := next((step for step in range(shared) if found[step] != wanted[step]), None)) is not None:
+    cut_short = len(found) < len(wanted) and observed.finish_reason == "stop"  # its last token is then the stop token
+    if (step := next((step for step in range(shared - cut_short) if found[step] != wanted[step]), None)) is not None:
         return [Finding(step, f"was given token {wanted[step]}, and returned {found[step]}")]
     reason = (
         f"ended after {len(found)} tokens ({observed.finish_reason}), "

@@ -15,9 +15,9 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
 from gaudi_models.suite.baseline import Origin
 from gaudi_models.suite.subjects import Subject
+from gaudi_models.transformers_compat import loading_arguments, transformers_config
 
 _HEADROOM = 1.5  # for loading, activations and logits
-_VERSION_4 = transformers.__version__.startswith("4.")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -47,12 +47,7 @@ def load_reference(
     checkpoint: Checkpoint, dtype: torch.dtype = torch.float32, attention: str = "sdpa", by_layer: bool = False
 ) -> Any:
     transformers.utils.logging.disable_progress_bar()
-    # Version 5's default route through the experts refuses widths that are not multiples of 8.
-    arguments: dict[str, Any] = (
-        {"torch_dtype": dtype} if _VERSION_4 else {"dtype": dtype, "experts_implementation": "eager"}
-    )
-    arguments["attn_implementation"] = attention
-    config = _config(checkpoint)
+    arguments, config = loading_arguments(dtype, attention), transformers_config(checkpoint)
     if by_layer:
         with init_empty_weights(include_buffers=False):
             model = transformers.AutoModelForCausalLM.from_config(config, **arguments)
@@ -66,18 +61,6 @@ def load_reference(
             raise CheckpointError(f"{checkpoint.folder}: the weight {missing[0]} is missing")
     model.generation_config = transformers.GenerationConfig()  # no penalties, sampling or EOS of the checkpoint's
     return model.eval().requires_grad_(False)
-
-
-def _config(checkpoint: Checkpoint) -> Any:
-    settings = checkpoint.settings
-    if _VERSION_4:
-        # Version 4 would silently ignore version 5's rope settings, and take Gemma's old "gelu" literally.
-        if rope := dict(settings.pop("rope_parameters", None) or {}):
-            settings["rope_theta"] = rope.pop("rope_theta", settings.get("rope_theta", 10000.0))
-            settings["rope_scaling"] = rope if rope.get("rope_type", "default") != "default" else None
-        if settings["model_type"] == "gemma" and settings.get("hidden_act") == "gelu":
-            settings["hidden_act"] = "gelu_pytorch_tanh"
-    return transformers.AutoConfig.for_model(**settings)
 
 
 def _stream_layers(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:

@@ -1,0 +1,105 @@
+"""Driving a model through a `generate` of transformers' kind. A logits processor is the only thing added."""
+
+import importlib.metadata
+from abc import abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gaudi_models.backends.base import Backend
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.engines.protocol import Engine, ForcedRequest, GeneratedRow, Observation, Setup
+from gaudi_models.engines.steps import Ending, generated_rows, observed_rows
+from gaudi_models.options import Request
+from gaudi_models.parallel.group import join_ranks
+from gaudi_models.transformers_compat import transformers_config
+
+
+class GenerateEngine(Engine):
+    forces_greedy = True  # a draw cannot be both seen and replaced from a logits processor
+    package: str  # the distribution under test
+
+    def __init__(self, setup: Setup, backend: Backend) -> None:
+        import transformers
+
+        self.setup, self.options, self.backend = setup, setup.options, backend
+        self.group = join_ranks(backend, deepspeed=True)
+        transformers.utils.logging.disable_progress_bar()
+        self.model = self.load(transformers_config(Checkpoint(Path(setup.folder))))
+
+    @abstractmethod
+    def load(self, config: Any) -> Any:
+        """The model, on its device."""
+
+    @abstractmethod
+    def run(self, inputs: dict[str, Any], settings: dict[str, Any]) -> Tensor:
+        """Calls the model's `generate`. `settings` are those of a generation config."""
+
+    def sharded(self, model: Any, **arguments: Any) -> Any:
+        import deepspeed
+
+        tensor_parallel = {"tp_size": self.group.size}
+        return deepspeed.init_inference(
+            model, dtype=self.backend.dtype, tensor_parallel=tensor_parallel, **arguments
+        ).module
+
+    def describe(self) -> str:
+        packages = [self.package, *(["deepspeed"] if self.group.size > 1 else [])]
+        versions = " and ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+        return f"{self.backend.describe()} with {versions}"
+
+    def generate(self, request: Request) -> list[GeneratedRow]:
+        return generated_rows(*self._watch(request, lambda step, scores: scores))
+
+    def observe(self, forced: ForcedRequest) -> Observation:
+        def force(step: int, scores: Tensor) -> Tensor:
+            wanted = self.backend.upload(forced.tokens_at(step), torch.int64)
+            return torch.full_like(scores, -torch.inf).scatter(1, wanted[:, None], 0.0)
+
+        logits, endings = self._watch(forced.request, force)
+        return Observation(observed_rows(forced, logits, [step.argmax(-1) for step in logits], endings), len(logits))
+
+    def _watch(self, request: Request, steer: Callable[[int, Tensor], Tensor]) -> tuple[list[Tensor], list[Ending]]:
+        from transformers import LogitsProcessorList
+
+        logits: list[Tensor] = []
+
+        def watch(input_ids: Tensor, scores: Tensor) -> Tensor:
+            logits.append(scores.cpu().clone())  # a graph reuses its output
+            return steer(len(logits) - 1, scores)
+
+        width, pad = request.prompt_width, [request.pad_token_id]
+        tokens = [pad * (width - len(prompt)) + prompt for prompt in request.prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in request.prompts]
+        inputs = {
+            "input_ids": self.backend.upload(tokens, torch.int64),
+            "attention_mask": self.backend.upload(mask, torch.int64),
+            "logits_processor": LogitsProcessorList([watch]),
+        }
+        if request.sampling:
+            torch.manual_seed(request.sampling.seed)
+        rows = self.run(inputs, _generation_settings(request)).tolist()
+        return logits, [_ending(row[width : width + len(logits)], request) for row in rows]
+
+
+def _generation_settings(request: Request) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "max_new_tokens": request.max_new_tokens,
+        "pad_token_id": request.pad_token_id,
+        "eos_token_id": list(request.stop_token_ids) or None,
+        "do_sample": request.sampling is not None,
+    }
+    if sampling := request.sampling:
+        settings |= {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
+    return settings
+
+
+def _ending(tokens: list[int], request: Request) -> Ending:
+    """As a caller reads the padded batch: a row ends at its first stop token."""
+    for step, token in enumerate(tokens):
+        if token in request.stop_token_ids:
+            return tokens[: step + 1], "stop"
+    return tokens, "length"

@@ -1,0 +1,118 @@
+"""A completions server of OpenAI's kind that reports log-probabilities by token id, as vLLM and llama.cpp do."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from gaudi_models.engines.completions import read_completion
+from gaudi_models.engines.protocol import TOP_TOKENS, Engine, GeneratedRow, Server, Setup
+from gaudi_models.errors import GaudiModelsError, OptionError, first_line
+from gaudi_models.options import Request, RunOptions, Sampling
+from gaudi_models.rules import first_broken
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+_RETRIES = 3
+_PAUSE_SECONDS = 0.5  # doubles from one retry to the next
+_TRANSIENT = (429, 500, 502, 503, 504)
+_AT_ONCE = 8  # requests, so that the server batches unequal prompts
+_QUOTED = 300  # characters of a server's complaint
+
+
+class ServerEngine(Engine):
+    takes_stop_tokens = False  # the API has stop strings only
+    reports_raw_logprobs = False  # vLLM's first engine reports them after temperature and filters
+
+    def __init__(self, server: Server) -> None:
+        self._server, self._key = server, os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise OptionError(f"{KEY_VARIABLE} holds characters that no key has")
+        retry = Retry(
+            total=_RETRIES,
+            backoff_factor=_PAUSE_SECONDS,
+            status_forcelist=_TRANSIENT,
+            allowed_methods=None,
+            raise_on_status=False,
+            respect_retry_after_header=False,  # it has no upper bound
+        )
+        self._session = requests.Session()
+        self._session.mount(server.base_url, HTTPAdapter(max_retries=retry))
+        self._model = server.model or self._only_model()
+
+    @classmethod
+    def cannot(cls, setup: Setup) -> str | None:
+        assert setup.engine.server
+        dtype = setup.engine.server.dtype
+        as_it_is = setup.world_size == 1 and setup.options == RunOptions(attention="flash", dtype=setup.options.dtype)
+        return first_broken(
+            (as_it_is, "a client cannot set a server's kernels, cache or ranks"),
+            (setup.options.dtype == dtype, f"--server-dtype is {dtype}"),
+        )
+
+    @classmethod
+    def open(cls, setup: Setup) -> "ServerEngine":
+        assert setup.engine.server
+        return cls(setup.engine.server)
+
+    def describe(self) -> str:
+        return f"the server at {self._server.base_url}, model {self._model!r}"
+
+    def generate(self, request: Request) -> list[GeneratedRow]:
+        def complete(row: int) -> GeneratedRow:
+            body = {
+                "model": self._model,
+                "prompt": request.prompts[row],
+                "max_tokens": request.max_new_tokens,
+                "logprobs": TOP_TOKENS,
+                "return_tokens_as_token_ids": True,
+                **_sampling_fields(request.sampling, row),
+            }
+            return read_completion(self._ask("completions", body), self._server.base_url)
+
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            return list(threads.map(complete, range(len(request.prompts))))
+
+    def _only_model(self) -> str:
+        listing = self._ask("models")
+        try:
+            names = [str(entry["id"]) for entry in listing["data"]]
+        except (KeyError, TypeError):
+            names = []
+        if len(names) != 1:
+            raise OptionError(f"{self._server.base_url} lists the models {names}; name one with --served-model")
+        return names[0]
+
+    def _ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        url, seconds = f"{self._server.base_url}/{path}", self._server.timeout
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        try:
+            reply = self._session.request(
+                "POST" if body else "GET", url, json=body, headers=headers, timeout=seconds, allow_redirects=False
+            )
+        except requests.RequestException as error:
+            cause = getattr(error.args[0], "reason", error) if error.args else error
+            raise GaudiModelsError(
+                f"no answer from {url} in {_RETRIES + 1} tries of up to {seconds:g} s: {self._quote(first_line(cause))}"
+            ) from None
+        if reply.status_code != 200:
+            hint = {401: f"; check {KEY_VARIABLE}", 404: "; does --base-url end in /v1?"}.get(reply.status_code, "")
+            raise GaudiModelsError(f"{url} answered {reply.status_code}: {self._quote(reply.text)}{hint}")
+        try:
+            return reply.json()
+        except ValueError:
+            raise GaudiModelsError(f"{url} did not answer in JSON: {self._quote(reply.text)}") from None
+
+    def _quote(self, text: str) -> str:
+        """A server may echo the key, or send control characters."""
+        return repr((text.replace(self._key, "***") if self._key else text)[:_QUOTED])
+
+
+def _sampling_fields(sampling: Sampling | None, row: int) -> dict[str, Any]:
+    """Every filter and penalty is named, since servers have defaults of their own."""
+    neutral = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
+    if sampling is None:
+        return neutral | {"temperature": 0.0}
+    chosen = {"temperature": sampling.temperature, "top_k": sampling.top_k or -1, "top_p": sampling.top_p}
+    return neutral | chosen | {"seed": 1000 * sampling.seed + row}

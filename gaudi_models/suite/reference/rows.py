@@ -1,0 +1,111 @@
+"""Scoring rows with the reference, and measuring what each precision costs on them."""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.engines.protocol import TOP_TOKENS
+from gaudi_models.suite.baseline import Noise, ReferenceRow
+from gaudi_models.suite.distance import Distances, distances
+from gaudi_models.suite.reference.model import fits_in_memory, load_reference
+from gaudi_models.suite.reference.passes import score
+from gaudi_models.suite.reference.routing import Routing
+
+_EXACT = (torch.float32, "sdpa")
+# How transformers is run to learn what each precision costs.
+_PRECISIONS = {
+    "float32": (torch.float32, "eager"),
+    "bfloat16": (torch.bfloat16, "sdpa"),
+    "bfloat16_scores": (torch.bfloat16, "eager"),  # for runs that ask for rounded scores
+    "float16": (torch.float16, "sdpa"),
+}
+_FLIPPED_COPIES = 6
+
+Shifts = Mapping[str, Sequence[int]]  # by precision; see `passes.score`
+
+
+def usual_shifts(precision: str) -> tuple[int, ...]:
+    return (1, 7) if precision == "float32" else (0, 1, 7, 20)
+
+
+@dataclass
+class Row:
+    """A reference row in the making."""
+
+    prompt: list[int]
+    tokens: list[int] = field(default_factory=list)
+    watched: list[list[int]] = field(default_factory=list)  # per step: tokens to score besides the most likely
+    watched_logprobs: list[list[float]] = field(init=False)
+    top_ids: Tensor = field(init=False)  # [steps, TOP_TOKENS]
+    top_logprobs: Tensor = field(init=False)
+    routing: Routing = field(default_factory=Routing)
+    rounding: dict[str, Distances] = field(default_factory=dict)  # by precision: [shifts, steps]
+    flips: dict[str, list[float]] = field(default_factory=dict)
+
+    def score_exactly(self, model: Any) -> None:
+        with self.routing.recorded(model):
+            logprobs = score(model, self.prompt, self.tokens)[0]
+        self.top_logprobs, self.top_ids = logprobs.topk(TOP_TOKENS)
+        self.watched_logprobs = [step[ids].tolist() for step, ids in zip(logprobs, self.watched, strict=False)]
+
+    def measure_rounding(self, model: Any, precision: str, shifts: Sequence[int]) -> None:
+        with self.routing.held(model, len(shifts), precision):
+            self.rounding[precision] = self._distances(model, shifts, precision)
+
+    def measure_flips(self, model: Any) -> None:
+        for precision, rounding in self.rounding.items():
+            with self.routing.flipped(model, _FLIPPED_COPIES, precision):
+                costs = self._distances(model, [0] * _FLIPPED_COPIES, precision).max(0)
+            # Costs within ordinary rounding are left out, so that only the steps at stake are excused.
+            self.flips[precision] = [_brief(cost) if cost > rounding.mean() else 0.0 for cost in costs]
+
+    def finish(self, text: str, finish_reason: str) -> ReferenceRow:
+        noise = {
+            precision: Noise(_brief(found.mean()), _brief(found.max()), self.flips.get(precision, []))
+            for precision, found in self.rounding.items()
+        }
+        top = [
+            {token: round(logprob, 5) for token, logprob in zip(ids, logprobs, strict=True)}
+            for ids, logprobs in zip(self.top_ids.tolist(), self.top_logprobs.tolist(), strict=True)
+        ]
+        return ReferenceRow(self.prompt, self.tokens, text, finish_reason, noise, top)
+
+    def _distances(self, model: Any, shifts: Sequence[int], precision: str) -> Distances:
+        logprobs = score(model, self.prompt, self.tokens, shifts)
+        return distances(self.top_logprobs, logprobs.gather(2, self.top_ids.expand(len(shifts), -1, -1)), precision)
+
+
+class Sweeps:
+    """Passes over a list of items, with one model in memory at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, label: str, by_layer: bool | None = None) -> None:
+        """`by_layer` holds one layer at a time; left out, it is used when the model does not fit."""
+        self._checkpoint = checkpoint
+        self._by_layer = not fits_in_memory(checkpoint) if by_layer is None else by_layer
+        self._label = label + (", layer by layer" if self._by_layer else "")
+
+    def run(
+        self, what: str, work: Callable[[Any, Any], Any], items: Sequence[Any], how: tuple[Any, str] = _EXACT
+    ) -> list[Any]:
+        gc.collect()
+        model = load_reference(self._checkpoint, *how, self._by_layer)
+        return [work(item, model) for item in tqdm(items, f"{self._label}: {what}", leave=False)]
+
+    def measure(self, rows: Sequence[Row], shifts: Shifts) -> None:
+        self.run("scoring", Row.score_exactly, rows)
+        for precision, each in shifts.items():
+            work = partial(Row.measure_rounding, precision=precision, shifts=each)
+            self.run(f"noise in {precision}", work, rows, _PRECISIONS[precision])
+        if rows[0].routing.has_experts:
+            self.run("near ties", Row.measure_flips, rows)
+
+
+def _brief(value: float) -> float:
+    return float(f"{value:.3g}")
