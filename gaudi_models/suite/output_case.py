@@ -120,14 +120,14 @@ class OutputCase:
         return rows
 
     def _other_problems(self, trial: Trial, ranks: list[Observation]) -> list[str]:
-        request, setup, layers = trial.request, self.setup, self.checkpoint.config.num_layers
+        request, setup, config = trial.request, self.setup, self.checkpoint.config
         widest = max(each.request.prompt_width for each in self.trials)
         problems = [
             problem
             for each in ranks
-            for problem in judge_counts(request, each, setup.options, setup.world_size, layers, widest)
+            for problem in judge_counts(request, each, setup.options, setup.world_size, config.num_layers, widest)
         ]
-        if request.sampling and (wrong := judge_draws(trial.rows, ranks[0].rows, request.sampling)):
+        if request.sampling and (wrong := judge_draws(trial.rows, ranks[0].rows, request.sampling, config.vocab_size)):
             problems.append(wrong)
         problems += _parted_ranks([[row.chosen for row in each.rows] for each in ranks])
         return list(dict.fromkeys(problems))

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from gaudi_models.devices import Reservation
 from gaudi_models.errors import GaudiModelsError, UnavailableError
+from gaudi_models.options import EMULATED
 from gaudi_models.parallel.launch import LocalRanks, threads_for
 from gaudi_models.records import from_plain, to_plain
 
@@ -62,7 +63,10 @@ class RankPool:
     def call(
         self, job: Callable[[Argument], Result], argument: Argument, seconds: float, plant: str | None = None
     ) -> list[Result]:
-        """`job(argument)` on every rank. Any failure closes the pool, since ranks may be out of step.
+        """`job(argument)` on every rank.
+
+        A failure closes the pool, since ranks may be out of step or a card in a bad state. One rank on the CPU
+        outlives an exception: starting it again costs more than a case.
 
         `plant` names a context manager, as `module:function`, that each rank enters around the job.
         """
@@ -75,8 +79,9 @@ class RankPool:
         self._log_starts = [_log_path(self._ranks.folder, rank).stat().st_size for rank in range(self.size)]
         try:
             replies = self._exchange(json.dumps(order).encode() + b"\n", seconds)
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            if not (isinstance(error, RankCrash) and self.size == 1 and self.device in ("cpu", EMULATED)):
+                self.close()
             raise
         return [from_plain(result_type, reply) for reply in replies]
 

@@ -62,14 +62,14 @@ def _judge_alike(
     scored = [Row(row.prompt_token_ids, row.token_ids, _watched(row)) for row in rows.values()]
     sweeps.measure(scored, {precision: _shifts(precision, sum(len(row.tokens) for row in scored))})
     references = [each.finish("", row.finish_reason) for each, row in zip(scored, rows.values(), strict=True)]
-    observed = [_as_observed(row, each.watched) for each, row in zip(scored, rows.values(), strict=True)]
+    observed = [_as_observed(row, each) for each, row in zip(scored, rows.values(), strict=True)]
     bad = {}
     for (label, row), each, reference, seen in zip(rows.items(), scored, references, observed, strict=True):
         limits, greedy = limits_for(reference, references, precision), row.sampling is None
         verdict = judge_row(reference, seen, limits, precision, greedy, each.watched_logprobs)
         if problem := findings.add_row(label, verdict.with_finding(wrong_stop(row))):
             bad[problem] = row
-    findings.problems += _wrong_draws(list(rows.values()), references, observed)
+    findings.problems += _wrong_draws(list(rows.values()), references, observed, findings.checkpoint.config.vocab_size)
     return bad
 
 
@@ -79,9 +79,12 @@ def _watched(row: RecordedRow) -> list[list[int]]:
     return [sorted(step, key=step.__getitem__, reverse=True)[:count] for step in row.top_logprobs]
 
 
-def _as_observed(row: RecordedRow, watched: list[list[int]]) -> ObservedRow:
-    logprobs = [[step[token] for token in tokens] for step, tokens in zip(row.top_logprobs, watched, strict=True)]
-    chosen = [step.get(token, -float("inf")) for step, token in zip(row.top_logprobs, row.token_ids, strict=True)]
+def _as_observed(row: RecordedRow, scored: Row) -> ObservedRow:
+    steps = row.top_logprobs
+    logprobs = [[step[token] for token in tokens] for step, tokens in zip(steps, scored.watched, strict=True)]
+    # A draw may lie outside the listed tokens, and the reference then speaks for it. A greedy choice may not.
+    unlisted = scored.token_logprobs if row.sampling else [-float("inf")] * len(steps)
+    chosen = [step.get(token, other) for step, token, other in zip(steps, row.token_ids, unlisted, strict=True)]
     return ObservedRow(row.token_ids, row.finish_reason, logprobs, row.token_ids, chosen)
 
 
@@ -92,13 +95,15 @@ def _shifts(precision: str, steps: int) -> list[int]:
 
 
 def _wrong_draws(
-    rows: Sequence[RecordedRow], references: Sequence[ReferenceRow], observed: Sequence[ObservedRow]
+    rows: Sequence[RecordedRow], references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], vocab_size: int
 ) -> list[str]:
     problems = []
     for sampling in dict.fromkeys(row.sampling for row in rows):
         if sampling and can_judge_draws(sampling):
             mine = [index for index, row in enumerate(rows) if row.sampling == sampling]
-            problems.append(judge_draws([references[i] for i in mine], [observed[i] for i in mine], sampling))
+            problems.append(
+                judge_draws([references[i] for i in mine], [observed[i] for i in mine], sampling, vocab_size)
+            )
     return list(filter(None, problems))
 
 

@@ -1,7 +1,8 @@
 """Gate 1 for sampled cases: are the draws what the reference's distribution would give?
 
 Each draw is mapped to its place in the reference's cumulative distribution, most likely token first. If the
-sampler is right, those places are uniform, whatever the distribution of each step.
+sampler is right, those places are uniform, whatever the distribution of each step. That test is blind to a few
+wild draws, though they are enough to ruin a text, so those are looked for apart.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from gaudi_models.options import Sampling
 from gaudi_models.suite.baseline import ReferenceRow
 
 SIGNIFICANCE = 1e-5
+_WILD_SHARES = (0.001, 0.005, 0.025)
 
 
 def can_judge_draws(sampling: Sampling) -> bool:
@@ -21,8 +23,15 @@ def can_judge_draws(sampling: Sampling) -> bool:
     return not sampling.reshapes or (sampling.top_k is not None and sampling.top_k <= TOP_TOKENS)
 
 
-def judge_draws(references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], sampling: Sampling) -> str | None:
+def judge_draws(
+    references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], sampling: Sampling, vocab_size: int
+) -> str | None:
     """What is wrong with the draws, if anything."""
+    wild = _beyond_top_k(observed, sampling) if sampling.reshapes else _too_unlikely(observed, vocab_size)
+    return _leaning(references, observed, sampling) or wild
+
+
+def _leaning(references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], sampling: Sampling) -> str | None:
     from scipy.stats import kstest
 
     jitter = numpy.random.RandomState(0)
@@ -42,12 +51,41 @@ def judge_draws(references: Sequence[ReferenceRow], observed: Sequence[ObservedR
     )
 
 
+def _beyond_top_k(observed: Sequence[ObservedRow], sampling: Sampling) -> str | None:
+    """By the engine's own figures, so that rounding and ties excuse nothing and accuse nothing."""
+    assert sampling.top_k
+    ahead = [
+        sum(other > drawn for other in step)
+        for row in observed
+        for step, drawn in zip(row.logprobs, row.chosen_logprobs, strict=True)
+    ]
+    count = sum(each >= sampling.top_k for each in ahead)
+    return f"{count} of {len(ahead)} draws are tokens that top_k = {sampling.top_k} rules out" if count else None
+
+
+def _too_unlikely(observed: Sequence[ObservedRow], vocab_size: int) -> str | None:
+    """A likelihood ratio against a sampler that now and then takes any token at all.
+
+    Its mean is 1 for a right sampler, so it passes 1 / p with a chance of at most p.
+    """
+    drawn = numpy.array([logprob for row in observed for logprob in row.chosen_logprobs])
+    ratios = [
+        numpy.logaddexp(numpy.log1p(-share), numpy.log(share / vocab_size) - drawn).sum() for share in _WILD_SHARES
+    ]
+    log_ratio = numpy.logaddexp.reduce(ratios) - numpy.log(len(ratios))
+    if not log_ratio > -numpy.log(SIGNIFICANCE):
+        return None
+    return (
+        f"{len(drawn)} draws hold wild tokens, down to a log-probability of {drawn.min():.1f}: "
+        f"p <= {numpy.exp(-log_ratio):.1g}, under the limit of {SIGNIFICANCE:g}"
+    )
+
+
 def _probabilities(logprobs: list[float], sampling: Sampling) -> NDArray[numpy.float64]:
     """Of each top token, then of all the others together."""
     if not sampling.reshapes:
         top = numpy.exp(logprobs)
         return numpy.append(top, max(0.0, 1 - top.sum()))
-    assert can_judge_draws(sampling)
     weights = numpy.exp(numpy.append(logprobs, -numpy.inf) / sampling.temperature)
     weights[sampling.top_k :] = 0
     weights[weights.cumsum() - weights >= sampling.top_p * weights.sum()] = 0

@@ -43,6 +43,7 @@ class Row:
     tokens: list[int] = field(default_factory=list)
     watched: list[list[int]] = field(default_factory=list)  # per step: tokens to score besides the most likely
     watched_logprobs: list[list[float]] = field(init=False)
+    token_logprobs: list[float] = field(init=False)
     top_ids: Tensor = field(init=False)  # [steps, TOP_TOKENS]
     top_logprobs: Tensor = field(init=False)
     routing: Routing = field(default_factory=Routing)
@@ -53,6 +54,7 @@ class Row:
         with self.routing.recorded(model):
             logprobs = score(model, self.prompt, self.tokens)[0]
         self.top_logprobs, self.top_ids = logprobs.topk(TOP_TOKENS)
+        self.token_logprobs = logprobs[range(len(self.tokens)), self.tokens].tolist()
         self.watched_logprobs = [step[ids].tolist() for step, ids in zip(logprobs, self.watched, strict=False)]
 
     def measure_rounding(self, model: Any, precision: str, shifts: Sequence[int]) -> None:

@@ -1,0 +1,99 @@
+"""Thirty faults that shipped. docs/detection.md names the source of each."""
+
+import re
+from dataclasses import dataclass
+
+from gaudi_models.suite.outcome import Status
+from gaudi_models.suite.selection import Selection
+
+_HERE, _BASIC, _GAUDI = "tests.detection.plants", "tests.faults", "tests.hpu.faults"
+_WRONG = r"(KL|log-probability error) \S+ is over"
+_WRONG_AT_ONCE = f"first bad step 1: {_WRONG}"
+_RECOMPILES = "shapes compiled after warm-up"
+_CASES_PER_DTYPE = 2
+
+
+@dataclass(frozen=True)
+class Fault:
+    id: str
+    what: str
+    plant: str
+    trigger: str  # searched for in case ids: where the fault can show at all
+    reason: str  # searched for in the verdict: what a right finding says
+
+    def cases(self):
+        """The first few of plain `pytest`'s own cases that hold the trigger, in each dtype."""
+        ordinary = [*Selection().output_cases(), *Selection().eval_cases()]
+        found = [case for case in ordinary if re.search(self.trigger, case.id)]
+        by_dtype = ([case for case in found if f"-{dtype}" in case.id] for dtype in ("bf16", "fp32"))
+        return [case for cases in by_dtype for case in cases[:_CASES_PER_DTYPE]]
+
+    def caught_by(self, outcome):
+        return outcome.status is Status.REGRESSION and bool(re.search(self.reason, outcome.summary))
+
+
+def _fault(number, what, plant, trigger, reason, module=_HERE):
+    return Fault(f"K{number:02}", what, f"{module}:{plant}", trigger, reason)
+
+
+FAULTS = (
+    _fault(1, "large scores rounded to bf16", "scores_rounded_to_bf16", "qwen2-tiny-.*bf16$", _WRONG, _BASIC),
+    _fault(
+        2, "decode softmax shifted by a constant", "decode_softmax_with_a_constant_maximum", "qwen2-tiny", "step 2: "
+    ),
+    _fault(3, "scale applied twice", "scale_applied_twice", "llama-tiny", _WRONG_AT_ONCE),
+    _fault(
+        4, "flash with a scale 6% off, on real weights", "flash_scale_six_percent_off", "llama-small.*bf16$", _WRONG
+    ),
+    _fault(
+        5, "causal flag drops the padding", "causal_flag_forgets_padding", "tiny-flash_causal", _WRONG_AT_ONCE, _BASIC
+    ),
+    _fault(6, "no causal mask outside `generate`", "no_causal_mask_outside_generate", "gemma-tiny.*rows", "drift|lost"),
+    _fault(7, "sliding window ignored", "window_ignored", "mistral-tiny", _WRONG),
+    _fault(8, "one unused cache slot visible", "one_unused_slot_visible", "llama-tiny", _WRONG),
+    _fault(
+        9, "crash past the position limit", "growing_the_rope_table_crashes", "mistral-tiny.*long", "AttributeError"
+    ),
+    _fault(10, "reused cache not cleared", "reused_cache_not_cleared", "llama-tiny-eager-reuse", "(KL|error) inf"),
+    _fault(
+        12, "index read back at each step", "position_read_between_steps", "internal-tp1.*emulated", "waits", _GAUDI
+    ),
+    _fault(
+        13,
+        "prefill runs over the output slots",
+        "prefill_over_the_output_slots",
+        "mistral-tiny-eager-reuse",
+        "positions",
+    ),
+    _fault(14, "warm-up skips the samplers", "warm_up_skips_the_samplers", "chat.*emulated", _RECOMPILES),
+    _fault(
+        15,
+        "warm-up stops below the top bucket",
+        "warm_up_stops_below_the_top_bucket",
+        "ternal-tp1.*emulated",
+        "after warm-up",
+    ),
+    _fault(
+        16, "logits taken from right padding", "logits_of_the_last_position_only", "ternal.*all_logits", _WRONG_AT_ONCE
+    ),
+    _fault(18, "EOS sought in the last slot", "eos_sought_in_the_last_slot", "llama-tiny", "ended after 1 tokens"),
+    _fault(
+        19, "a row with no EOS cut to one token", "no_eos_read_as_eos_at_zero", "llama-tiny", "row 3.*ended after 1 "
+    ),
+    _fault(20, "sampler upset by bf16", "sampler_sums_in_bf16", "tiny.*tp1.*chat$", "draws"),
+    _fault(21, "no generation prompt", "generation_prompt_missing", "tiny.*tp1.*chat$", "prompt ids differ", _BASIC),
+    _fault(22, "bias added on every rank", "bias_added_before_the_sum", "llama-tiny.*tp2", _WRONG_AT_ONCE),
+    _fault(23, "experts summed twice", "experts_summed_twice", r"moe-tiny.*tp2-\w+$", _WRONG_AT_ONCE),
+    _fault(24, "shared expert summed once a rank", "shared_expert_whole_on_every_rank", r"moe-tiny.*tp2-\w+$", _WRONG),
+    _fault(25, "router split over ranks", "router_split_over_ranks", r"moe-tiny.*tp2-\w+$", _WRONG),
+    _fault(
+        26, "all KV heads assumed on each rank", "cache_sized_for_all_kv_heads", "mistral-tiny.*tp2", "raised.*shape"
+    ),
+    _fault(27, "no BOS in lm-eval", "bos_missing", "gemma-tiny.*rows", "drift|lost", _BASIC),
+)
+LEFT_OUT = {
+    "K04's soft cap": "no supported family has one",
+    "K11, K28": "there is no FP8",
+    "K17": "there is no beam search",
+    "K29, K30": "there is no GPTQ",
+}

@@ -1,0 +1,142 @@
+"""Prints the detection record: each check against each known fault, and against healthy runs."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.evaluation import DATA_VARIABLE
+from gaudi_models.suite.outcome import Status
+from gaudi_models.suite.output_case import OutputCase
+from gaudi_models.suite.selection import EVAL_ROWS, EvalCase
+from gaudi_models.suite.session import Suite, SuiteSettings
+from gaudi_models.suite.subjects import SMALL
+from gaudi_models.suite.target import Target
+from tests.detection import healthy
+from tests.detection.catalogue import FAULTS, LEFT_OUT
+from tests.detection.usual_checks import CHECKS, lm_eval_alarm, run_once
+from tests.helpers import ROOT
+
+PARTS = ("faults", "healthy")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=PARTS, help="default: both")
+    parser.add_argument("--eval-rows", type=int, default=EVAL_ROWS, help="for the lm-eval column; 0 leaves it out")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
+        settings = SuiteSettings(Target(), Path(scratch), ROOT / "baselines", os.environ.get(DATA_VARIABLE))
+        with contextlib.closing(Suite(settings)) as suite:
+            parts = {"faults": score_faults, "healthy": score_healthy}
+            passed = [parts[part](suite, args.eval_rows) for part in PARTS if args.part in (None, part)]
+    return 0 if all(passed) else 1
+
+
+def score_faults(suite, eval_rows):
+    _row("Fault", "", *CHECKS, "First ordinary case to go red")
+    totals = Counter()
+    for fault in FAULTS:
+        caught, first_red = _checks_that_see(suite, fault)
+        if eval_rows:
+            caught["lm-eval"] = lm_eval_alarm(suite, _on_real_weights(fault), eval_rows, fault.plant)
+        totals.update(check for check, seen in caught.items() if seen)
+        _row(
+            fault.id, fault.what, *({True: "yes", False: "no"}.get(caught.get(each), "") for each in CHECKS), first_red
+        )
+    _row(
+        "",
+        f"caught, of {len(FAULTS)}",
+        *(totals[check] if eval_rows or check != "lm-eval" else "" for check in CHECKS),
+        "",
+    )
+    print("Left out: " + "; ".join(f"{ids}, since {why}" for ids, why in LEFT_OUT.items()))
+    return totals["suite"] == len(FAULTS)
+
+
+def _checks_that_see(suite, fault):
+    """A check has seen a fault if it passes a case without it, and fails that case with it."""
+    caught, first_red = dict.fromkeys(CHECKS[:-1], False), ""
+    for case in fault.cases():
+        if isinstance(case, EvalCase):  # nothing is generated, so the other checks have nothing to read
+            before, after = (suite.check_scores(case, plant) for plant in (None, fault.plant))
+        else:
+            clean, faulty = (run_once(_output_case(suite, case, plant)) for plant in (None, fault.plant))
+            before, after, speed = clean.outcome, faulty.outcome, clean.tokens_per_second
+            for check in CHECKS[1:-1]:
+                caught[check] |= faulty.alarms(speed)[check] and not clean.alarms(speed)[check]
+        if before.status is Status.PASS and fault.caught_by(after):
+            caught["suite"], first_red = True, first_red or f"`{case.id}`"
+    return caught, first_red
+
+
+def _output_case(suite, case, plant):
+    checkpoint, setup, call = suite.prepare(case, plant)
+    stored = suite.references.outputs(case.subject, checkpoint).workloads[case.workload]
+    return OutputCase(checkpoint, setup, stored, call)
+
+
+def _on_real_weights(fault):
+    """Scores on random weights mean nothing. fp32 is quicker, and hides only a fault of rounding."""
+    case = getattr(fault.cases()[0], "case", fault.cases()[0])
+    dtype = case.dtype if "bf16" in fault.what else "float32"
+    kept = replace(case, subject=SMALL[case.subject.family], dtype=dtype)
+    return replace(kept, fast_path="", softmax="", hpu_mode="", emulated_card="")
+
+
+def score_healthy(suite, eval_rows):
+    passages, scratch = _passages(suite.settings.eval_data), suite.settings.scratch
+    seeds = [(subject, seed) for subject, count in healthy.DRAWS.items() for seed in range(1, count + 1)]
+    draws = [healthy.make_draw(subject, seed, passages, scratch) for subject, seed in tqdm(seeds, "References")]
+    alarms, judged, kinds, speeds, highest = Counter(), Counter(), Counter(), {}, 0
+    runs = sorted(itertools.product(draws, healthy.VARIANTS), key=lambda run: run[1].world_size)
+    for draw, variant in tqdm(runs, "Healthy runs"):
+        run = run_once(draw.output_case(suite, variant))
+        # The first run of a shape stores the throughput that later ones are held to.
+        found = run.alarms(speeds.get((draw.subject, variant)))
+        speeds.setdefault((draw.subject, variant), run.tokens_per_second)
+        judged.update(check for check, alarm in found.items() if alarm is not None)
+        alarms.update(check for check, alarm in found.items() if alarm)
+        kinds.update([variant.dtype, draw.subject.tier, draw.subject.family])
+        if found["suite"]:
+            tqdm.write(f"false alarm: {draw.subject.name}, seed {draw.seed}, {variant}: {run.outcome.summary}")
+        else:
+            highest = max(highest, int(run.outcome.summary.partition("%")[0]))
+    for variant in (healthy.VARIANTS[index] for index in (0, 2, 6, 8) if eval_rows):
+        suite.close()  # a new pool has its usual threads again
+        judged["lm-eval"] += 1
+        alarms["lm-eval"] += lm_eval_alarm(suite, variant.case(SMALL["llama"]), eval_rows)
+    print(
+        f"\n{len(runs)} healthy runs: {kinds['bfloat16']} in bf16, {kinds['small']} on real weights, "
+        f"{kinds['qwen2_moe']} with experts. The closest to pass used {highest}% of its limit."
+    )
+    _row("", *CHECKS)
+    _row("false alarms", *(f"{alarms[check]} of {judged[check]}" for check in CHECKS))
+    return not alarms["suite"]
+
+
+def _passages(data_folder):
+    from gaudi_models.evaluation.tasks import load_tasks
+
+    [task], _ = load_tasks(["lambada_openai"], data_folder)
+    return [row["text"] for row in task.eval_docs]
+
+
+def _row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except GaudiModelsError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,94 @@
+"""One run, judged by the suite and by the checks that projects usually rely on."""
+
+import time
+from dataclasses import dataclass
+from statistics import fmean
+
+from gaudi_models.suite import jobs
+from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.pool import RankCrash
+
+CHECKS = ("suite", "throughput", "text", "top 5", "lm-eval")
+SLOWEST = 0.95  # of the stored throughput, as in optimum-habana's tests
+LOWEST_SCORE = 0.94  # of the stored accuracy
+EVAL_TASK = "piqa"
+
+
+@dataclass(frozen=True)
+class Run:
+    outcome: Outcome
+    tokens_per_second: float = 0.0
+    same_text: bool = False
+    within_top_5: bool = False
+
+    def alarms(self, stored_speed):
+        """By check. None where a check has nothing to compare with."""
+        return {
+            "suite": self.outcome.status is not Status.PASS,
+            "throughput": stored_speed and self.tokens_per_second < SLOWEST * stored_speed,
+            "text": not self.same_text,
+            "top 5": not self.within_top_5,
+        }
+
+
+def serve_timed(order: tuple[jobs.Setup, list[jobs.ForcedRequest]]) -> tuple[jobs.Served, float]:
+    """`jobs.serve_forced`, and the seconds that its requests took, loading and warm-up aside."""
+    setup, forced = order
+    engine, observations, seconds = jobs._loaded.new_engine(setup), [], 0.0
+    for index in jobs._warmed(engine, [each.request for each in forced]):
+        started = time.perf_counter()
+        observations.append(engine.observe(forced[index]))
+        seconds += time.perf_counter() - started
+    return jobs.Served(engine.describe(), engine.notes(), observations), seconds
+
+
+def run_once(case):
+    """A forced run and a free one are the same up to the first mismatch, which is all that text and top 5 read."""
+    try:
+        ranks = case.call(serve_timed, (case.setup, [trial.forced() for trial in case.trials]))
+        outcome = case.judge_forced([served for served, _ in ranks])
+    except RankCrash as crash:
+        return Run(Outcome(Status.REGRESSION, str(crash)))  # every check sees a crash
+    served, seconds = ranks[0]
+    tokens = sum(each.steps * len(each.rows) for each in served.observations)
+    greedy = [
+        list(zip(trial.rows, observation.rows, strict=True))
+        for trial, observation in zip(case.trials, served.observations, strict=True)
+        if trial.request.sampling is None  # neither check can be applied to draws
+    ]
+    same_text = all(
+        _first_mismatch(*rows[0]) is None and rows[0][0].token_ids == rows[0][1].token_ids for rows in greedy
+    )
+    return Run(outcome, tokens / seconds, same_text, all(_within_top_5(*pair) for rows in greedy for pair in rows))
+
+
+def _first_mismatch(reference, observed):
+    pairs = enumerate(zip(reference.token_ids, observed.chosen, strict=False))
+    return next((step for step, (wanted, chosen) in pairs if wanted != chosen), None)
+
+
+def _within_top_5(reference, observed):
+    """vLLM's rule: at the first mismatch, each side's token is among the other's five most likely."""
+    if (step := _first_mismatch(reference, observed)) is None:
+        return True
+    top, figures = list(reference.top_logprobs[step]), observed.logprobs[step]
+    ahead = sum(not figure <= figures[0] for figure in figures[1:])  # among the reference's top 20
+    return observed.chosen[step] in top[:5] and ahead < 5
+
+
+def lm_eval_alarm(suite, case, rows, plant=None):
+    """Whether accuracy falls more than 6% below the stored reference's, on the same questions."""
+    from gaudi_models.suite.subjects import SMALL
+
+    source = SMALL["llama"]  # the other small checkpoints are derived from it
+    stored = suite.references.scores(source, suite.checkpoint(source), suite.settings.eval_data).tasks[EVAL_TASK]
+    _, setup, call = suite.prepare(case, plant)
+    try:
+        answers = call(jobs.evaluate, (setup, [EVAL_TASK], rows, suite.settings.eval_data))[0][1][EVAL_TASK]
+    except RankCrash:
+        return True
+    return _accuracy(answers) < LOWEST_SCORE * _accuracy(stored[:rows])
+
+
+def _accuracy(answers):
+    return fmean(answer.correct["acc"] for answer in answers)
