@@ -13,9 +13,10 @@ HPU_VENV ?= .venv-hpu
 REPORTS ?= reports
 STACK_PYTHON ?= python3.10
 STACK_VENV ?= .venv-gaudi-stack
+OPTIMUM_VENV ?= .venv-optimum-habana
 
 .PHONY: check install test test_nightly test_perf test_hpu hpu_thresholds hpu_environment test_gaudi_stack
-.PHONY: baselines bench lint style
+.PHONY: test_faults test_peers optimum_habana_environment baselines bench lint style
 
 # On a Gaudi host, only the environment that keeps Intel's torch can reach the cards.
 GAUDI_HOST := $(shell command -v hl-smi)
@@ -41,6 +42,24 @@ test_nightly: $(INSTALLED)
 
 test_perf: $(INSTALLED)
 	$(PYTEST) --gate throughput $(ARGS)
+
+test_faults: $(INSTALLED)
+	$(BIN)/python -m tests.detection.record $(ARGS)
+
+test_peers: $(INSTALLED) optimum_habana_environment
+	OPTIMUM_HABANA_PYTHON=$(OPTIMUM_VENV)/bin/python $(PYTEST) tests/peers $(ARGS)
+
+optimum_habana_environment: $(OPTIMUM_VENV)/.installed
+
+$(OPTIMUM_VENV)/.installed: pyproject.toml constraints-optimum-habana.txt scripts/hpu_environment.py
+ifdef GAUDI_HOST
+	$(PYTHON) scripts/hpu_environment.py $(OPTIMUM_VENV) $(shell grep ^optimum-habana constraints-optimum-habana.txt)
+else
+	$(PYTHON) -m venv $(OPTIMUM_VENV)
+	$(OPTIMUM_VENV)/bin/pip install -c constraints-optimum-habana.txt torch
+	$(OPTIMUM_VENV)/bin/pip install -c constraints-optimum-habana.txt -e . optimum-habana
+endif
+	touch $@
 
 # Through python -m: a package that the container already has puts no program in our environment.
 HPU_PYTHON := $(if $(filter hpu,$(DEVICE)),$(HPU_VENV),$(VENV))/bin/python

@@ -1,4 +1,7 @@
-"""Builds a virtual environment on top of this Python's packages, and keeps pip from replacing Intel's builds."""
+"""Builds a virtual environment on top of this Python's packages, and keeps pip from replacing Intel's builds.
+
+Arguments: the folder, then any packages to install besides this one.
+"""
 
 import importlib.metadata
 import site
@@ -11,7 +14,7 @@ from pathlib import Path
 KEPT = ("torch", "torchvision", "torchaudio", "deepspeed", "numpy", "habana")
 
 
-def build(folder: Path) -> None:
+def build(folder: Path, extras: list[str]) -> None:
     venv.create(folder, system_site_packages=True, with_pip=True, symlinks=True)
     # system_site_packages sees past a virtual environment, and Intel's installer puts its torch in one.
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(folder)}))
@@ -26,8 +29,8 @@ def build(folder: Path) -> None:
     print("Keeping", ", ".join(pins), flush=True)
     (folder / "kept.txt").write_text("\n".join(pins) + "\n")
     install = [str(folder / "bin/python"), "-m", "pip", "install", "-c", str(folder / "kept.txt"), "-e", "."]
-    sys.exit(subprocess.run(install, check=False).returncode)
+    sys.exit(subprocess.run(install + extras, check=False).returncode)
 
 
 if __name__ == "__main__":
-    build(Path(sys.argv[1]).resolve())
+    build(Path(sys.argv[1]).resolve(), sys.argv[2:])

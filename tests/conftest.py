@@ -8,6 +8,8 @@ from gaudi_models.plugin.options import PLAN
 from gaudi_models.suite.checkpoints.tiny import build_tiny
 from gaudi_models.suite.subjects import SMALL
 
+collect_ignore = ["peers"]  # unless named: see make test_peers
+
 
 @pytest.fixture
 def make_tiny(tmp_path):

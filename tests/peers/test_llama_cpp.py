@@ -1,0 +1,71 @@
+"""--engine openai against llama.cpp's server, on loopback."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import time
+
+import pytest
+import requests
+
+from gaudi_models.suite.subjects import SMALL_MODEL
+from tests.helpers import run_program
+from tests.peers.gguf_file import write_gguf
+
+KEY = "key-for-this-test"
+IN_FP32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+
+
+@pytest.fixture(scope="module")
+def model_file(real_weights, tmp_path_factory):
+    write_gguf(real_weights, path := tmp_path_factory.mktemp("gguf") / "model.gguf")
+    return path
+
+
+@contextlib.contextmanager
+def server(model_file, *flags):
+    program = shutil.which("llama-server") or pytest.fail("llama-server is not on PATH; conda-forge's llama.cpp has it")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [program, "-m", model_file, "--host", "127.0.0.1", "--port", str(port), "-c", "2048", "-np", "4"]
+    environment = os.environ | {"LLAMA_API_KEY": KEY}
+    with subprocess.Popen([*command, *IN_FP32, *flags], env=environment, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not _ready(port):
+                assert process.poll() is None, "llama-server ended"
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            process.kill()
+
+
+def _ready(port):
+    with contextlib.suppress(requests.ConnectionError):
+        return requests.get(f"http://127.0.0.1:{port}/health", timeout=10).ok
+    return False
+
+
+def judge(url, *workloads, key=KEY):
+    cases = [f"--case=llama-small-flash-no_reuse-bucket_none-tp1-fp32{workload}" for workload in workloads]
+    engine = ("--engine", "openai", "--base-url", url, "--server-dtype", "float32")
+    return run_program("pytest", "tests/test_matrix.py", *engine, *cases, OPENAI_API_KEY=key)
+
+
+def test_a_healthy_server_passes_in_fp32_greedy_and_sampled(model_file):
+    with server(model_file) as url:
+        done, refused = judge(url, "", "-chat"), judge(url, "", key="another-key")
+    assert (done.returncode, "2 passed" in done.stdout) == (0, True), done.stdout
+    assert refused.returncode == 2
+    assert "answered 401" in refused.stdout
+    assert "another-key" not in refused.stdout + refused.stderr
+
+
+def test_check_finds_a_server_whose_rope_base_is_wrong(model_file):
+    with server(model_file, "--rope-freq-base", "50000") as url:
+        flags = ("--engine", "openai", "--base-url", url, "--server-dtype", "float32")
+        done = run_program("gaudi-models", "check", "--model", SMALL_MODEL, *flags, OPENAI_API_KEY=KEY)
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "log-probability error" in done.stdout
+    assert "not run" in done.stdout
