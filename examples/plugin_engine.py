@@ -4,6 +4,8 @@ from gaudi_models.engines import Engine, GeneratedRow, Request, RunOptions, Setu
 
 
 class UncachedEngine(Engine):
+    can_sample = False
+
     def __init__(self, folder: str) -> None:
         import transformers
 

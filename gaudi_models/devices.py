@@ -42,10 +42,14 @@ def card_memories(device: str) -> list[int]:
     return [] if answer.returncode else [int(word) for word in answer.stdout.rpartition("GPUs")[2].split()]
 
 
+def emulated_card_count() -> int:
+    return len(visible_modules() or range(EMULATED_CARD_COUNT))
+
+
 def device_count(device: str) -> int | None:
     """None where any number of ranks may share the host."""
     if device == EMULATED:
-        return len(visible_modules() or range(EMULATED_CARD_COUNT))
+        return emulated_card_count()
     return None if device == "cpu" else len(card_memories(device))
 
 

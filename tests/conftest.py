@@ -40,5 +40,8 @@ def real_weights(suite, leave_out) -> Checkpoint:
 
 
 @pytest.fixture(scope="session")
-def eval_data(pytestconfig, leave_out):
-    return pytestconfig.option.eval_data or leave_out("left out: GAUDI_MODELS_EVAL_DATA is not set")
+def eval_data(pytestconfig):
+    """The flags that name lm-eval's rows. With no folder, a run that may leave nothing out uses the hub."""
+    if not (folder := pytestconfig.option.eval_data) and pytestconfig.stash[PLAN].may_leave_out:
+        pytest.skip("left out: GAUDI_MODELS_EVAL_DATA is not set")
+    return ["--eval-data", folder] if folder else []

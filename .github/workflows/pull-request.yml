@@ -27,6 +27,9 @@ jobs:
           - name: emulator
             python: "3.11"
             command: make install && .venv/bin/pytest -n 2 --device hpu-emulated --tier tiny --junitxml reports/emulator.xml
+          - name: optimum-habana
+            python: "3.11"
+            command: make test_peers ARGS="-k optimum_habana"
           - name: gaudi-stack
             python: "3.10"
             command: make test_gaudi_stack

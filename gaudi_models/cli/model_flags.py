@@ -8,6 +8,7 @@ from gaudi_models.cli.refused import add_refused, refuse_unsupported
 from gaudi_models.devices import resolve_device
 from gaudi_models.errors import OptionError
 from gaudi_models.options import FUSED_OPS, RunOptions
+from gaudi_models.rules import first_broken
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -86,9 +87,8 @@ def run_options(args: argparse.Namespace) -> RunOptions:
         (args.bf16 or not args.sdp_on_bf16, "--sdp_on_bf16 needs --bf16"),
         (not os.environ.get("QUANT_CONFIG"), "QUANT_CONFIG is set, but quantisation is not implemented"),
     )
-    for holds, message in rules:
-        if not holds:
-            raise OptionError(message)
+    if message := first_broken(*rules):
+        raise OptionError(message)
     device = resolve_device(args.device)
     return RunOptions(
         device=device,

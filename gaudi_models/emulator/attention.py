@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.emulator.card import CARD, CardError
+from gaudi_models.emulator.card import CARD, CardError, require
 
 _FP32_SOFTMAX_SINCE = (1, 20)  # the wrapper's checks changed at some point after 1.19; taken to be then too
 _WINDOWS_SINCE = (1, 22)
@@ -91,9 +91,7 @@ def _refuse_the_unconfirmed(
             (padding in ("left", "right"), "seq_padding_type must be left or right"),
             (q.shape[-2] == k.shape[-2], "valid_seq_len needs as many queries as keys"),
         ]
-    for holds, message in rules:
-        if not holds:
-            raise CardError(f"FusedSDPA: {message}")
+    require("FusedSDPA", *rules)
 
 
 def attend(

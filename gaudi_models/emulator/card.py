@@ -6,10 +6,16 @@ from typing import Any, NamedTuple
 
 from gaudi_models.gaudi.quirks import release_number
 from gaudi_models.options import EMULATED_CARDS
+from gaudi_models.rules import Rule, first_broken
 
 
 class CardError(RuntimeError):
     """Something that a Gaudi refuses, or gets wrong without a word."""
+
+
+def require(op: str, *rules: Rule) -> None:
+    if message := first_broken(*rules):
+        raise CardError(f"{op}: {message}")
 
 
 class Operation(NamedTuple):

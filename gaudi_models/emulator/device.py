@@ -5,9 +5,8 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
+from gaudi_models import devices
 from gaudi_models.emulator.card import CARD, CardError
-from gaudi_models.gaudi.cards import visible_modules
-from gaudi_models.options import EMULATED_CARD_COUNT
 
 
 def mark_step(device_str: str = "", sync: bool = False) -> None:
@@ -23,7 +22,7 @@ def is_available() -> bool:
 
 
 def device_count() -> int:
-    return len(visible_modules() or range(EMULATED_CARD_COUNT))
+    return devices.emulated_card_count()
 
 
 def current_device() -> int:

@@ -8,15 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gaudi_models.emulator.card import CARD, CardError
+from gaudi_models.emulator.card import CARD, require
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
-
-
-def _require(op: str, *rules: tuple[bool, str]) -> None:
-    for holds, message in rules:
-        if not holds:
-            raise CardError(f"{op}: {message}")
 
 
 class RotaryPosEmbeddingMode(enum.Enum):
@@ -46,14 +40,14 @@ def apply_rotary_pos_emb(
 
 
 def rotate(x: Tensor, sin: Tensor, cos: Tensor, positions: Tensor | None, offset: int, mode: int) -> Tensor:
-    _require(
+    require(
         "rotary_pos_embedding",
         (x.dtype == sin.dtype == cos.dtype, "the input and the tables must have one dtype"),
         (cos.shape == sin.shape and cos.shape[-1] == x.shape[-1], "the tables must be as wide as a head"),
         (offset == 0, "an offset is not emulated"),
     )
     if positions is not None:
-        _require(
+        require(
             "rotary_pos_embedding",
             (x.dim() == 4 and cos.dim() == 4 and cos.shape[:2] == (1, 1), "x must be [B,H,S,D], the tables [1,1,N,D]"),
             (positions.dtype == torch.int64, "positions must be int64"),
@@ -73,7 +67,7 @@ class FusedRMSNorm:
     def apply(
         x: Tensor, gamma: Tensor, eps: float, use_stages: bool = True, bwd_mode: int = 0, fast_math: bool = False, /
     ) -> Tensor:
-        _require(
+        require(
             "FusedRMSNorm",
             (3 <= x.dim() <= 5, "only inputs of 3 to 5 dimensions are tested on the card"),
             (gamma.shape == x.shape[-1:], "gamma must be 1-D and as wide as the input"),
@@ -102,7 +96,7 @@ def experts(
 ) -> Tensor:
     if not CARD.lazy and CARD.release_number < (1, 20):
         first, last = 0, len(gates) - 1  # ignored there
-    _require(
+    require(
         "mixture_of_experts",
         (x.dim() == 2, "hidden states must be [tokens, hidden]"),
         (routing.dtype == torch.int64, "the routing table must be int64"),

@@ -23,8 +23,6 @@ def read_completion(answer: Any, source: str) -> GeneratedRow:
         raise GaudiModelsError(
             f"{source} did not answer with a completion that has log-probabilities by token id ({error!r:.100})"
         ) from error
-    if row.finish_reason not in ("stop", "length", "unknown"):
-        raise GaudiModelsError(f"{source} ended a request with {reason!r:.100}")
     return row
 
 

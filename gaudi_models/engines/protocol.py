@@ -89,6 +89,7 @@ class Engine(ABC):
 
     forces_greedy = False  # whether `observe` serves greedy requests; if not, the reference replays `generate`
     forces_sampled = False
+    can_sample = True  # if not, chat cases are not run
     takes_stop_tokens = True  # if not, its rows end at the checkpoint's own EOS
     reports_raw_logprobs = True  # if not, they may follow temperature and filters, and such requests are left out
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, StrictFloat, StrictInt, ValidationError
 
@@ -16,6 +16,7 @@ from gaudi_models.records import first_problem, from_plain, to_plain
 from gaudi_models.rules import first_broken
 
 VERSION = 1
+_Ending = Literal["stop", "length", "unknown"]
 _Tokens = Annotated[list[StrictInt], Field(min_length=1)]
 
 
@@ -24,7 +25,7 @@ class RecordedRow:
     prompt_token_ids: _Tokens
     token_ids: _Tokens
     top_logprobs: list[Annotated[dict[int, StrictFloat], Field(min_length=1)]]
-    finish_reason: Literal["stop", "length", "unknown"]
+    finish_reason: _Ending
     max_new_tokens: Annotated[StrictInt, Field(gt=0)]
     dtype: Literal["float32", "bfloat16", "float16"]
     stop_token_ids: tuple[StrictInt, ...] | None = None  # None: the checkpoint's EOS
@@ -44,6 +45,7 @@ class RecordedRow:
         return first_broken(
             (bool(self.token_ids), "there are no token_ids"),
             (steps == len(self.token_ids), f"{len(self.token_ids)} token_ids, and {steps} steps of top_logprobs"),
+            (self.finish_reason in get_args(_Ending), f"it ended with the reason {self.finish_reason!r:.50}"),
             (all(self.top_logprobs), "a step of top_logprobs is empty"),
             (outside is None, f"token {outside} is outside this model's vocabulary of {vocab_size}"),
             (self.dtype == "bfloat16" or not self.rounded_scores, "rounded_scores needs the dtype bfloat16"),

@@ -1,7 +1,7 @@
 """Engines by name: ours, and those that other packages announce."""
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib.metadata import entry_points
 
 from gaudi_models.engines.protocol import NATIVE, Engine, Setup
@@ -24,6 +24,7 @@ class Declaration:
     cannot: str | None = None
     forces_greedy: bool = True
     forces_sampled: bool = True
+    can_sample: bool = True
     takes_stop_tokens: bool = True
     reports_raw_logprobs: bool = True
 
@@ -49,6 +50,5 @@ def engine_class(name: str) -> type[Engine]:
 
 def declare(setup: Setup) -> Declaration:
     kind = engine_class(setup.engine.name)
-    return Declaration(
-        kind.cannot(setup), kind.forces_greedy, kind.forces_sampled, kind.takes_stop_tokens, kind.reports_raw_logprobs
-    )
+    abilities = {field.name: getattr(kind, field.name) for field in fields(Declaration) if field.name != "cannot"}
+    return Declaration(kind.cannot(setup), **abilities)

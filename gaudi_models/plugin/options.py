@@ -114,6 +114,8 @@ def _read_plan(config: pytest.Config) -> RunPlan:
         raise OptionError("--gate throughput cannot run under -n: the workers would slow each other down")
 
     models = tuple(map(custom_subject, option.model))
+    if len({model.name for model in models}) < len(set(models)):
+        raise OptionError("--model: two checkpoints have one name, and so would their cases; rename a folder")
     subjects = [*models, *(subject for tier in SUBJECTS.values() for subject in tier)]
     narrowed = bool(option.world_size or option.model or option.case or engine.name != NATIVE)
     other_tests = not (narrowed or option.tier or option.gate or option.update_baselines)

@@ -162,8 +162,9 @@ class Suite:
     def _check_outputs(self, case: Case, plant: str | None) -> Outcome:
         self.references.require(OutputBaseline, case.subject)
         checkpoint, setup, call = self.prepare(case, plant)
-        if (engine := self.declaration(case)).cannot:
-            return Outcome(Status.NOT_RUN, f"{setup.engine.name}: {engine.cannot}")
+        engine = self.declaration(case)
+        if engine.cannot or (case.workload == "chat" and not engine.can_sample):
+            return Outcome(Status.NOT_RUN, f"{setup.engine.name}: {engine.cannot or 'it does not sample'}")
         workloads = self.references.outputs(case.subject, checkpoint).workloads
         if case.workload in workloads:
             return OutputCase(checkpoint, setup, workloads[case.workload], call, engine).run()

@@ -50,7 +50,7 @@ def test_the_script_on_two_ranks_is_judged_and_keeps_the_token_out_of_its_file(e
         f"--device cpu --world-size 2 --tasks piqa --limit 16 --buckets 64 256 --token secret -o {tmp_path}/out.json"
     )
     model = TINY["qwen2_moe"].checkpoint().folder
-    done = run_program("python", "examples/run_lm_eval.py", "--model", model, "--eval-data", eval_data, *flags.split())
+    done = run_program("python", "examples/run_lm_eval.py", "--model", model, *eval_data, *flags.split())
     assert done.returncode == 0, done.stderr[-3000:]
     assert "smallest detectable drop" in done.stdout
     text = (tmp_path / "out.json").read_text()
@@ -72,7 +72,7 @@ def test_bad_data_is_named(tmp_path, capsys, rows, message):
 @pytest.mark.nightly
 def test_smollm2_scores_in_fp32_are_those_of_lm_evals_own_model(real_weights, eval_data, tmp_path):
     flags = f"--device cpu --tasks piqa winogrande lambada_openai arc_easy --limit 200 -o {tmp_path}/out.json"
-    paths = ["--model", real_weights.folder, "--eval-data", eval_data, "--baselines", ROOT / "baselines"]
+    paths = ["--model", real_weights.folder, *eval_data, "--baselines", ROOT / "baselines"]
     assert main(["eval", *map(str, paths), *flags.split(), "--batch_size", "8"]) == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     expected = {

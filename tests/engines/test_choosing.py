@@ -74,10 +74,12 @@ def test_a_plug_in_in_its_own_environment(tmp_path):
     (record / "METADATA").write_text("Name: uncached\nVersion: 1\n")
     (record / "entry_points.txt").write_text("[gaudi_models.engines]\nuncached = plugin_engine:UncachedEngine\n")
     cases = [f"--case={plain('llama', dtype=dtype).id}" for dtype in ("float32", "bfloat16")]
+    cases.append(f"--case={plain('llama', dtype='float32', workload='chat').id}")
     engine = ["--device", "cpu", "--engine", "uncached", "--engine-python", folder / "bin/python"]
     done = run_program("pytest", "tests/test_matrix.py", *engine, *cases)
     assert done.returncode == 0, done.stdout
-    assert "1 passed, 1 skipped" in done.stdout
+    assert "1 passed, 2 skipped" in done.stdout
+    assert "not run: uncached: it does not sample" in done.stdout
     assert "not run: uncached: it has one way to run" in done.stdout
 
 
@@ -90,6 +92,7 @@ def test_an_engine_that_is_not_there_is_one_error(capsys, tmp_path):
     venv.create(tmp_path, symlinks=True)
     for flags, cause in (
         (["--engine", "vlm"], "no engine named 'vlm'; installed are gaudi-models, openai"),
+        (["--engine", "transformers", "--device", "hpu-emulated"], "none of the cases: on a Gaudi, use"),
         (["--engine-python", str(tmp_path)], "is not a program"),
         (["--engine", "transformers", "--engine-python", str(tmp_path / "bin/python")], "No module named"),
     ):

@@ -45,8 +45,8 @@ def check(tmp_path, capsys):
 
 @pytest.mark.usefixtures("real_weights")
 @pytest.mark.parametrize(("name", "status"), [("sample-healthy", 0), ("sample-padding-attended", 1)])
-def test_recordings_made_elsewhere(check, leave_out, name, status):
-    samples = os.environ.get(SAMPLES_VARIABLE) or leave_out(f"left out: {SAMPLES_VARIABLE} is not set")
+def test_recordings_made_elsewhere(check, name, status):
+    samples = os.environ.get(SAMPLES_VARIABLE) or pytest.skip(f"{SAMPLES_VARIABLE} is not set")
     found, output = check(Path(samples, f"{name}.jsonl"), model=SMALL_MODEL)
     assert found == status, output
     assert ("line 2, first bad step 1: KL" in output) == bool(status)

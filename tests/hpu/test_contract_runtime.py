@@ -151,3 +151,11 @@ def test_the_fast_path_holds_a_collective(card):
     else:
         fast = torch.compile(step, backend="hpu_backend", fullgraph=True)
     assert [fast(numbers(value)).tolist() for value in (1, 2, 3)] == [[4], [7], [10]]
+
+
+@lazy
+def test_without_the_tensor_cache_a_replay_changes_its_own_inputs(card):
+    graph = card.bridge.hpu.wrap_in_hpu_graph_func(lambda x: x.add_(1) * 2, disable_tensor_cache=True)
+    first, second = numbers(1), numbers(10)
+    assert [graph(each).item() for each in (first, second, second)] == [4, 22, 24]
+    assert (first.item(), second.item()) == (2, 12)
