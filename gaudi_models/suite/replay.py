@@ -82,8 +82,12 @@ def _watched(row: RecordedRow) -> list[list[int]]:
 def _as_observed(row: RecordedRow, scored: Row) -> ObservedRow:
     steps = row.top_logprobs
     logprobs = [[step[token] for token in tokens] for step, tokens in zip(steps, scored.watched, strict=True)]
-    # A draw may lie outside the listed tokens, and the reference then speaks for it. A greedy choice may not.
-    unlisted = scored.token_logprobs if row.sampling else [-float("inf")] * len(steps)
+    if row.sampling is None:
+        unlisted = [-float("inf")] * len(steps)  # a greedy choice is always listed
+    elif row.sampling.reshapes:
+        unlisted = [min(step) for step in logprobs]  # at best it ties with the last listed, which top_k allows
+    else:
+        unlisted = scored.token_logprobs
     chosen = [step.get(token, other) for step, token, other in zip(steps, row.token_ids, unlisted, strict=True)]
     return ObservedRow(row.token_ids, row.finish_reason, logprobs, row.token_ids, chosen)
 

@@ -26,6 +26,7 @@ from tests.detection.usual_checks import CHECKS, lm_eval_alarm, run_once
 from tests.helpers import ROOT
 
 PARTS = ("faults", "healthy")
+_OF_ROUNDING = "K01"
 
 
 def main():
@@ -87,7 +88,7 @@ def _output_case(suite, case, plant):
 def _on_real_weights(fault):
     """Scores on random weights mean nothing. fp32 is quicker, and hides only a fault of rounding."""
     case = getattr(fault.cases()[0], "case", fault.cases()[0])
-    dtype = case.dtype if "bf16" in fault.what else "float32"
+    dtype = "bfloat16" if fault.id == _OF_ROUNDING else "float32"
     kept = replace(case, subject=SMALL[case.subject.family], dtype=dtype)
     return replace(kept, fast_path="", softmax="", hpu_mode="", emulated_card="")
 

@@ -59,6 +59,7 @@ def test_recordings_made_elsewhere(check, name, status):
         ("qwen2_moe", ["--bf16", "--use_flash_attention"]),
         ("gemma", ["--bf16", "--do_sample", "--num_return_sequences", "2"]),
         ("mistral", ["--do_sample", "--top_k", "5", "--temperature", "0.8", "--no-ignore_eos"]),
+        ("llama", ["--bf16", "--do_sample", "--top_k", "20", "--temperature", "5", "--num_return_sequences", "4"]),
         ("qwen2", ["--bf16", "--attn_softmax_bf16"]),
         ("llama", ["--bf16", "--max_new_tokens", "1", "--batch_size", "1"]),
     ],
