@@ -26,7 +26,7 @@ def hpu_backend(
     if any(isinstance(value, torch.Tensor) and on_card(value) for value in inputs):
         # While tracing, a card tensor's device reads as the CPU. A tensor made with no device stays on the host.
         for node in region.graph.nodes:
-            node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _on_the_card)  # type: ignore[misc]
+            node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _on_the_card)
         region.recompile()
     code = region.code
 

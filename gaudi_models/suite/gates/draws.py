@@ -16,6 +16,8 @@ from gaudi_models.suite.baseline import ReferenceRow
 
 SIGNIFICANCE = 1e-5
 _WILD_SHARES = (0.001, 0.005, 0.025)
+# No small number: a sampler seeded alike would draw the jitter's own values, and the places would not be uniform.
+_JITTER_SEED = list(b"places within a token")
 
 
 def can_judge_draws(sampling: Sampling) -> bool:
@@ -34,7 +36,7 @@ def judge_draws(
 def _leaning(references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], sampling: Sampling) -> str | None:
     from scipy.stats import kstest
 
-    jitter = numpy.random.RandomState(0)
+    jitter = numpy.random.RandomState(_JITTER_SEED)
     places = []
     for reference, row in zip(references, observed, strict=True):
         for top, token in zip(reference.top_logprobs, row.chosen, strict=False):
