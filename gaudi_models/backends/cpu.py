@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gaudi_models.backends.base import Backend, Memory
@@ -16,6 +17,9 @@ from gaudi_models.devices import NO_CXX, find_cxx
 from gaudi_models.errors import DeviceError
 from gaudi_models.options import RunOptions
 
+_ROWS_WORTH_WIDENING = 8
+_WIDENED_AT_ONCE = 2**21  # weights
+
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
@@ -24,22 +28,26 @@ class CpuBackend(Backend):
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)
+        self.slow_bf16 = _lacks_a_bf16_library()
         if options.graphs or options.compile:
             if not find_cxx():
                 raise DeviceError(NO_CXX)
             self.compiler = RegionCompiler("inductor", options.static_compile)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if torch.compiler.is_compiling() and x.shape[:-1].numel() == 1:
+        rows, compiling = x.shape[:-1].numel(), torch.compiler.is_compiling()
+        if compiling and rows == 1:
             # On one row, a compiled multiply and sum reads the weights faster than the matmul library.
             out = (x.float()[..., None, :] * weight.float()).sum(-1)
             return (out if bias is None else out + bias).to(x.dtype)
+        if not compiling and self.slow_bf16 and x.dtype == torch.bfloat16 and rows >= _ROWS_WORTH_WIDENING:
+            return widened_linear(x, weight, bias)
         return super().linear(x, weight, bias)
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         if self.needs_static_shapes():
             return super().experts(x, chosen, weights, experts)
-        return looped_experts(x, chosen, weights, experts)  # here, reading the routing is free
+        return looped_experts(x, chosen, weights, experts, self.linear)  # here, reading the routing is free
 
     def describe(self) -> str:
         return f"cpu ({processor_name()}, {torch.get_num_threads()} threads)"
@@ -48,6 +56,21 @@ class CpuBackend(Backend):
         now = psutil.Process().memory_info().rss
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Memory(now, max(now, peak), psutil.virtual_memory().total)
+
+
+def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A bf16 product by the fp32 library. As in a bf16 kernel, sums are in fp32 and are rounded once."""
+    wide, out = x.float(), x.new_empty(*x.shape[:-1], weight.shape[0])
+    step = max(1, _WIDENED_AT_ONCE // max(1, weight.shape[1]))
+    for start in range(0, weight.shape[0], step):
+        part = slice(start, start + step)
+        out[..., part] = F.linear(wide, weight[part].float(), None if bias is None else bias[part].float())
+    return out
+
+
+def _lacks_a_bf16_library() -> bool:
+    """As on x86 before AVX-512, where torch falls back on a plain loop."""
+    return torch.backends.mkldnn.is_available() and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def processor_name() -> str:

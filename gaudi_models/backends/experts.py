@@ -48,13 +48,15 @@ def dense_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWei
     return ((inner @ experts.down.mT) * shares.T[..., None]).sum(0).to(x.dtype)
 
 
-def looped_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+def looped_experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights, linear: Callable[..., Tensor] = F.linear
+) -> Tensor:
     """The least arithmetic, at the price of reading the routing back to the host."""
     out = torch.zeros_like(x, dtype=weights.dtype)
     for expert in chosen.unique().tolist():
         tokens, place = torch.where(chosen == expert)
         rows = x[tokens]
-        gated = ACTIVATIONS[experts.activation](F.linear(rows, experts.gate[expert]))
-        result = F.linear(gated * F.linear(rows, experts.up[expert]), experts.down[expert])
+        gated = ACTIVATIONS[experts.activation](linear(rows, experts.gate[expert]))
+        result = linear(gated * linear(rows, experts.up[expert]), experts.down[expert])
         out.index_add_(0, tokens, result * weights[tokens, place, None])
     return out.to(x.dtype)
