@@ -101,4 +101,6 @@ def parse_case(case_id: str, subjects: Iterable[Subject]) -> Case:
         case = Case(subject, **values)
         if case.id == case_id and case.valid:
             return case
+    if words[-1].startswith("rows"):
+        raise OptionError(f"{case_id} is an lm-eval case: ask for --gate lm-eval --case {'-'.join(words[:-1])}")
     raise OptionError(f"{case_id} is not a case id; `pytest --collect-only -q` lists some")

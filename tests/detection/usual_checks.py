@@ -7,11 +7,12 @@ from statistics import fmean
 from gaudi_models.suite import jobs
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.pool import RankCrash
+from gaudi_models.suite.subjects import SMALL
 
 CHECKS = ("suite", "throughput", "text", "top 5", "lm-eval")
 SLOWEST = 0.95  # of the stored throughput, as in optimum-habana's tests
 LOWEST_SCORE = 0.94  # of the stored accuracy
-EVAL_TASK = "piqa"
+EVAL_TASKS = ("lambada_openai", "piqa")
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,19 @@ def _within_top_5(reference, observed):
 
 
 def lm_eval_alarm(suite, case, rows, plant=None):
-    """Whether accuracy falls more than 6% below the stored reference's, on the same questions."""
-    from gaudi_models.suite.subjects import SMALL
-
-    source = SMALL["llama"]  # the other small checkpoints are derived from it
-    stored = suite.references.scores(source, suite.checkpoint(source), suite.settings.eval_data).tasks[EVAL_TASK]
+    """Whether a task's accuracy falls more than 6% below the stored reference's, on the same questions."""
+    source, data = SMALL["llama"], suite.settings.eval_data  # the other small checkpoints are derived from it
+    stored = suite.references.scores(source, suite.checkpoint(source), data).tasks
     _, setup, call = suite.prepare(case, plant)
+
+    def falls(task):
+        answers = call(jobs.evaluate, (setup, [task], rows, data))[0][1][task]
+        return _accuracy(answers) < LOWEST_SCORE * _accuracy(stored[task][:rows])
+
     try:
-        answers = call(jobs.evaluate, (setup, [EVAL_TASK], rows, suite.settings.eval_data))[0][1][EVAL_TASK]
+        return any(map(falls, EVAL_TASKS))
     except RankCrash:
         return True
-    return _accuracy(answers) < LOWEST_SCORE * _accuracy(stored[:rows])
 
 
 def _accuracy(answers):

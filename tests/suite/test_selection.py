@@ -35,6 +35,11 @@ def test_a_wrong_id_is_refused(case_id):
         parse_case(case_id, SUBJECTS["tiny"])
 
 
+def test_an_lm_eval_id_is_answered_with_the_options_that_run_it():
+    with pytest.raises(OptionError, match=f"--gate lm-eval --case {MATRIX[0].id}$"):
+        parse_case(f"{MATRIX[0].id}-rows16", SUBJECTS["tiny"])
+
+
 def test_plain_pytest_runs_every_one_rank_cell_and_every_pair_on_two_and_four():
     cases = Selection().output_cases()
     assert set(cells(SUBJECTS["tiny"], [1])) <= set(cases)
