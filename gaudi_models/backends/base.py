@@ -63,8 +63,9 @@ class Backend(ABC):
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         if chosen.numel() <= experts.gate.shape[0]:
             return gathered_experts(x, chosen, weights, experts)
-        route = dense_experts if self.needs_static_shapes() else looped_experts
-        return route(x, chosen, weights, experts)
+        if self.needs_static_shapes():
+            return dense_experts(x, chosen, weights, experts)
+        return looped_experts(x, chosen, weights, experts, self.linear)
 
     def needs_static_shapes(self) -> bool:
         """Whether the code now running may neither read from the device nor let data decide a shape."""

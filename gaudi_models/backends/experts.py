@@ -49,7 +49,7 @@ def dense_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWei
 
 
 def looped_experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights, linear: Callable[..., Tensor] = F.linear
+    x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights, linear: Callable[..., Tensor]
 ) -> Tensor:
     """The least arithmetic, at the price of reading the routing back to the host."""
     out = torch.zeros_like(x, dtype=weights.dtype)

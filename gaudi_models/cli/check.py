@@ -50,7 +50,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
                 raise OptionError(f"--world-size {args.world_size} is more than this model's attention heads")
             ranks = args.world_size or min(2, checkpoint.config.num_heads)
             cases = check_cases(subject, ranks, bool(load_tokenizer(checkpoint).chat_template), target)
-            if all(reasons := [suite.declaration(case).cannot for case in cases]):
+            if all(reasons := [suite.declaration(suite.rig(case)).cannot for case in cases]):
                 raise OptionError(f"{target.engine.name} can serve none of the cases: {reasons[0]}")
             where = f"of {target.engine.name} on {target.engine.server.base_url if target.engine.server else device}"
             print(f"{args.model} ({subject.family}): {len(cases)} cases {where}, against transformers in fp32")

@@ -22,6 +22,7 @@ class StockEngine(GenerateEngine):
             (options.attention != "flash_causal", "it has no causal flag"),
             (not options.bucket_size, "it has no buckets"),
             (not (options.graphs or options.compile), "its graphs and compiled path are not driven"),
+            (options.use_kv_cache, "it always uses a KV cache"),
             (options.trim_logits, "it always trims logits"),
             (not options.softmax_bf16, "it has no choice of softmax"),
             (setup.world_size == 1 or not options.reuse_cache, "its static cache does not know of AutoTP's shards"),

@@ -31,6 +31,15 @@ AXES: dict[str, dict[Any, str]] = {
 
 
 @dataclass(frozen=True)
+class Rig:
+    """What runs: any options, where a case has only those of the matrix."""
+
+    subject: Subject
+    options: RunOptions
+    world_size: int = 1
+
+
+@dataclass(frozen=True)
 class Case:
     subject: Subject
     attention: str = "flash"

@@ -86,27 +86,27 @@ class _Loaded:
             gc.collect()
 
 
-_loaded = _Loaded()
+loaded = _Loaded()
 
 
 def serve_forced(order: tuple[Setup, list[ForcedRequest]]) -> Served:
     """All the requests on one live model."""
     setup, forced = order
-    engine = _loaded.new_engine(setup)
-    observations = [engine.observe(forced[index]) for index in _warmed(engine, [each.request for each in forced])]
+    engine = loaded.new_engine(setup)
+    observations = [engine.observe(forced[index]) for index in warmed(engine, [each.request for each in forced])]
     return Served(engine.describe(), engine.notes(), observations)
 
 
 def serve_unforced(order: tuple[Setup, list[Request]]) -> Generated:
     setup, requests = order
-    engine = _loaded.new_engine(setup)
-    answers = [engine.generate(requests[index]) for index in _warmed(engine, requests)]
+    engine = loaded.new_engine(setup)
+    answers = [engine.generate(requests[index]) for index in warmed(engine, requests)]
     return Generated(engine.describe(), engine.notes(), answers)
 
 
 def serve_freely(order: tuple[Setup, Request]) -> list[list[int]]:
     setup, request = order
-    return [row.token_ids for row in _loaded.warm_engine(setup).generate(request)]
+    return [row.token_ids for row in loaded.warm_engine(setup).generate(request)]
 
 
 def render_prompts(order: tuple[str, list[list[dict[str, str]]]]) -> list[list[int]]:
@@ -118,7 +118,7 @@ def render_prompts(order: tuple[str, list[list[dict[str, str]]]]) -> list[list[i
 
 def time_runs(order: tuple[Setup, Request, int]) -> Timed:
     setup, request, count = order
-    engine = _ours(_loaded.warm_engine(setup))
+    engine = ours(loaded.warm_engine(setup))
     probe = _probe(engine.backend)
     runs = []
     for _ in range(count + 1):
@@ -132,7 +132,7 @@ def count_traffic(order: tuple[Setup, Request]) -> Traffic:
     from gaudi_models.emulator.card import CARD
 
     setup, request = order
-    engine, before = _ours(_loaded.warm_engine(setup)), replace(CARD.tally)
+    engine, before = ours(loaded.warm_engine(setup)), replace(CARD.tally)
     steps = engine.generator.generate(request).steps
     return Traffic(engine.backend.describe(), steps, *map(operator.sub, astuple(CARD.tally), astuple(before)))
 
@@ -142,7 +142,7 @@ def run_contract(order: tuple[RunOptions, str, str]) -> tuple[str, str]:
     import pytest
 
     options, test, parameters = order
-    _loaded.drop()
+    loaded.drop()
     backend = open_backend(options)
     try:
         pkgutil.resolve_name(test)(card=backend, **json.loads(parameters))
@@ -159,19 +159,19 @@ def evaluate(order: tuple[Setup, list[str], int, str | None]) -> tuple[str, Answ
 
     setup, names, rows, data_folder = order
     tasks, manager = load_tasks(names, data_folder)
-    engine = _ours(_loaded.new_engine(setup))
+    engine = ours(loaded.new_engine(setup))
     model = GaudiModelsLM(engine.generator, engine.checkpoint, load_tokenizer(engine.checkpoint), _EVAL_BATCH_SIZE)
     results = simple_evaluate(model, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
     answers = answers_from(results["samples"]) if results else {}  # lm-eval answers on the first rank alone
     return engine.backend.describe(), answers
 
 
-def _ours(engine: Engine) -> NativeEngine:
+def ours(engine: Engine) -> NativeEngine:
     assert isinstance(engine, NativeEngine)
     return engine
 
 
-def _warmed(engine: Engine, requests: Sequence[Request]) -> Iterator[int]:
+def warmed(engine: Engine, requests: Sequence[Request]) -> Iterator[int]:
     """Each request's index, after its warm-up. The engine learns batch size and lengths, never the requests."""
     for batch_size, group in itertools.groupby(enumerate(requests), lambda each: len(each[1].prompts)):
         alike = dict(group)

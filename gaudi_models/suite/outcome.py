@@ -2,7 +2,9 @@
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from gaudi_models.suite.evidence import Evidence
 
 
 class Status(enum.Enum):
@@ -12,6 +14,8 @@ class Status(enum.Enum):
     INCONCLUSIVE = "inconclusive"  # timed on a noisy machine
     UNAVAILABLE = "left out"  # no network or no data
     NOT_RUN = "not run"  # this host or this checkpoint cannot serve the case
+    KNOWN = "known failure"
+    UNEXPECTED_PASS = "UNEXPECTED PASS"  # of a known failure
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,12 @@ class Outcome:
     status: Status
     summary: str  # one line
     details: str = ""
+    evidence: Evidence = field(default_factory=Evidence)
 
 
 def exit_status(statuses: Iterable[Status]) -> int:
     """0: checked and right. 1: a regression, which nothing else may hide. 2: could not tell."""
     found = set(statuses) - {Status.NOT_RUN}
-    return 1 if Status.REGRESSION in found else 0 if found == {Status.PASS} else 2
+    if found & {Status.REGRESSION, Status.UNEXPECTED_PASS}:
+        return 1
+    return 0 if found and found <= {Status.PASS, Status.KNOWN} else 2

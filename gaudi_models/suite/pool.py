@@ -37,6 +37,10 @@ class RankError(GaudiModelsError):
 class RankCrash(RankError):
     """The code under test raised an exception."""
 
+    def __init__(self, rank: int, error: str, logs: str) -> None:
+        super().__init__(f"rank {rank} raised {error}", logs)
+        self.exception_name = error.partition(":")[0]
+
 
 class RankPool:
     def __init__(self, size: int, device: str = "cpu", hpu_mode: str = "", python: str = "") -> None:
@@ -133,8 +137,9 @@ class RankPool:
             time.sleep(_GRACE_SECONDS)  # a survivor's broken collective can arrive before the death behind it
         if deaths := self._deaths():
             raise RankError(deaths, self._logs())
-        failure = RankError if reply["kind"] == "memory" else RankCrash
-        raise failure(f"rank {rank} raised {reply['error']}", self._logs())
+        if reply["kind"] == "memory":
+            raise RankError(f"rank {rank} raised {reply['error']}", self._logs())
+        raise RankCrash(rank, reply["error"], self._logs())
 
     def _hang(self, silent: list[int], seconds: float) -> RankError:
         for process in self._ranks.processes:

@@ -11,6 +11,7 @@ from gaudi_models.engines.recording import RecordedRow
 from gaudi_models.errors import GaudiModelsError, first_line
 from gaudi_models.generation.text import load_tokenizer, stop_token_ids
 from gaudi_models.suite.baseline import ReferenceRow
+from gaudi_models.suite.evidence import DRAWS
 from gaudi_models.suite.findings import ROWS_SHOWN, Findings
 from gaudi_models.suite.gates.draws import can_judge_draws, judge_draws
 from gaudi_models.suite.gates.outputs import judge_row, limits_for
@@ -45,20 +46,20 @@ def judge_replayed(checkpoint: Checkpoint, rows: Mapping[str, RecordedRow], find
         for precision in dict.fromkeys(row.precision for row in rows.values()):
             alike = {label: row for label, row in rows.items() if row.precision == precision}
             bad |= _judge_alike(alike, precision, sweeps, findings)
-        shown = dict(itertools.islice(bad.items(), ROWS_SHOWN))
+        shown = dict(itertools.islice(bad.items(), ROWS_SHOWN if findings.wants_texts else 0))
         texts = sweeps.run("generating", _continuation, list(shown.values())) if shown else []
     except GaudiModelsError:
         raise
     except Exception as error:  # whatever fails in transformers is no fault of the engine's
         raise GaudiModelsError(f"the reference cannot run {checkpoint.folder}: {first_line(error)}") from error
-    for (problem, row), text in zip(shown.items(), texts, strict=True):
-        findings.show(problem, row.prompt_token_ids, text, row.token_ids)
+    for (label, row), text in zip(shown.items(), texts, strict=True):
+        findings.show(label, row.prompt_token_ids, text, row.token_ids)
 
 
 def _judge_alike(
     rows: Mapping[str, RecordedRow], precision: str, sweeps: Sweeps, findings: Findings
 ) -> dict[str, RecordedRow]:
-    """The rows that are wrong, by their problem."""
+    """The rows that are wrong."""
     scored = [Row(row.prompt_token_ids, row.token_ids, _watched(row)) for row in rows.values()]
     sweeps.measure(scored, {precision: _shifts(precision, sum(len(row.tokens) for row in scored))})
     references = [each.finish("", row.finish_reason) for each, row in zip(scored, rows.values(), strict=True)]
@@ -67,9 +68,10 @@ def _judge_alike(
     for (label, row), each, reference, seen in zip(rows.items(), scored, references, observed, strict=True):
         limits, greedy = limits_for(reference, references, precision), row.sampling is None
         verdict = judge_row(reference, seen, limits, precision, greedy, each.watched_logprobs)
-        if problem := findings.add_row(label, verdict.with_finding(wrong_stop(row))):
-            bad[problem] = row
-    findings.problems += _wrong_draws(list(rows.values()), references, observed, findings.checkpoint.config.vocab_size)
+        if findings.add_row(label, verdict.with_finding(wrong_stop(row))):
+            bad[label] = row
+    vocab_size = findings.checkpoint.config.vocab_size
+    findings.add(DRAWS, _wrong_draws(list(rows.values()), references, observed, vocab_size))
     return bad
 
 

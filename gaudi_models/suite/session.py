@@ -16,18 +16,18 @@ from gaudi_models.options import RunOptions
 from gaudi_models.suite import jobs
 from gaudi_models.suite.baseline import OutputBaseline
 from gaudi_models.suite.capacity import require_memory
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.gates import throughput
-from gaudi_models.suite.gates.counts import judge_traffic
+from gaudi_models.suite.case import Case, Rig
+from gaudi_models.suite.evidence import CRASH, Evidence
 from gaudi_models.suite.gates.scores import ScoreBaseline, judge_scores
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.output_case import Call, OutputCase
 from gaudi_models.suite.pool import RankCrash, RankError, RankPool
 from gaudi_models.suite.references import References, record_command
 from gaudi_models.suite.selection import EVAL_TASKS, EvalCase
-from gaudi_models.suite.store import BaselineStore, machine_name
+from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import Subject
 from gaudi_models.suite.target import Target
+from gaudi_models.suite.throughput_case import ThroughputCase
 
 _DEADLINES = {"tiny": 600, "small": 1200}  # seconds for one job
 _LARGE_MODEL_DEADLINE = 3600
@@ -44,6 +44,7 @@ class SuiteSettings:
     update_thresholds: bool = False
     deadline: float | None = None
     workloads: Sequence[str] = ()  # those that a computed reference needs; empty: all
+    plant: str | None = None  # a fault for every case; see `RankPool.call`
 
 
 def _outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) -> Outcome:
@@ -54,8 +55,12 @@ def _outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) 
         except DeviceError as error:
             return Outcome(Status.NOT_RUN, str(error))
         return check()
+    except RankCrash as error:
+        return Outcome(
+            Status.REGRESSION, str(error), error.logs, Evidence(symptoms=[f"{CRASH} {error.exception_name}"])
+        )
     except RankError as error:
-        return Outcome(Status.REGRESSION if isinstance(error, RankCrash) else Status.ERROR, str(error), error.logs)
+        return Outcome(Status.ERROR, str(error), error.logs)
     except GaudiModelsError as error:
         return Outcome(Status.UNAVAILABLE if isinstance(error, UnavailableError) else Status.ERROR, str(error))
 
@@ -69,20 +74,27 @@ class Suite:
         self._declarer: RankPool | None = None
         self._checkpoints: dict[tuple[Subject, bool], Checkpoint | UnavailableError] = {}
 
+    def rig(self, case: Case) -> Rig:
+        return self.settings.target.rig(case)
+
     def check_outputs(self, case: Case, plant: str | None = None) -> Outcome:
-        return self._guarded(case, lambda: self._check_outputs(case, plant))
+        rig = self.rig(case)
+        return self.guarded(rig, lambda: self._check_outputs(rig, case.workload, plant))
 
     def check_throughput(self, case: Case, plant: str | None = None) -> Outcome:
         """Outputs come first: a wrong result is reported as such, and is never timed or recorded."""
         if not self.settings.target.native:
             return _OUTPUTS_ONLY
         outputs = self.check_outputs(case, plant)
-        return self._guarded(case, lambda: self._time(case, plant)) if outputs.status is Status.PASS else outputs
+        if outputs.status is not Status.PASS:
+            return outputs
+        return self.guarded(self.rig(case), lambda: self._time(case, plant))
 
     def check_scores(self, each: EvalCase, plant: str | None = None) -> Outcome:
         if not self.settings.target.native:
             return _OUTPUTS_ONLY
-        return self._guarded(each.case, lambda: self._check_scores(each, plant))
+        rig = self.rig(each.case)
+        return self.guarded(rig, lambda: self.score(rig, each.rows, plant))
 
     def check_contract(self, options: RunOptions, ranks: int, test: str, parameters: str) -> Outcome:
         """Runs `test`, named as `module:function`, in the ranks. `parameters` is a JSON object."""
@@ -122,12 +134,12 @@ class Suite:
             pool.close()
         self._pool = self._declarer = None
 
-    def declaration(self, case: Case) -> Declaration:
+    def declaration(self, rig: Rig) -> Declaration:
         """Asked in the engine's own environment, and with no card taken."""
         target = self.settings.target
         if target.native:
             return Declaration()
-        setup = Setup(str(self.checkpoint(case.subject).folder), target.options(case), case.world_size, target.engine)
+        setup = Setup(str(self.checkpoint(rig.subject).folder), rig.options, rig.world_size, target.engine)
         if not target.engine.python:
             return declare(setup)
         if not (self._declarer and self._declarer.alive):
@@ -138,78 +150,58 @@ class Suite:
             cause = error.logs.splitlines()[-1]
             raise OptionError(f"--engine-python {target.engine.python} cannot run gaudi-models: {cause}") from error
 
-    def _guarded(self, case: Case, check: Callable[[], Outcome]) -> Outcome:
+    def guarded(self, rig: Rig, check: Callable[[], Outcome]) -> Outcome:
+        """What `check` returns, or what kept it from returning."""
+
         def require_room() -> None:
-            options = self.settings.target.options(case)
-            require_devices(options.device, case.world_size)
-            if case.subject.tier in ("full", "custom") and not self.settings.target.engine.server:
+            require_devices(rig.options.device, rig.world_size)
+            if rig.subject.tier in ("full", "custom") and not self.settings.target.engine.server:
                 with contextlib.suppress(UnavailableError):  # the check reports that, or a missing baseline first
-                    config = self.checkpoint(case.subject, weights=False).config
-                    require_memory(case.subject.name, config, options, case.world_size)
+                    config = self.checkpoint(rig.subject, weights=False).config
+                    require_memory(rig.subject.name, config, rig.options, rig.world_size)
 
         return _outcome_of(check, require_room)
 
-    def prepare(self, case: Case, plant: str | None) -> tuple[Checkpoint, jobs.Setup, Call]:
-        checkpoint, options = self.checkpoint(case.subject), self.settings.target.options(case)
-        seconds = self.settings.deadline or _DEADLINES.get(case.subject.tier, _LARGE_MODEL_DEADLINE)
+    def prepare(self, rig: Rig, plant: str | None = None) -> tuple[Checkpoint, jobs.Setup, Call]:
+        checkpoint, options, plant = self.checkpoint(rig.subject), rig.options, plant or self.settings.plant
+        seconds = self.settings.deadline or _DEADLINES.get(rig.subject.tier, _LARGE_MODEL_DEADLINE)
 
         def call(job: Callable[[Any], Any], argument: Any) -> list[Any]:
-            return self.pool(case.world_size, options.device, case.hpu_mode).call(job, argument, seconds, plant)
+            return self.pool(rig.world_size, options.device, options.hpu_mode).call(job, argument, seconds, plant)
 
-        setup = jobs.Setup(str(checkpoint.folder), options, case.world_size, self.settings.target.engine, plant)
+        setup = jobs.Setup(str(checkpoint.folder), options, rig.world_size, self.settings.target.engine, plant)
         return checkpoint, setup, call
 
-    def _check_outputs(self, case: Case, plant: str | None) -> Outcome:
-        self.references.require(OutputBaseline, case.subject)
-        checkpoint, setup, call = self.prepare(case, plant)
-        engine = self.declaration(case)
-        if engine.cannot or (case.workload == "chat" and not engine.can_sample):
-            return Outcome(Status.NOT_RUN, f"{setup.engine.name}: {engine.cannot or 'it does not sample'}")
-        workloads = self.references.outputs(case.subject, checkpoint).workloads
-        if case.workload in workloads:
-            return OutputCase(checkpoint, setup, workloads[case.workload], call, engine).run()
-        if case.workload == "chat" and not load_tokenizer(checkpoint).chat_template:
-            return Outcome(Status.NOT_RUN, "this checkpoint has no chat template")
-        raise GaudiModelsError(f"the baseline has no {case.workload} workload; run: {record_command(case.subject)}")
-
-    def _check_scores(self, each: EvalCase, plant: str | None) -> Outcome:
-        case, data_folder = each.case, self.settings.eval_data
-        self.references.require(ScoreBaseline, case.subject)
-        checkpoint, setup, call = self.prepare(case, plant)
-        stored = self.references.scores(case.subject, checkpoint, data_folder)
-        device, answers = call(jobs.evaluate, (setup, list(EVAL_TASKS), each.rows, data_folder))[0]
+    def score(self, rig: Rig, rows: int, plant: str | None = None) -> Outcome:
+        data_folder = self.settings.eval_data
+        self.references.require(ScoreBaseline, rig.subject)
+        checkpoint, setup, call = self.prepare(rig, plant)
+        stored = self.references.scores(rig.subject, checkpoint, data_folder)
+        device, answers = call(jobs.evaluate, (setup, list(EVAL_TASKS), rows, data_folder))[0]
         outcome = judge_scores(stored, answers, setup.options.precision)
-        return replace(outcome, summary=f"{outcome.summary}, on {device}")
+        return replace(
+            outcome, summary=f"{outcome.summary}, on {device}", evidence=replace(outcome.evidence, device=device)
+        )
+
+    def _check_outputs(self, rig: Rig, workload: str, plant: str | None) -> Outcome:
+        self.references.require(OutputBaseline, rig.subject)
+        checkpoint, setup, call = self.prepare(rig, plant)
+        engine = self.declaration(rig)
+        if engine.cannot or (workload == "chat" and not engine.can_sample):
+            return Outcome(Status.NOT_RUN, f"{setup.engine.name}: {engine.cannot or 'it does not sample'}")
+        workloads = self.references.outputs(rig.subject, checkpoint).workloads
+        if workload in workloads:
+            return OutputCase(checkpoint, setup, workloads[workload], call, engine).run()
+        if workload == "chat" and not load_tokenizer(checkpoint).chat_template:
+            return Outcome(Status.NOT_RUN, "this checkpoint has no chat template")
+        raise GaudiModelsError(f"the baseline has no {workload} workload; run: {record_command(rig.subject)}")
 
     def _time(self, case: Case, plant: str | None) -> Outcome:
-        checkpoint, setup, call = self.prepare(case, plant)
+        checkpoint, setup, call = self.prepare(self.rig(case), plant)
         request = self.references.outputs(case.subject, checkpoint).workloads[case.workload][0].request()
+        timed = ThroughputCase(case, checkpoint, setup, request, call)
         if case.emulated_card:
-            if not case.fast_path:
-                raise GaudiModelsError("the emulator counts launches for cases with graphs or compile only")
-            traffic = call(jobs.count_traffic, (setup, request))[0]
-            return judge_traffic(traffic, setup.options, checkpoint.config.num_layers)
-        machine = call(jobs.time_runs, (setup, request, 0))[0]
-        name, fingerprint = machine_name(machine.device, machine.software), checkpoint.fingerprint()
-
-        def time_round() -> throughput.Round:
-            return call(jobs.time_runs, (setup, request, throughput.RUNS_PER_ROUND))[0].runs
-
-        empty = throughput.ThroughputBaseline(machine.device, machine.software, {})
+            return timed.count()
         if self.settings.update_thresholds:
-            recorded, outcome = throughput.record_thresholds(fingerprint, time_round)
-            if outcome.status is Status.PASS:
-                fresh = BaselineStore(self.settings.scratch)
-                so_far = fresh.read(throughput.ThroughputBaseline, name) or empty
-                fresh.write(name, replace(so_far, cases=so_far.cases | {case.id: recorded}))
-            return outcome
-        known = (self._store and self._store.read(throughput.ThroughputBaseline, name)) or empty
-        if case.id not in known.cases or known.cases[case.id].fingerprint != fingerprint:
-            versions = ", ".join(f"{package} {version}" for package, version in machine.software.items())
-            raise GaudiModelsError(
-                f"no throughput threshold for this case on {machine.device} with {versions}; on a quiet machine, "
-                f"record one with: pytest --gate throughput --update-baselines {self.settings.target.selector(case)}"
-                + (" (or all of them: make hpu_thresholds), and commit it" if setup.options.on_gaudi else "")
-            )
-        outcome = throughput.judge_throughput(known.cases[case.id], time_round)
-        return replace(outcome, summary=f"{outcome.summary}, on {machine.device}")
+            return timed.record(BaselineStore(self.settings.scratch))
+        return timed.judge(self._store, self.settings.target.selector(case))

@@ -8,10 +8,11 @@ from typing import TypeVar
 
 from gaudi_models.records import read_record, write_record
 from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.suite.gates.imported import ImportedBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
 
-Baseline = TypeVar("Baseline", OutputBaseline, ScoreBaseline, ThroughputBaseline)
+Baseline = TypeVar("Baseline", OutputBaseline, ScoreBaseline, ThroughputBaseline, ImportedBaseline)
 Reference = TypeVar("Reference", OutputBaseline, ScoreBaseline)
 
 
@@ -31,10 +32,16 @@ class BaselineStore:
         write_record(path, baseline, f"gaudi-models/{baseline.FOLDER}", baseline.VERSION)
         return path
 
+    def names(self, kind: type[Baseline]) -> list[str]:
+        return sorted(path.stem for path in (self.folder / kind.FOLDER).glob("*.json"))
+
+    def all(self, kind: type[Baseline]) -> dict[str, Baseline]:
+        return {name: baseline for name in self.names(kind) if (baseline := self.read(kind, name))}
+
     def find(self, kind: type[Reference], fingerprint: str) -> Reference | None:
         """By content, so that a folder of weights finds the baseline that was recorded under its hub name."""
-        for path in sorted((self.folder / kind.FOLDER).glob("*.json")):
-            if (baseline := self.read(kind, path.stem)) and baseline.origin.fingerprint == fingerprint:
+        for name in self.names(kind):
+            if (baseline := self.read(kind, name)) and baseline.origin.fingerprint == fingerprint:
                 return baseline
         return None
 

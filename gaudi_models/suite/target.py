@@ -8,7 +8,7 @@ from gaudi_models.engines.flags import engine_words
 from gaudi_models.engines.protocol import NATIVE, EngineChoice
 from gaudi_models.errors import OptionError
 from gaudi_models.options import EMULATED, GAUDI_DEVICES, HPU_MODES, RunOptions
-from gaudi_models.suite.case import Case
+from gaudi_models.suite.case import Case, Rig
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,19 @@ class Target:
     def options(self, case: Case) -> RunOptions:
         return replace(case.options(self.device), emulated_release=self.emulated_release)
 
+    def rig(self, case: Case) -> Rig:
+        return Rig(case.subject, self.options(case), case.world_size)
+
     def selector(self, case: Case) -> str:
         """The pytest options that pick this case alone."""
+        return shlex.join([*self.words(case), "--case", case.id])
+
+    def words(self, case: Case) -> list[str]:
+        """What pytest and triage need, besides its id, to run this case again."""
         words = ["--device", case.device(self.device), *engine_words(self.engine)]
         if self.emulated_release != RunOptions.emulated_release:
             words += ["--emulated-release", self.emulated_release]
-        model = ["--model", case.subject.source] if case.subject.tier == "custom" else []
-        return shlex.join([*words, *model, "--case", case.id])
+        return words + (["--model", case.subject.source] if case.subject.tier == "custom" else [])
 
     def _placements(self, case: Case) -> list[Case]:
         card = self.emulated_card if self.device == EMULATED else ""

@@ -14,9 +14,7 @@ def commit_baselines(fresh: BaselineStore, stored: BaselineStore, passed: Collec
     """`passed` names the checkpoints whose cases all agreed with their new reference. Says what it does."""
     kinds: tuple[Any, ...] = (OutputBaseline, ScoreBaseline, ThroughputBaseline)
     for kind in kinds:
-        for path in sorted((fresh.folder / kind.FOLDER).glob("*.json")):
-            name, baseline = path.stem, fresh.read(kind, path.stem)
-            assert baseline is not None
+        for name, baseline in fresh.all(kind).items():
             if kind is ThroughputBaseline:  # holds only cases that passed; the others keep their thresholds
                 earlier = stored.read(kind, name)
                 cases = (earlier.cases if earlier else {}) | baseline.cases

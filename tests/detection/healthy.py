@@ -57,7 +57,7 @@ class Draw:
     stored: list
 
     def output_case(self, suite, variant):
-        _, setup, call = suite.prepare(variant.case(self.subject), None)
+        _, setup, call = suite.prepare(suite.rig(variant.case(self.subject)))
         call(set_threads, variant.threads)
         case = OutputCase(self.checkpoint, replace(setup, folder=str(self.checkpoint.folder)), self.stored, call)
         case.trials = [_batch_of(variant.batch, request) for request in self.stored]

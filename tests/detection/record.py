@@ -80,7 +80,7 @@ def _checks_that_see(suite, fault):
 
 
 def _output_case(suite, case, plant):
-    checkpoint, setup, call = suite.prepare(case, plant)
+    checkpoint, setup, call = suite.prepare(suite.rig(case), plant)
     stored = suite.references.outputs(case.subject, checkpoint).workloads[case.workload]
     return OutputCase(checkpoint, setup, stored, call)
 

@@ -35,8 +35,8 @@ class Run:
 def serve_timed(order: tuple[jobs.Setup, list[jobs.ForcedRequest]]) -> tuple[jobs.Served, float]:
     """`jobs.serve_forced`, and the seconds that its requests took, loading and warm-up aside."""
     setup, forced = order
-    engine, observations, seconds = jobs._loaded.new_engine(setup), [], 0.0
-    for index in jobs._warmed(engine, [each.request for each in forced]):
+    engine, observations, seconds = jobs.loaded.new_engine(setup), [], 0.0
+    for index in jobs.warmed(engine, [each.request for each in forced]):
         started = time.perf_counter()
         observations.append(engine.observe(forced[index]))
         seconds += time.perf_counter() - started
@@ -81,7 +81,7 @@ def lm_eval_alarm(suite, case, rows, plant=None):
     """Whether a task's accuracy falls more than 6% below the stored reference's, on the same questions."""
     source, data = SMALL["llama"], suite.settings.eval_data  # the other small checkpoints are derived from it
     stored = suite.references.scores(source, suite.checkpoint(source), data).tasks
-    _, setup, call = suite.prepare(case, plant)
+    _, setup, call = suite.prepare(suite.rig(case), plant)
 
     def falls(task):
         answers = call(jobs.evaluate, (setup, [task], rows, data))[0][1][task]

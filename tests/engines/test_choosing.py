@@ -51,7 +51,7 @@ def test_what_an_engine_cannot_do_is_not_run(stock):
 
 def test_check_keeps_its_cases_and_adds_some_that_the_engine_can_run(stock):
     ours, theirs = (check_cases(TINY["llama"], 2, True, target) for target in (Target(), STOCK))
-    runnable = [case for case in theirs if not stock.declaration(case).cannot]
+    runnable = [case for case in theirs if not stock.declaration(stock.rig(case)).cannot]
     assert set(ours) < set(theirs)
     assert {(case.dtype, case.world_size) for case in runnable} == {("float32", 1), ("bfloat16", 1), ("bfloat16", 2)}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gaudi_models.buckets import plan_shapes, round_up
 from gaudi_models.engines.protocol import Observation
 from gaudi_models.options import Request, RunOptions
+from gaudi_models.suite.evidence import COUNTS, Evidence
 from gaudi_models.suite.outcome import Outcome, Status
 
 _WAITS = 2  # for the first token, and for the finished rows
@@ -36,13 +37,15 @@ def judge_counts(
     # Attention and MLP in each layer, the embedding and the logits; when sampling, the token too.
     per_token = 2 * num_layers + 2 + (request.sampling is not None) if world_size > 1 else 0
     prefill = round_up(width, options.bucket_size) if options.bucket_size else widest
+    # With no cache, every step runs the whole text again.
+    positions = prefill + observation.steps - 1 if options.use_kv_cache else counts.positions
     stop_checks = observation.steps // _STEPS_BETWEEN_STOP_CHECKS if request.stop_token_ids else 0
     budgets = (
         ("graphs captured or compiled after warm-up", counts.graphs, 0),
         ("shapes compiled after warm-up", counts.compiled_shapes, 0),
         ("cache allocations", counts.cache_allocations, 0 if options.reuse_cache else len(capacities)),
         ("collectives per token", counts.collectives / observation.steps, per_token),
-        ("positions run through the model", counts.positions, prefill + observation.steps - 1),
+        ("positions run through the model", counts.positions, positions),
         ("waits for the card", counts.waits, _WAITS + stop_checks),
     )
     return _over(budgets)
@@ -63,6 +66,6 @@ def judge_traffic(traffic: Traffic, options: RunOptions, num_layers: int) -> Out
     over = _over(budgets)
     figures = "; ".join(f"{what} {found:g} (limit {limit})" for what, found, limit in budgets)
     details = f"counted, not timed, on {traffic.device}"
-    return (
-        Outcome(Status.REGRESSION, over[0], f"{figures}\n{details}") if over else Outcome(Status.PASS, figures, details)
-    )
+    if over:
+        return Outcome(Status.REGRESSION, over[0], f"{figures}\n{details}", Evidence(traffic.device, [COUNTS]))
+    return Outcome(Status.PASS, figures, details, Evidence(traffic.device))

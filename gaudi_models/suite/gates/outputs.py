@@ -5,13 +5,14 @@ come from the engine under test.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy
 
 from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.suite.baseline import ReferenceRow
 from gaudi_models.suite.distance import beyond_routing, distances, measure_name
+from gaudi_models.suite.evidence import CHOICE, ENDING, NUMBERS
 
 MEAN_FACTOR = 2.5
 STEP_FACTOR = 4.0
@@ -25,15 +26,19 @@ ROUTING_FACTOR = 2.0
 class Finding:
     step: int  # the first bad one, counted from 0
     reason: str
+    symptom: str
 
 
 @dataclass(frozen=True)
 class RowVerdict:
     finding: Finding | None
     load: float  # the largest figure, as a share of its limit
+    measure: str
+    errors: list[float]  # by step
+    step_limit: float
 
     def with_finding(self, other: Finding | None) -> "RowVerdict":
-        return RowVerdict(_earliest([self.finding, other]), self.load)
+        return replace(self, finding=_earliest([self.finding, other]))
 
 
 @dataclass(frozen=True)
@@ -71,16 +76,18 @@ def judge_row(
     findings = []
     if (over := numpy.flatnonzero(errors > limits.step)).size:
         step = int(over[0])
-        findings.append(Finding(step, f"{measure} {errors[step]:.2g} is over the limit of {limits.step:.2g}"))
+        reason = f"{measure} {errors[step]:.2g} is over the limit of {limits.step:.2g}"
+        findings.append(Finding(step, reason, NUMBERS))
     elif mean > limits.mean:
         step = int(numpy.argmax(errors > limits.mean))
-        findings.append(Finding(step, f"the row's mean {measure} {mean:.2g} is over the limit of {limits.mean:.2g}"))
+        reason = f"the row's mean {measure} {mean:.2g} is over the limit of {limits.mean:.2g}"
+        findings.append(Finding(step, reason, NUMBERS))
     if greedy:
         slack = 2 * (limits.step + routing) if precision == "float32" else numpy.full(steps, numpy.inf)
         findings += _wrong_choices(reference, observed, slack.tolist())
     findings += _wrong_ending(reference, observed)
     load = max(mean / limits.mean, float(errors.max()) / limits.step)
-    return RowVerdict(_earliest(findings), load)
+    return RowVerdict(_earliest(findings), load, measure, errors.tolist(), limits.step)
 
 
 def _earliest(findings: Sequence[Finding | None]) -> Finding | None:
@@ -93,9 +100,9 @@ def _wrong_choices(reference: ReferenceRow, observed: ObservedRow, slack: list[f
     for step, (top, allowed) in enumerate(zip(reference.top_logprobs, slack, strict=False)):
         token, best = observed.chosen[step], next(iter(top))
         if observed.chosen_logprobs[step] < max(observed.logprobs[step]):
-            findings.append(Finding(step, f"greedy chose token {token}, which is not the engine's most likely"))
+            findings.append(Finding(step, f"greedy chose token {token}, which is not the engine's most likely", CHOICE))
         elif top[best] - top.get(token, min(top.values())) > allowed:
-            findings.append(Finding(step, f"chose token {token}, and the reference chose {best}"))
+            findings.append(Finding(step, f"chose token {token}, and the reference chose {best}", CHOICE))
     return findings
 
 
@@ -106,9 +113,9 @@ def _wrong_ending(reference: ReferenceRow, observed: ObservedRow) -> list[Findin
     shared = min(len(found), len(wanted))
     cut_short = len(found) < len(wanted) and observed.finish_reason == "stop"  # its last token is then the stop token
     if (step := next((step for step in range(shared - cut_short) if found[step] != wanted[step]), None)) is not None:
-        return [Finding(step, f"was given token {wanted[step]}, and returned {found[step]}")]
+        return [Finding(step, f"was given token {wanted[step]}, and returned {found[step]}", ENDING)]
     reason = (
         f"ended after {len(found)} tokens ({observed.finish_reason}), "
         f"and the reference after {len(wanted)} ({reference.finish_reason})"
     )
-    return [Finding(shared, reason)]
+    return [Finding(shared, reason, ENDING)]

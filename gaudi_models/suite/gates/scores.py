@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.baseline import Origin
+from gaudi_models.suite.evidence import SCORES, Evidence, Score
 from gaudi_models.suite.outcome import Outcome, Status
 
 SIGNIFICANCE = 0.005
@@ -71,6 +72,7 @@ def shared_with(stored: ScoreBaseline, found: Answers) -> Answers:
 
 def judge_scores(stored: ScoreBaseline, found: Answers, precision: str) -> Outcome:
     lines: list[tuple[bool, str]] = []
+    scores = []
     for task, answers in found.items():
         known = {answer.question: answer for answer in stored.tasks.get(task, [])}
         pairs = [(known[answer.question], answer) for answer in answers if answer.question in known]
@@ -79,7 +81,10 @@ def judge_scores(stored: ScoreBaseline, found: Answers, precision: str) -> Outco
                 f"the stored reference holds {len(pairs)} of these {len(answers)} {task} questions: "
                 "the data or lm-eval's definition has changed, so record the baseline again"
             )
-        lines += [_judge_metric(task, metric, pairs) for metric in pairs[0][0].correct]
+        for metric in pairs[0][0].correct:
+            lines.append(_judge_metric(task, metric, pairs))
+            expected, right = (sum(answer.correct[metric] for answer in side) for side in zip(*pairs, strict=True))
+            scores.append(Score(task, metric, len(pairs), right, expected))
         if precision not in DRIFT_FACTORS:
             lines.append((True, f"{task} log-likelihoods: not judged, since the reference did not round its scores"))
         elif pairs[0][0].loglikelihoods:
@@ -88,8 +93,8 @@ def judge_scores(stored: ScoreBaseline, found: Answers, precision: str) -> Outco
             lines.append((moved <= limit, f"{task} log-likelihoods: mean drift {moved:.2g}, limit {limit:.2g}"))
     details = "\n".join([CRITERION, *(f"{'ok  ' if ok else 'FAIL'} {line}" for ok, line in lines)])
     if failures := [line for ok, line in lines if not ok]:
-        return Outcome(Status.REGRESSION, failures[0], details)
-    return Outcome(Status.PASS, f"{len(found)} tasks agree with the reference", details)
+        return Outcome(Status.REGRESSION, failures[0], details, Evidence(symptoms=[SCORES], scores=scores))
+    return Outcome(Status.PASS, f"{len(found)} tasks agree with the reference", details, Evidence(scores=scores))
 
 
 def _judge_metric(task: str, metric: str, pairs: list[tuple[Answer, Answer]]) -> tuple[bool, str]:

@@ -13,6 +13,7 @@ from gaudi_models.suite.outcome import Outcome, Status
 
 TOLERANCE = 0.05
 NOISY_SPREAD = 0.15
+STALE_GAIN = 0.2  # beyond the allowed drop; a threshold that far behind would let a real loss pass
 RUNS_PER_ROUND = 5
 ROUNDS_TO_FAIL = 3
 ROUNDS_TO_RECORD = 6
@@ -48,6 +49,7 @@ class CaseThresholds:
     first_token: Threshold
     decode: Threshold
     probe: Threshold
+    reason: str = ""  # why it was accepted; empty if it was recorded
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,27 @@ class ThroughputBaseline:
 Round = Sequence[Timing]
 
 
+def threshold_of(medians: Sequence[float]) -> Threshold:
+    """From the median of each round."""
+    centre = median(medians)
+    return Threshold(float(f"{centre:.4g}"), round(max(abs(1 - centre / each) for each in medians), 3))
+
+
+def outrun_phases(stored: CaseThresholds, rounds: Sequence[Round]) -> list[str]:
+    """Those whose threshold is stale, since every round was far faster."""
+
+    def outrun(threshold: Threshold, phase: str) -> bool:
+        return all(-threshold.drop(_typical(runs, phase)) > STALE_GAIN + threshold.allowed_drop for runs in rounds)
+
+    return [phase for phase in PHASES if outrun(getattr(stored, phase), phase)]
+
+
 def record_thresholds(fingerprint: str, time_round: Callable[[], Round]) -> tuple[CaseThresholds, Outcome]:
     rounds = [time_round() for _ in range(ROUNDS_TO_RECORD)]
-
-    def threshold(phase: str) -> Threshold:
-        medians = [_typical(runs, phase) for runs in rounds]
-        centre = median(medians)
-        return Threshold(float(f"{centre:.4g}"), round(max(abs(1 - centre / each) for each in medians), 3))
-
-    recorded = CaseThresholds(fingerprint, *map(threshold, (*PHASES, "probe")))
+    first_token, decode, probe = (
+        threshold_of([_typical(runs, phase) for runs in rounds]) for phase in (*PHASES, "probe")
+    )
+    recorded = CaseThresholds(fingerprint, first_token, decode, probe)
     summary = ", ".join(
         f"{phase} {1000 * each.seconds:.1f} ms ±{each.spread:.0%}"
         for phase, each in zip(PHASES, (recorded.first_token, recorded.decode), strict=True)
@@ -101,7 +115,8 @@ def judge_throughput(stored: CaseThresholds, time_round: Callable[[], Round]) ->
         slow = [phase for phase in slow if drop(rounds[-1], phase) > getattr(stored, phase).allowed_drop]
     summary = "; ".join(map(describe, slow or PHASES))
     if not slow:
-        return Outcome(Status.PASS, summary)
+        stale = " and ".join(outrun_phases(stored, rounds))
+        return Outcome(Status.PASS, f"stale baseline, since {stale} got far faster: {summary}" if stale else summary)
 
     machine = max(0.0, median(drop(runs, "probe") for runs in rounds))
     if machine > stored.probe.allowed_drop:

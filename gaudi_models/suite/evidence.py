@@ -1,0 +1,91 @@
+"""The figures behind a verdict, for the report and for triage."""
+
+import math
+from dataclasses import dataclass, field
+
+NOT_FINITE = 1e30  # stands for NaN and infinity, which JSON cannot hold
+
+# What kind of thing is wrong. A crash's symptom is CRASH followed by the exception's name.
+NUMBERS = "wrong numbers"
+ENDING = "a wrong ending"
+CHOICE = "a wrong choice of token"
+DRAWS = "wrong draws"
+PROMPT = "wrong prompt ids"
+COUNTS = "needless work"
+SCORES = "worse lm-eval results"
+SPEED = "a slowdown"
+CRASH = "a crash with"
+
+
+def brief(value: float) -> float:
+    return float(f"{value:.4g}") if math.isfinite(value) else NOT_FINITE
+
+
+def spell(value: float) -> str:
+    return "NaN or Inf" if value >= NOT_FINITE else f"{value:.2g}"
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    measure: str
+    mean: float  # of the worst row
+    load: float  # the largest figure, as a share of its limit
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """All counted from 0."""
+
+    request: int
+    row: int
+    step: int
+
+
+@dataclass(frozen=True)
+class MarkedText:
+    before: str
+    token: str
+    after: str
+
+
+@dataclass(frozen=True)
+class ShownRow:
+    problem: str
+    prompt: str  # its end
+    reference: MarkedText
+    engine: MarkedText
+    errors: list[float]  # by step
+    limit: float
+
+
+@dataclass(frozen=True)
+class Speed:
+    machine: str  # names the file of its thresholds
+    software: dict[str, str]
+    fingerprint: str
+    batch_size: int
+    seconds: dict[str, list[list[float]]]  # by phase, round and run
+    thresholds: dict[str, float] = field(default_factory=dict)  # seconds, by phase
+    stale: bool = False  # far faster than its threshold
+    imported: bool = False
+
+
+@dataclass(frozen=True)
+class Score:
+    task: str
+    metric: str
+    questions: int
+    right: int
+    reference_right: int
+
+
+@dataclass(frozen=True)
+class Evidence:
+    device: str = ""
+    symptoms: list[str] = field(default_factory=list)  # the summary's comes first
+    accuracy: Accuracy | None = None
+    bad_rows: list[BadRow] = field(default_factory=list)
+    only_padded_rows: bool = False  # and a row without padding was right
+    shown_rows: list[ShownRow] = field(default_factory=list)
+    speed: Speed | None = None
+    scores: list[Score] = field(default_factory=list)

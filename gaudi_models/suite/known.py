@@ -1,0 +1,52 @@
+"""Known failures: declared with a reason, excused while they fail, and red once they pass."""
+
+import shlex
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from gaudi_models.engines.protocol import NATIVE
+from gaudi_models.records import read_record, write_record
+from gaudi_models.suite.outcome import Outcome, Status
+
+_FILE, _FORMAT, _VERSION = "known_failures.json", "gaudi-models/known_failures", 1
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    cases: str  # an id, or a pattern with * and ?
+    reason: str
+    gate: str = "outputs"
+    engine: str = NATIVE
+    device: str = ""  # empty: any
+    shows: str = ""  # words that the verdict must hold, so that another fault cannot hide behind this one
+
+    def covers(self, case_id: str, gate: str, engine: str, device: str) -> bool:
+        return (gate, engine) == (self.gate, self.engine) and self.device in ("", device) and self.names(case_id)
+
+    def names(self, case_id: str) -> bool:
+        return fnmatchcase(case_id, self.cases)
+
+    def applied_to(self, outcome: Outcome) -> Outcome:
+        if outcome.status is Status.PASS:
+            advice = f"gaudi-models baselines known remove {shlex.quote(self.cases)}"
+            summary = f"passes, and is declared a known failure ({self.reason}); if it is mended, run: {advice}"
+            return replace(outcome, status=Status.UNEXPECTED_PASS, summary=summary)
+        if outcome.status is Status.REGRESSION and self.shows in outcome.summary:
+            return replace(outcome, status=Status.KNOWN, summary=f"{self.reason}: {outcome.summary}")
+        return outcome
+
+
+@dataclass(frozen=True)
+class _KnownFailures:
+    failures: list[KnownFailure]
+
+
+def read_known(baselines: Path) -> list[KnownFailure]:
+    path = baselines / _FILE
+    return read_record(path, _KnownFailures, _FORMAT, _VERSION).failures if path.exists() else []
+
+
+def write_known(baselines: Path, failures: list[KnownFailure]) -> Path:
+    write_record(baselines / _FILE, _KnownFailures(failures), _FORMAT, _VERSION)
+    return baselines / _FILE

@@ -1,0 +1,101 @@
+"""Timing one case against its thresholds: recorded ones, or else imported ones."""
+
+from dataclasses import dataclass, replace
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.options import Request
+from gaudi_models.suite import jobs
+from gaudi_models.suite.case import Case
+from gaudi_models.suite.evidence import SPEED, Evidence, Speed
+from gaudi_models.suite.gates import imported, throughput
+from gaudi_models.suite.gates.counts import judge_traffic
+from gaudi_models.suite.gates.throughput import CaseThresholds, Round, ThroughputBaseline
+from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.output_case import Call
+from gaudi_models.suite.store import BaselineStore, machine_name
+
+
+@dataclass
+class ThroughputCase:
+    case: Case
+    checkpoint: Checkpoint
+    setup: jobs.Setup
+    request: Request
+    call: Call
+
+    def count(self) -> Outcome:
+        """On the emulated card."""
+        if not self.case.fast_path:
+            raise GaudiModelsError("the emulator counts launches for cases with graphs or compile only")
+        traffic = self.call(jobs.count_traffic, (self.setup, self.request))[0]
+        return judge_traffic(traffic, self.setup.options, self.checkpoint.config.num_layers)
+
+    def record(self, fresh: BaselineStore) -> Outcome:
+        clock = _Clock(self, self.request)
+        recorded, outcome = throughput.record_thresholds(self.checkpoint.fingerprint(), clock.time_round)
+        if outcome.status is Status.PASS:
+            so_far = fresh.read(ThroughputBaseline, clock.machine)
+            cases = (so_far.cases if so_far else {}) | {self.case.id: recorded}
+            fresh.write(clock.machine, ThroughputBaseline(clock.device, clock.software, cases))
+        return clock.with_evidence(outcome)
+
+    def judge(self, store: BaselineStore | None, selector: str) -> Outcome:
+        clock = _Clock(self, self.request)
+        known = store.read(ThroughputBaseline, clock.machine) if store else None
+        stored = known.cases.get(self.case.id) if known else None
+        if stored and stored.fingerprint == self.checkpoint.fingerprint():
+            outcome = clock.with_evidence(throughput.judge_throughput(stored, clock.time_round), stored)
+        elif store and (figures := imported.figures_for(store.all(imported.ImportedBaseline), clock.device, self.case)):
+            outcome = self._judge_imported(figures)
+        else:
+            versions = ", ".join(f"{package} {version}" for package, version in clock.software.items())
+            raise GaudiModelsError(
+                f"no throughput threshold for this case on {clock.device} with {versions}; on a quiet machine, "
+                f"record one with: pytest --gate throughput --update-baselines {selector}"
+                + (" (or all of them: make hpu_thresholds), and commit it" if self.setup.options.on_gaudi else "")
+            )
+        return replace(outcome, summary=f"{outcome.summary}, on {clock.device}")
+
+    def _judge_imported(self, figures: list[imported.ImportedFigure]) -> Outcome:
+        """Each at its own batch size. The first that fails speaks for the case, or else the smallest batch."""
+        outcomes = []
+        for figure in figures:
+            prompt = self.request.prompts[-1][: imported.PROMPT_TOKENS]
+            clock = _Clock(self, Request([prompt] * figure.batch_size, imported.NEW_TOKENS))
+            outcomes.append(clock.with_evidence(imported.judge_imported(figure, clock.time_round), is_imported=True))
+        first = min(outcomes, key=lambda outcome: outcome.status is Status.PASS)
+        return replace(first, details="\n".join(outcome.summary for outcome in outcomes if outcome is not first))
+
+
+class _Clock:
+    """Times one request, and keeps every round."""
+
+    def __init__(self, case: ThroughputCase, request: Request) -> None:
+        self._case, self._request = case, request
+        self._rounds: list[Round] = []
+        warm = case.call(jobs.time_runs, (case.setup, request, 0))[0]
+        self.device, self.software = warm.device, warm.software
+        self.machine = machine_name(self.device, self.software)
+
+    def time_round(self) -> Round:
+        order = (self._case.setup, self._request, throughput.RUNS_PER_ROUND)
+        self._rounds.append(self._case.call(jobs.time_runs, order)[0].runs)
+        return self._rounds[-1]
+
+    def with_evidence(
+        self, outcome: Outcome, stored: CaseThresholds | None = None, is_imported: bool = False
+    ) -> Outcome:
+        phases = (*throughput.PHASES, "probe")
+        speed = Speed(
+            machine=self.machine,
+            software=self.software,
+            fingerprint=self._case.checkpoint.fingerprint(),
+            batch_size=len(self._request.prompts),
+            seconds={phase: [[getattr(run, phase) for run in runs] for runs in self._rounds] for phase in phases},
+            thresholds={phase: getattr(stored, phase).seconds for phase in phases if stored},
+            stale=bool(stored and outcome.status is Status.PASS and throughput.outrun_phases(stored, self._rounds)),
+            imported=is_imported,
+        )
+        symptoms = [SPEED] if outcome.status is Status.REGRESSION else []
+        return replace(outcome, evidence=Evidence(self.device, symptoms, speed=speed))
