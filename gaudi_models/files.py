@@ -57,6 +57,18 @@ def prepare_folder(folder: Path) -> None:
         raise GaudiModelsError(f"cannot write in {folder}")
 
 
+def prepare_file(path: Path, flag: str) -> Path:
+    if path.is_dir():
+        raise GaudiModelsError(f"{flag} needs a file's name, and {str(path)!r} is a folder")
+    prepare_folder(path.parent)
+    return path
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that neither a terminal nor an XML reader acts on them."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Afterwards `path` holds the old text or the new, whatever happens on the way."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -20,12 +21,15 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_proj|up_proj|down_proj)")
 
 
-def load_decoder(checkpoint: Checkpoint, backend: Backend, group: RankGroup) -> Decoder:
+def load_decoder(
+    checkpoint: Checkpoint, backend: Backend, group: RankGroup, see: Callable[[str, Tensor], None] | None = None
+) -> Decoder:
+    """`see` gets each weight once it is on the device."""
     model = Decoder(checkpoint.config)
     shares = shard(model, group)
     reader = _WeightReader(checkpoint)
     parameters = dict(model.named_parameters())
-    quiet = None if group.rank == 0 else True  # None: only on a terminal
+    quiet = None if group.rank == 0 and not see else True  # None: only on a terminal
     for name, parameter in tqdm(parameters.items(), "Loading weights", leave=False, disable=quiet):
         share = shares.get(parameter, Share())
         if name == _HEAD and reader.head_is_tied(tuple(parameter.shape), share):
@@ -35,6 +39,8 @@ def load_decoder(checkpoint: Checkpoint, backend: Backend, group: RankGroup) -> 
         tensor = (stored.zero_() if share.zeroed else stored).to(backend.dtype).contiguous()
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, nn.Parameter(tensor.to(backend.device), False))
+        if see:
+            see(name, model.get_parameter(name))
     for name, buffer in model.rotary.named_buffers():
         setattr(model.rotary, name, buffer.to(backend.device))
     backend.flush()

@@ -130,6 +130,11 @@ class Request:
         if self.max_new_tokens < 1:
             raise OptionError("--max_new_tokens must be at least 1")
 
+    def require_vocabulary(self, size: int) -> None:
+        for prompt in (*self.prompts, [self.pad_token_id]):
+            if not 0 <= min(prompt) <= max(prompt) < size:
+                raise OptionError(f"a token id is outside this model's vocabulary of {size}")
+
     @property
     def prompt_width(self) -> int:
         return max(self.pad_to, *map(len, self.prompts))

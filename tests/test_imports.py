@@ -17,6 +17,7 @@ ROWS = (
     "emulator",
     "engines",
     "suite",
+    "triage",
     "plugin cli __main__",
 )
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names.split()}

@@ -3,21 +3,18 @@
 import argparse
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.model_flags import add_model_flags, run_options
 from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, at_least
-from gaudi_models.cli.ranks import run_on_ranks, trusts_remote_code
+from gaudi_models.cli.ranks import Load, run_on_ranks, trusts_remote_code
 from gaudi_models.errors import OptionError
 from gaudi_models.evaluation import DEFAULT_BUCKETS
 from gaudi_models.files import prepare_folder, read_json, write_atomically
 from gaudi_models.generation.text import load_tokenizer
-
-if TYPE_CHECKING:
-    from gaudi_models.engines.native import NativeEngine
 
 # Flags that lm-eval takes as they are. Any of them makes the questions differ from a stored reference's.
 _PROMPTING = ("num_fewshot", "system_instruction", "apply_chat_template", "fewshot_as_multiturn", "gen_kwargs")
@@ -58,7 +55,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     metadata, samples = _json_flag(args, "metadata"), _json_flag(args, "samples")
     prepare_folder(Path(args.output_file).parent)
 
-    def work(checkpoint: Checkpoint, load: Callable[[], "NativeEngine"]) -> int:
+    def work(checkpoint: Checkpoint, load: Load) -> int:
         from lm_eval import simple_evaluate
 
         from gaudi_models.evaluation.model import GaudiModelsLM
@@ -66,7 +63,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
         names = [name for word in args.tasks for name in word.split(",")]
         tasks, manager = load_tasks(names, args.eval_data, metadata, needs_examples=bool(args.num_fewshot))
-        tokenizer, engine = load_tokenizer(checkpoint, trusts_remote_code(args)), load()
+        tokenizer, engine = load_tokenizer(checkpoint, trusts_remote_code(args)), load(None)
         max_length = (metadata or {}).get("max_length")
         model = GaudiModelsLM(
             engine.generator, checkpoint, tokenizer, args.batch_size, args.buckets, max_length, args.seed

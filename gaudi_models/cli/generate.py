@@ -2,52 +2,31 @@
 
 import argparse
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.cli import trace
 from gaudi_models.cli.model_flags import add_model_flags, run_options
 from gaudi_models.cli.parsing import add_flag, add_switch, at_least
-from gaudi_models.cli.ranks import run_on_ranks, trusts_remote_code
+from gaudi_models.cli.prompts import Prompts, add_prompt_flags
+from gaudi_models.cli.ranks import Load, run_on_ranks, trusts_remote_code
 from gaudi_models.engines.recording import recorded_rows, write_recording
 from gaudi_models.errors import OptionError
-from gaudi_models.files import prepare_folder, write_atomically
-from gaudi_models.generation.text import load_tokenizer, pad_token_id, read_conversation, render_chat, stop_token_ids
-from gaudi_models.options import Request, Sampling
+from gaudi_models.files import prepare_file, prepare_folder, write_atomically
+from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.options import Request
 
 if TYPE_CHECKING:
     from gaudi_models.engines.native import NativeEngine
     from gaudi_models.generation.measure import Measurement
 
-DEFAULT_PROMPTS = (
-    "DeepSpeed is a machine learning framework",
-    "The quickest way to learn a language is",
-    "Once the rain had stopped, the village",
-    "A good test fails when",
-    "Three things to see in Lisbon are",
-    "Photosynthesis is the process by which",
-    "The old map showed",
-    "To bake bread at home, you need",
-)
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
-    group = parser.add_argument_group("prompts")
-    add_flag(group, "--prompt", nargs="+", help="repeated to fill a batch; more than a batch run in turn")
-    add_switch(group, "--use_chat_template", "wrap each prompt as a user's turn")
-    add_flag(group, "--chat_template", metavar="FILE", help='a JSON list of {"role", "content"} messages')
-    add_flag(group, "--max_input_tokens", type=int, default=0, help="if positive, pad or cut prompts to this")
-
-    group = parser.add_argument_group("decoding")
-    add_flag(group, "--max_new_tokens", type=at_least(1), default=100)
-    add_flag(group, "--ignore_eos", action=argparse.BooleanOptionalAction, default=True, help="run past EOS")
-    add_switch(group, "--do_sample", "sample, in place of greedy decoding")
-    add_flag(group, "--temperature", type=float, default=1.0)
-    add_flag(group, "--top_k", type=int)
-    add_flag(group, "--top_p", type=float, default=1.0)
-    add_flag(group, "--num_return_sequences", type=at_least(1), default=1, help="samples for each prompt")
+    add_prompt_flags(parser, max_new_tokens=100)
 
     group = parser.add_argument_group("measuring")
     add_flag(group, "--warmup", type=at_least(0), default=3, help="untimed runs")
@@ -56,41 +35,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_switch(group, "--show_graphs_count", "print the number of graphs, as is always done")
     add_flag(group, "--output_dir", metavar="DIR", help="where results.json goes")
     add_flag(group, "--record", metavar="FILE", help="one more, untimed run, recorded for `check --recorded`")
+    add_switch(group, "--debug", "first trace the loading, the prefill and one decode step, as `trace` does")
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
-    options, sampling = run_options(args), _sampling(args)
-    if args.chat_template and (args.prompt or args.use_chat_template):
-        raise OptionError("--chat_template holds the whole prompt; leave out --prompt and --use_chat_template")
-    if args.prompt and not all(args.prompt):
-        raise OptionError("--prompt is empty: there is nothing to continue")
+    options, prompts = run_options(args), Prompts(args)
     if args.clear_hpu_graphs_cache and not options.graphs:
         raise OptionError("--clear_hpu_graphs_cache needs --use_hpu_graphs")
-    conversation = read_conversation(Path(args.chat_template)) if args.chat_template else None
     if args.output_dir:
         prepare_folder(Path(args.output_dir))
     if args.record is not None:
-        if Path(args.record).is_dir():
-            raise OptionError(f"--record needs a file's name, and {args.record!r} is a folder")
-        prepare_folder(Path(args.record).parent)
+        prepare_file(Path(args.record), "--record")
 
-    def work(checkpoint: Checkpoint, load: Callable[[], "NativeEngine"]) -> int:
-        from gaudi_models.generation.measure import TextJob, batch_requests, measure
+    def work(checkpoint: Checkpoint, load: Load) -> int:
+        from gaudi_models.generation.measure import batch_requests, measure
 
         tokenizer = load_tokenizer(checkpoint, trusts_remote_code(args))
-        job = TextJob(
-            prompts=_prompts(args, tokenizer, conversation),
-            templated=bool(conversation or args.use_chat_template),
-            batch_size=args.batch_size,
-            copies=args.num_return_sequences,
-            max_input_tokens=max(args.max_input_tokens, 0),
-            max_new_tokens=args.max_new_tokens,
-            pad_token_id=pad_token_id(tokenizer, checkpoint),
-            stop_token_ids=() if args.ignore_eos else stop_token_ids(tokenizer, checkpoint),
-            sampling=sampling,
-            drop_graphs=args.clear_hpu_graphs_cache,
-        )
-        engine = load()
+        job = prompts.job(tokenizer, checkpoint, args.clear_hpu_graphs_cache)
+        engine = _load_traced(args, load, next(batch_requests(tokenizer, job))[0]) if args.debug else load(None)
         result = measure(engine.generator, tokenizer, job, args.warmup, args.n_iterations)
         if engine.group.rank == 0 or args.verbose_workers:
             print(_outputs_block(job.prompts, result, job.copies) + _stats_block(result, engine), flush=True)
@@ -103,22 +65,15 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     return run_on_ranks(args, words, options, work)
 
 
-def _sampling(args: argparse.Namespace) -> Sampling | None:
-    if args.do_sample:
-        return Sampling(args.temperature, args.top_k, args.top_p, args.seed)
-    for name, default in (("temperature", 1.0), ("top_k", None), ("top_p", 1.0), ("num_return_sequences", 1)):
-        if getattr(args, name) != default:
-            raise OptionError(f"--{name} needs --do_sample")
-    return None
+def _load_traced(args: argparse.Namespace, load: Load, request: Request) -> "NativeEngine":
+    from gaudi_models.triage.trace.tracer import Tracer
 
-
-def _prompts(args: argparse.Namespace, tokenizer: Any, conversation: Any) -> list[str]:
-    texts = args.prompt or list(DEFAULT_PROMPTS[: args.batch_size])
-    if conversation:
-        texts = [render_chat(tokenizer, conversation)]
-    elif args.use_chat_template:
-        texts = [render_chat(tokenizer, [{"role": "user", "content": text}]) for text in texts]
-    return [texts[index % len(texts)] for index in range(max(args.batch_size, len(texts)))]
+    path = prepare_file(Path(args.output_dir) / "trace.json" if args.output_dir else trace.usual_path(), "--debug")
+    tracer = Tracer(args.verbose_workers)
+    engine = load(tracer.begin)
+    first_steps = replace(request, max_new_tokens=min(request.max_new_tokens, trace.PASSES))
+    tracer.run(engine, first_steps, args.model_name_or_path, path)
+    return engine
 
 
 def _outputs_block(prompts: list[str], result: "Measurement", copies: int) -> str:

@@ -5,10 +5,18 @@ import sys
 from collections.abc import Sequence
 
 from gaudi_models import __version__
-from gaudi_models.cli import baselines, check, doctor, evaluate, generate
+from gaudi_models.cli import baselines, check, doctor, evaluate, generate, trace, triage
 from gaudi_models.errors import GaudiModelsError
 
-_COMMANDS = {"check": check, "generate": generate, "eval": evaluate, "baselines": baselines, "doctor": doctor}
+_COMMANDS = {
+    "check": check,
+    "generate": generate,
+    "eval": evaluate,
+    "baselines": baselines,
+    "doctor": doctor,
+    "trace": trace,
+    "triage": triage,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -28,7 +36,17 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    args = build_parser().parse_args(words)
+    own = triage.split(words)[0] if words[:1] == ["triage"] else words
+    # To git bisect, 2 means a bad commit, and that goes for a flag that an old commit does not know too.
+    could_not_run = triage.GIT_BISECT_SKIP if words[:1] == ["triage"] and "--bisect" in own else 2
+    try:
+        status = _run(build_parser().parse_args(own), words)
+    except SystemExit as stop:
+        raise SystemExit(could_not_run if stop.code == 2 else stop.code) from None
+    return could_not_run if status == 2 else status
+
+
+def _run(args: argparse.Namespace, words: Sequence[str]) -> int:
     _show_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes any script, whatever the terminal's

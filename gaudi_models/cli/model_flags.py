@@ -11,9 +11,9 @@ from gaudi_models.options import FUSED_OPS, RunOptions
 from gaudi_models.rules import first_broken
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
     group = parser.add_argument_group("model")
-    add_flag(group, "--model_name_or_path", "--model", required=True, metavar="M", help="a hub name or a folder")
+    add_flag(group, "--model_name_or_path", "--model", required=required, metavar="M", help="a hub name or a folder")
     add_flag(group, "--model_revision", default="main", help="the hub revision")
     add_flag(group, "--token", help="a hub token; HF_TOKEN works too")
     add_switch(group, "--trust_remote_code", "let the tokenizer run its own code; model code is never run")

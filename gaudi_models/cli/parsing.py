@@ -56,6 +56,12 @@ def add_baselines(group: Any) -> None:
     add_flag(group, "--baselines", metavar="DIR", default="baselines", help="the baselines folder (default: baselines)")
 
 
+def positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError("must be a positive number")
+    return float(text)
+
+
 def at_least(minimum: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if int(text) < minimum:

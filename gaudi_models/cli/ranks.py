@@ -17,12 +17,13 @@ from gaudi_models.options import RunOptions
 from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, LocalRanks, end_with_parent, launched_world_size
 
 if TYPE_CHECKING:
-    from gaudi_models.engines.native import NativeEngine
+    from gaudi_models.engines.native import LoadWatcher, NativeEngine
 
 logger = logging.getLogger(__name__)
 
+Load = Callable[["LoadWatcher | None"], "NativeEngine"]
 # Gets a function that loads the model, to call once its own inputs have proved sound; returns the exit status.
-Work = Callable[[Checkpoint, Callable[[], "NativeEngine"]], int]
+Work = Callable[[Checkpoint, Load], int]
 
 
 def trusts_remote_code(args: argparse.Namespace) -> bool:
@@ -52,7 +53,7 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
 
 
 def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Checkpoint, work: Work) -> int:
-    def load() -> "NativeEngine":
+    def load(watcher: "LoadWatcher | None") -> "NativeEngine":
         import torch
 
         from gaudi_models.engines.native import NativeEngine
@@ -60,7 +61,7 @@ def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Checkp
         if args.sdp_on_bf16:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for every device
         deepspeed = args.parallel_strategy == "none" and RENDEZVOUS_VARIABLE not in os.environ
-        engine = NativeEngine(checkpoint, options, deepspeed=deepspeed)
+        engine = NativeEngine(checkpoint, options, deepspeed=deepspeed, watcher=watcher)
         notes = engine.backend.notes()
         if args.sdp_on_bf16 and options.on_gaudi:
             notes.append("--sdp_on_bf16 has no effect here: torch's own SDPA is not used on a Gaudi")

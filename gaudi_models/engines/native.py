@@ -1,10 +1,11 @@
 """This package's models as an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torch import Tensor
 
+from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.opening import open_backend
 from gaudi_models.engines.protocol import Counts, Engine, ForcedRequest, GeneratedRow, Observation, Setup
@@ -13,20 +14,29 @@ from gaudi_models.generation.generator import Generator
 from gaudi_models.loading import load_decoder
 from gaudi_models.models.decoder import Decoder
 from gaudi_models.options import Envelope, Request, RunOptions, Sampling
-from gaudi_models.parallel.group import join_ranks
+from gaudi_models.parallel.group import RankGroup, join_ranks
+
+# Is told of the device and the ranks, and returns what is to see each weight as it loads.
+LoadWatcher = Callable[[Backend, RankGroup], Callable[[str, Tensor], None]]
 
 
 class NativeEngine(Engine):
     forces_greedy = forces_sampled = True
 
     def __init__(
-        self, checkpoint: Checkpoint, options: RunOptions, model: Decoder | None = None, deepspeed: bool = False
+        self,
+        checkpoint: Checkpoint,
+        options: RunOptions,
+        model: Decoder | None = None,
+        deepspeed: bool = False,
+        watcher: LoadWatcher | None = None,
     ) -> None:
         """`model` spares loading: one that an earlier engine loaded for this checkpoint, dtype and device."""
         self.checkpoint = checkpoint
         self.backend = open_backend(options)
         self.group = join_ranks(self.backend, deepspeed)
-        self.model = model or load_decoder(checkpoint, self.backend, self.group)
+        see = watcher(self.backend, self.group) if watcher else None
+        self.model = model or load_decoder(checkpoint, self.backend, self.group, see)
         self.generator = Generator(self.model, self.backend, self.group)
 
     @classmethod

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.buckets import plan_shapes
-from gaudi_models.errors import OptionError
 from gaudi_models.generation.rows import Rows
 from gaudi_models.generation.runner import StepRunner
 from gaudi_models.generation.sampling import Sampler, greedy
@@ -98,9 +97,7 @@ class Generator:
 
     def _check(self, request: Request) -> None:
         config = self.model.config
-        for prompt in (*request.prompts, [request.pad_token_id]):
-            if not 0 <= min(prompt) <= max(prompt) < config.vocab_size:
-                raise OptionError(f"a token id is outside this model's vocabulary of {config.vocab_size}")
+        request.require_vocabulary(config.vocab_size)
         length = max(map(len, request.prompts)) + request.max_new_tokens
         if length > config.max_positions and not self._warned_of_length and self.group.rank == 0:
             self._warned_of_length = True

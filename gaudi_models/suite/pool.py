@@ -17,6 +17,8 @@ from gaudi_models.errors import GaudiModelsError, UnavailableError
 from gaudi_models.options import EMULATED
 from gaudi_models.parallel.launch import LocalRanks, threads_for
 from gaudi_models.records import from_plain, to_plain
+from gaudi_models.suite.evidence import CRASH, Evidence
+from gaudi_models.suite.outcome import Outcome, Status
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
@@ -39,7 +41,8 @@ class RankCrash(RankError):
 
     def __init__(self, rank: int, error: str, logs: str) -> None:
         super().__init__(f"rank {rank} raised {error}", logs)
-        self.exception_name = error.partition(":")[0]
+        symptom = f"{CRASH} {error.partition(':')[0]}"
+        self.outcome = Outcome(Status.REGRESSION, str(self), logs, Evidence(symptoms=[symptom]))
 
 
 class RankPool:

@@ -17,7 +17,6 @@ from gaudi_models.suite import jobs
 from gaudi_models.suite.baseline import OutputBaseline
 from gaudi_models.suite.capacity import require_memory
 from gaudi_models.suite.case import Case, Rig
-from gaudi_models.suite.evidence import CRASH, Evidence
 from gaudi_models.suite.gates.scores import ScoreBaseline, judge_scores
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.output_case import Call, OutputCase
@@ -56,9 +55,7 @@ def _outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) 
             return Outcome(Status.NOT_RUN, str(error))
         return check()
     except RankCrash as error:
-        return Outcome(
-            Status.REGRESSION, str(error), error.logs, Evidence(symptoms=[f"{CRASH} {error.exception_name}"])
-        )
+        return error.outcome
     except RankError as error:
         return Outcome(Status.ERROR, str(error), error.logs)
     except GaudiModelsError as error:

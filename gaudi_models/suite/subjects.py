@@ -65,3 +65,4 @@ FULL = (
     Subject("gemma", "full", "google/gemma-1.1-2b-it", "2b_it"),
 )
 SUBJECTS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": FULL}
+NAMED = {subject.name: subject for tier in SUBJECTS.values() for subject in tier}

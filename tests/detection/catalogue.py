@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 
 from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.selection import Selection
+from gaudi_models.suite.selection import EvalCase, Selection
+from gaudi_models.triage.bench import Bench
+from gaudi_models.triage.locate.locator import locate
 
 _HERE, _BASIC, _GAUDI = "tests.detection.plants", "tests.faults", "tests.hpu.faults"
 _WRONG = r"(KL|log-probability error) \S+ is over"
@@ -20,6 +22,7 @@ class Fault:
     plant: str
     trigger: str  # searched for in case ids: where the fault can show at all
     reason: str  # searched for in the verdict: what a right finding says
+    of_rounding: bool = False  # so that fp32 hides it
 
     def cases(self):
         """The first few of plain `pytest`'s own cases that hold the trigger, in each dtype."""
@@ -28,16 +31,34 @@ class Fault:
         by_dtype = ([case for case in found if f"-{dtype}" in case.id] for dtype in ("bf16", "fp32"))
         return [case for cases in by_dtype for case in cases[:_CASES_PER_DTYPE]]
 
+    def judge(self, suite, case):
+        return (suite.check_scores if isinstance(case, EvalCase) else suite.check_outputs)(case, self.plant)
+
+    def locate(self, suite, case, outcome):
+        """Triage's layer, operation and phase, or None if it names none."""
+        plain, rows = (case.case, case.rows) if isinstance(case, EvalCase) else (case, 0)
+        bench = Bench(suite, plain.subject, self.plant)
+        found = locate(bench, bench.scenario_of(plain, rows), outcome).departure
+        return found and (found.layer, found.operation, found.phase)
+
     def caught_by(self, outcome):
         return outcome.status is Status.REGRESSION and bool(re.search(self.reason, outcome.summary))
 
 
-def _fault(number, what, plant, trigger, reason, module=_HERE):
-    return Fault(f"K{number:02}", what, f"{module}:{plant}", trigger, reason)
+def _fault(number, what, plant, trigger, reason, module=_HERE, of_rounding=False):
+    return Fault(f"K{number:02}", what, f"{module}:{plant}", trigger, reason, of_rounding)
 
 
 FAULTS = (
-    _fault(1, "large scores rounded to bf16", "scores_rounded_to_bf16", "qwen2-tiny-.*bf16$", _WRONG, _BASIC),
+    _fault(
+        1,
+        "large scores rounded to bf16",
+        "scores_rounded_to_bf16",
+        "qwen2-tiny-.*bf16$",
+        _WRONG,
+        _BASIC,
+        of_rounding=True,
+    ),
     _fault(
         2, "decode softmax shifted by a constant", "decode_softmax_with_a_constant_maximum", "qwen2-tiny", "step 2: "
     ),
@@ -91,6 +112,22 @@ FAULTS = (
     ),
     _fault(27, "no BOS in lm-eval", "bos_missing", "gemma-tiny.*rows", "drift|lost", _BASIC),
 )
+# Where each fault that changes numbers inside a layer does so first: layer, operation and phase.
+PLACES = {
+    "K01": (0, "attention scores", "prefill"),
+    "K02": (0, "attention scores", "decode"),
+    "K03": (0, "attention scores", "prefill"),
+    "K04": (0, "attention scores", "prefill"),
+    "K05": (0, "attention mask", "prefill"),
+    "K06": (0, "attention mask", "prefill"),
+    "K07": (0, "attention mask", "prefill"),
+    "K08": (0, "attention mask", "decode"),
+    "K10": (0, "cached keys", "decode"),
+    "K22": (0, "o_proj", "prefill"),
+    "K23": (1, "MLP output", "prefill"),  # the tiny checkpoint's layer 0 has no experts
+    "K24": (1, "shared expert", "prefill"),
+    "K25": (1, "router", "prefill"),
+}
 LEFT_OUT = {
     "K04's soft cap": "no supported family has one",
     "K11, K28": "there is no FP8",

@@ -21,12 +21,12 @@ from gaudi_models.suite.session import Suite, SuiteSettings
 from gaudi_models.suite.subjects import SMALL
 from gaudi_models.suite.target import Target
 from tests.detection import healthy
-from tests.detection.catalogue import FAULTS, LEFT_OUT
+from tests.detection.catalogue import FAULTS, LEFT_OUT, PLACES
 from tests.detection.usual_checks import CHECKS, lm_eval_alarm, run_once
 from tests.helpers import ROOT
 
 PARTS = ("faults", "healthy")
-_OF_ROUNDING = "K01"
+_LOCATED_SHARE = 0.9
 
 
 def main():
@@ -43,29 +43,31 @@ def main():
 
 
 def score_faults(suite, eval_rows):
-    _row("Fault", "", *CHECKS, "First ordinary case to go red")
+    _row("Fault", "", *CHECKS, "Triage names", "First ordinary case to go red")
     totals = Counter()
     for fault in FAULTS:
-        caught, first_red = _checks_that_see(suite, fault)
+        caught, red = _checks_that_see(suite, fault)
+        place = red and fault.locate(suite, *red)
         if eval_rows:
             caught["lm-eval"] = lm_eval_alarm(suite, _on_real_weights(fault), eval_rows, fault.plant)
         totals.update(check for check, seen in caught.items() if seen)
-        _row(
-            fault.id, fault.what, *({True: "yes", False: "no"}.get(caught.get(each), "") for each in CHECKS), first_red
-        )
-    _row(
-        "",
-        f"caught, of {len(FAULTS)}",
-        *(totals[check] if eval_rows or check != "lm-eval" else "" for check in CHECKS),
-        "",
-    )
+        right = place == PLACES.get(fault.id)
+        totals["located"] += bool(place and right)
+        named = ("layer {}, {}, {}".format(*place) if place else "no layer") + ("" if right else " (wrong)")
+        marks = ({True: "yes", False: "no"}.get(caught.get(each), "") for each in CHECKS)
+        _row(fault.id, fault.what, *marks, named, f"`{red[0].id}`" if red else "")
+    counts = (totals[check] if eval_rows or check != "lm-eval" else "" for check in CHECKS)
+    _row("", f"caught, of {len(FAULTS)}", *counts, f"{totals['located']} of {len(PLACES)} inside a layer", "")
     print("Left out: " + "; ".join(f"{ids}, since {why}" for ids, why in LEFT_OUT.items()))
-    return totals["suite"] == len(FAULTS)
+    return totals["suite"] == len(FAULTS) and totals["located"] >= _LOCATED_SHARE * len(PLACES)
 
 
 def _checks_that_see(suite, fault):
-    """A check has seen a fault if it passes a case without it, and fails that case with it."""
-    caught, first_red = dict.fromkeys(CHECKS[:-1], False), ""
+    """A check has seen a fault if it passes a case without it, and fails that case with it.
+
+    Also returns the first case that the suite failed, with its outcome.
+    """
+    caught, red = dict.fromkeys(CHECKS[:-1], False), None
     for case in fault.cases():
         if isinstance(case, EvalCase):  # nothing is generated, so the other checks have nothing to read
             before, after = (suite.check_scores(case, plant) for plant in (None, fault.plant))
@@ -75,8 +77,8 @@ def _checks_that_see(suite, fault):
             for check in CHECKS[1:-1]:
                 caught[check] |= faulty.alarms(speed)[check] and not clean.alarms(speed)[check]
         if before.status is Status.PASS and fault.caught_by(after):
-            caught["suite"], first_red = True, first_red or f"`{case.id}`"
-    return caught, first_red
+            caught["suite"], red = True, red or (case, after)
+    return caught, red
 
 
 def _output_case(suite, case, plant):
@@ -87,8 +89,8 @@ def _output_case(suite, case, plant):
 
 def _on_real_weights(fault):
     """Scores on random weights mean nothing. fp32 is quicker, and hides only a fault of rounding."""
-    case = getattr(fault.cases()[0], "case", fault.cases()[0])
-    dtype = "bfloat16" if fault.id == _OF_ROUNDING else "float32"
+    first = fault.cases()[0]
+    case, dtype = getattr(first, "case", first), "bfloat16" if fault.of_rounding else "float32"
     kept = replace(case, subject=SMALL[case.subject.family], dtype=dtype)
     return replace(kept, fast_path="", softmax="", hpu_mode="", emulated_card="")
 

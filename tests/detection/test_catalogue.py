@@ -1,11 +1,10 @@
-"""Each known fault turns an ordinary case red, for the right reason."""
+"""Each known fault turns an ordinary case red, for the right reason, and triage names its place."""
 
 import re
 
 import pytest
 
-from gaudi_models.suite.selection import EvalCase
-from tests.detection.catalogue import FAULTS, LEFT_OUT
+from tests.detection.catalogue import FAULTS, LEFT_OUT, PLACES
 
 
 def test_all_thirty_are_planted_or_left_out_with_a_reason():
@@ -17,11 +16,12 @@ def test_all_thirty_are_planted_or_left_out_with_a_reason():
 @pytest.mark.nightly
 @pytest.mark.usefixtures("real_weights", "eval_data")
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.id)
-def test_a_known_fault_is_caught(suite, fault):
+def test_a_known_fault_is_caught_and_located(suite, fault):
     verdicts = []
     for case in fault.cases():
-        outcome = (suite.check_scores if isinstance(case, EvalCase) else suite.check_outputs)(case, fault.plant)
+        outcome = fault.judge(suite, case)
         if fault.caught_by(outcome):
+            assert fault.locate(suite, case, outcome) == PLACES.get(fault.id)
             return
         verdicts.append(f"{case.id}: {outcome.status.value}, {outcome.summary}")
     pytest.fail("\n".join(verdicts))

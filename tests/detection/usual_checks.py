@@ -49,7 +49,7 @@ def run_once(case):
         ranks = case.call(serve_timed, (case.setup, [trial.forced() for trial in case.trials]))
         outcome = case.judge_forced([served for served, _ in ranks])
     except RankCrash as crash:
-        return Run(Outcome(Status.REGRESSION, str(crash)))  # every check sees a crash
+        return Run(crash.outcome)  # every check sees a crash
     served, seconds = ranks[0]
     tokens = sum(each.steps * len(each.rows) for each in served.observations)
     greedy = [

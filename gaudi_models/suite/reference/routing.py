@@ -25,8 +25,9 @@ _TIE_WIDTH = 5.0  # standard deviations of the rounding error in a gap between t
 class Routing:
     """The routing of one row. On a model without experts every method does nothing."""
 
-    def __init__(self) -> None:
-        self._exact: dict[int, Tensor] = {}  # by layer: [1, tokens, experts]
+    def __init__(self, logits: dict[int, Tensor] | None = None) -> None:
+        """`logits` take the place of recorded ones."""
+        self._exact = logits or {}  # by layer: [1, tokens, experts]
         self._errors: dict[str, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
 
     @property
@@ -43,7 +44,9 @@ class Routing:
         """The recorded experts win, and the logits' error in this precision is noted."""
         done: dict[int, int] = defaultdict(int)
 
-        def hold(layer: int, logits: Tensor) -> Tensor:
+        def hold(layer: int, logits: Tensor) -> Tensor | None:
+            if layer not in self._exact:
+                return None
             exact = self._exact[layer][:, done[layer] : done[layer] + logits.shape[1]]
             done[layer] += logits.shape[1]
             self._errors[precision][layer].append((logits - exact).flatten())

@@ -20,7 +20,7 @@ from gaudi_models.suite.reference.routing import Routing
 
 _EXACT = (torch.float32, "sdpa")
 # How transformers is run to learn what each precision costs.
-_PRECISIONS = {
+PRECISIONS = {
     "float32": (torch.float32, "eager"),
     "bfloat16": (torch.bfloat16, "sdpa"),
     "bfloat16_scores": (torch.bfloat16, "eager"),  # for runs that ask for rounded scores
@@ -104,7 +104,7 @@ class Sweeps:
         self.run("scoring", Row.score_exactly, rows)
         for precision, each in shifts.items():
             work = partial(Row.measure_rounding, precision=precision, shifts=each)
-            self.run(f"noise in {precision}", work, rows, _PRECISIONS[precision])
+            self.run(f"noise in {precision}", work, rows, PRECISIONS[precision])
         if rows[0].routing.has_experts:
             self.run("near ties", Row.measure_flips, rows)
 

@@ -1,0 +1,1 @@
+"""From a red case to its cause: trace, shrink, locate, report."""

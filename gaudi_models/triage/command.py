@@ -1,0 +1,119 @@
+"""The command that replays a scenario."""
+
+import json
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.errors import OptionError
+from gaudi_models.generation.text import encode, load_tokenizer, pad_token_id
+from gaudi_models.options import EMULATED, Request, RunOptions
+from gaudi_models.records import first_problem, from_plain, read_record, to_plain, write_record
+from gaudi_models.suite.case import Rig
+from gaudi_models.triage.bench import Scenario
+
+_FORMAT, _VERSION = "gaudi-models/requests", 1
+_LONGEST_ARGUMENT = 2000  # characters; more goes to a file
+
+
+@dataclass(frozen=True)
+class _Requests:
+    requests: list[Request]
+
+
+def replay_command(scenario: Scenario, checkpoint: Checkpoint, own_words: list[str], spill: Path) -> str:
+    """`own_words` are triage's own flags. Requests too long for a command line are written to `spill`."""
+    words, flags = list(own_words), generate_flags(scenario.rig)
+    if scenario.eval_rows:
+        words += ["--gate", "lm-eval", "--rows", str(scenario.eval_rows)]
+    elif prompt := _as_prompt_flags(scenario.requests, checkpoint):
+        flags += prompt
+    elif len(inline := _as_json(scenario.requests)) <= _LONGEST_ARGUMENT:
+        words += ["--requests", inline]
+    else:
+        write_record(spill, _Requests(list(scenario.requests)), _FORMAT, _VERSION)
+        words += ["--requests", str(spill)]
+    return shlex.join(["gaudi-models", "triage", "--replay", *words, "--", *flags])
+
+
+def read_requests(text: str) -> list[Request]:
+    """A JSON list, or a file that triage wrote."""
+    try:
+        if text.lstrip().startswith(("[", "{")):
+            requests = from_plain(list[Request], json.loads(text))
+        else:
+            requests = read_record(Path(text), _Requests, _FORMAT, _VERSION).requests
+    except json.JSONDecodeError as error:
+        raise OptionError(f"--requests is not valid JSON ({error.msg})") from error
+    except ValidationError as error:
+        raise OptionError(f"--requests: {first_problem(error)}") from error
+    if not requests:
+        raise OptionError("--requests holds no request")
+    return requests
+
+
+def generate_flags(rig: Rig) -> list[str]:
+    options, subject = rig.options, rig.subject
+    emulated = options.device == EMULATED
+    values: dict[str, Any] = {
+        "model": subject.source if subject.tier == "custom" else subject.name,
+        "device": options.device,
+        "hpu_mode": options.hpu_mode,
+        "emulated_card": emulated and options.emulated_card != RunOptions.emulated_card and options.emulated_card,
+        "emulated_release": emulated
+        and options.emulated_release != RunOptions.emulated_release
+        and options.emulated_release,
+        "world_size": rig.world_size > 1 and rig.world_size,
+        "bf16": options.dtype == "bfloat16",
+        "use_flash_attention": options.attention != "eager",
+        "flash_attention_causal_mask": options.attention == "flash_causal",
+        "flash_attention_recompute": options.recompute,
+        "flash_attention_fast_softmax": options.fast_softmax,
+        "attn_softmax_bf16": options.softmax_bf16,
+        "use_kv_cache": options.use_kv_cache,
+        "reuse_cache": options.reuse_cache,
+        "bucket_size": options.bucket_size,
+        "bucket_internal": options.bucket_internal,
+        "trim_logits": options.trim_logits,
+        "use_hpu_graphs": options.graphs,
+        "limit_hpu_graphs": options.limit_graphs,
+        "torch_compile": options.compile,
+        "force_static_compile": options.static_compile,
+        "plain_ops": options.plain_ops,
+    }
+    return [word for name, value in values.items() if value for word in _flag(name, value)]
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    return [f"--{name}", *([] if value is True else value if isinstance(value, tuple) else [str(value)])]
+
+
+def _as_prompt_flags(requests: tuple[Request, ...], checkpoint: Checkpoint) -> list[str] | None:
+    """If `generate`'s own flags can say exactly this."""
+    tokenizer, request = load_tokenizer(checkpoint), requests[0]
+    texts = [tokenizer.decode(prompt, skip_special_tokens=True) for prompt in request.prompts]
+    plain = Request(request.prompts, request.max_new_tokens, request.pad_to, pad_token_id(tokenizer, checkpoint))
+    padded = any(len(prompt) < request.prompt_width for prompt in request.prompts)
+    if (
+        requests != (plain if padded else replace(plain, pad_token_id=request.pad_token_id),)
+        or [encode(tokenizer, text) for text in texts] != request.prompts
+        or not all(text and text.isprintable() and not text.startswith("-") for text in texts)
+        or sum(map(len, texts)) > _LONGEST_ARGUMENT
+    ):
+        return None
+    values = {
+        "batch_size": len(texts) > 1 and len(texts),
+        "max_input_tokens": padded and request.prompt_width,
+        "max_new_tokens": request.max_new_tokens,
+        "prompt": tuple(texts),
+    }
+    return [word for name, value in values.items() if value for word in _flag(name, value)]
+
+
+def _as_json(requests: tuple[Request, ...]) -> str:
+    given = [{name: value for name, value in to_plain(request).items() if value} for request in requests]
+    return json.dumps(given, separators=(",", ":"))

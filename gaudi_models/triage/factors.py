@@ -1,0 +1,69 @@
+"""The parts of a set-up that a failure may depend on, and how to do without each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gaudi_models.options import FUSED_OPS, RunOptions
+from gaudi_models.suite.case import Rig
+
+
+@dataclass(frozen=True)
+class Factor:
+    name: str
+    present: Callable[[Rig], bool]
+    removed: Callable[[Rig], Rig]  # raises OptionError if another option cannot do without it
+    costly: bool = False  # to try, since it takes new ranks or a compiler
+
+
+def _option(name: str, present: Callable[[RunOptions], Any], changes: dict[str, Any], **more: Any) -> Factor:
+    def removed(rig: Rig) -> Rig:
+        return replace(rig, options=replace(rig.options, **changes))
+
+    return Factor(name, lambda rig: bool(present(rig.options)), removed, **more)
+
+
+def _fused(op: str, name: str) -> Factor:
+    def present(rig: Rig) -> bool:
+        applies = op != "experts" or rig.subject.checkpoint(weights=False).config.moe is not None
+        return rig.options.on_gaudi and applies and op not in rig.options.plain_ops
+
+    def removed(rig: Rig) -> Rig:
+        plain = tuple(each for each in FUSED_OPS if each in (op, *rig.options.plain_ops))
+        return replace(rig, options=replace(rig.options, plain_ops=plain))
+
+    return Factor(name, present, removed)
+
+
+RANKS = Factor("TP", lambda rig: rig.world_size > 1, lambda rig: replace(rig, world_size=1), costly=True)
+KV_CACHE = _option("the KV cache", lambda options: options.use_kv_cache, {"use_kv_cache": False})
+DEVICE = _option(
+    "the device",
+    lambda options: options.device != "cpu",
+    {"device": "cpu", "hpu_mode": "", "plain_ops": ()},
+    costly=True,
+)
+# What costs most to run goes first, and an option goes before the one that it depends on.
+FLAGS = (
+    _option("graphs", lambda options: options.graphs, {"graphs": False, "limit_graphs": False}, costly=True),
+    _option("compile", lambda options: options.compile, {"compile": False, "static_compile": False}, costly=True),
+    RANKS,
+    _option("reuse_cache", lambda options: options.reuse_cache, {"reuse_cache": False}),
+    _option("buckets", lambda options: options.bucket_size, {"bucket_size": 0, "bucket_internal": False}),
+    _option("bucket_internal", lambda options: options.bucket_internal, {"bucket_internal": False}),
+    _option("untrimmed logits", lambda options: not options.trim_logits, {"trim_logits": True}),
+    _option("recompute", lambda options: options.recompute, {"recompute": False}),
+    _option("the fast softmax", lambda options: options.fast_softmax, {"fast_softmax": False}),
+    _option("softmax_bf16", lambda options: options.softmax_bf16, {"softmax_bf16": False}),
+    _option("bf16", lambda options: options.dtype == "bfloat16", {"dtype": "float32"}),
+    _option("the causal flag", lambda options: options.attention == "flash_causal", {"attention": "flash"}),
+    _option("flash", lambda options: options.attention != "eager", {"attention": "eager"}),
+)
+# After the requests have shrunk, since a run without the cache is slow.
+LAST = (
+    KV_CACHE,
+    DEVICE,
+    _fused("rope", "the fused RoPE"),
+    _fused("rms_norm", "the fused RMSNorm"),
+    _fused("experts", "the fused experts"),
+)

@@ -1,0 +1,54 @@
+"""Watching a model from outside, so that its own code pays nothing for it."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from gaudi_models.backends.base import Backend
+from gaudi_models.gaudi.mode import choose_mode
+from gaudi_models.options import RunOptions
+
+
+def watchable(options: RunOptions) -> RunOptions:
+    """A graph or a compiled region runs no hooks, so both go. Gaudi's mode stays."""
+    mode = choose_mode(options) if options.on_gaudi else ""
+    return replace(options, graphs=False, limit_graphs=False, compile=False, static_compile=False, hpu_mode=mode)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A copy in fp32: engines add to their residual stream in place."""
+    return tensor.detach().cpu().float().clone()
+
+
+class Hooks(contextlib.ExitStack):
+    """All are removed on leaving the `with`."""
+
+    def before(self, module: nn.Module, see: Callable[..., object]) -> None:
+        """`see` gets the module's own arguments."""
+
+        def hook(module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            see(*args, **keywords)
+
+        self.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def after(self, module: nn.Module, see: Callable[[Tensor], Tensor | None]) -> None:
+        """`see` gets the result, or the first of several, and may return a tensor to take its place."""
+
+        def hook(module: nn.Module, args: Any, result: Any) -> Tensor | None:
+            return see(result[0] if isinstance(result, tuple) else result)
+
+        self.enter_context(module.register_forward_hook(hook))
+
+    def before_attention(self, backend: Backend, see: Callable[..., object]) -> None:
+        """`see` gets the arguments of `Backend.attend`."""
+        attend = backend.attend
+
+        def watched(*args: Any) -> Tensor:
+            see(*args)
+            return attend(*args)
+
+        vars(backend)["attend"] = watched
+        self.callback(vars(backend).pop, "attend")

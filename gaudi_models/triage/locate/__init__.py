@@ -1,0 +1,1 @@
+"""Finding the first operation at which an engine departs from the reference."""

@@ -1,0 +1,106 @@
+"""Holding each rank's tensors to the reference's, shard by shard."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gaudi_models.suite.evidence import NOT_FINITE
+from gaudi_models.triage.locate.operations import SPREADS, Point, Spread, in_order
+from gaudi_models.triage.locate.recorder import Values
+from gaudi_models.triage.locate.reference import Expected
+
+NOISE_FACTOR = 4.0
+_FLOORS = {"float32": 1e-4, "bfloat16": 2**-7}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of one row on one rank. Errors are relative: a token's distance from the reference's vector, over its length."""
+
+    point: Point
+    row: int
+    rank: int | None  # None: the sum over the ranks
+    errors: dict[int, float]  # by position
+    limit: float
+    columns: slice  # those of the reference that this rank holds
+    misshapen: str = ""
+
+    @property
+    def error(self) -> float:
+        return max(self.errors.values())
+
+    @property
+    def departs(self) -> bool:
+        return self.error > self.limit
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: str
+    head_dim: int
+    sums_are_partial: bool  # as in our engine; others may have completed them already
+
+
+def compare(ranks: Sequence[dict[int, Values]], expected: dict[int, Expected], layout: Layout) -> list[Comparison]:
+    """In the order of a pass. A layer never depends on a later one, so the first to depart is the cause."""
+    points = {point for row, each in expected.items() for point in each.exact if point in ranks[0].get(row, {})}
+    return [each for point in sorted(points, key=in_order) for each in _compare_point(point, ranks, expected, layout)]
+
+
+def _compare_point(
+    point: Point, ranks: Sequence[dict[int, Values]], expected: dict[int, Expected], layout: Layout
+) -> Iterator[Comparison]:
+    tokens = [
+        (row, position)
+        for row, each in expected.items()
+        for position in sorted(each.exact[point])
+        if all(position in rank.get(row, {}).get(point, ()) for rank in ranks)
+    ]
+    if not tokens:
+        return
+    found = [torch.stack([rank[row][point][position] for row, position in tokens]) for rank in ranks]
+    exact = torch.stack([expected[row].exact[point][position] for row, position in tokens])  # [N, W]
+    noisy = torch.stack([torch.stack([copy[point][at] for copy in expected[row].noisy]) for row, at in tokens], 1)
+    for rank, part, columns in _parts(found, exact, SPREADS[point.operation], layout):
+        wanted = exact[:, columns]
+        limit = max(NOISE_FACTOR * _errors(noisy[..., columns], wanted).max().item(), _FLOORS[layout.dtype])
+        fits = part.shape == wanted.shape
+        errors = _errors(part, wanted).tolist() if fits else [NOT_FINITE] * len(tokens)
+        misshapen = "" if fits else f"{part.shape[1]} values a token, where the reference has {exact.shape[1]}"
+        for row in dict.fromkeys(row for row, _ in tokens):
+            mine = {
+                position: error for (its_row, position), error in zip(tokens, errors, strict=True) if its_row == row
+            }
+            yield Comparison(point, row, rank, mine, limit, columns, misshapen)
+
+
+def _parts(
+    found: list[Tensor], exact: Tensor, spread: Spread, layout: Layout
+) -> list[tuple[int | None, Tensor, slice]]:
+    """Each rank's tensor, with the reference's columns that it stands for."""
+    widths, everything = [part.shape[1] for part in found], slice(None)
+    whole: list[tuple[int | None, Tensor, slice]] = [(rank, part, everything) for rank, part in enumerate(found)]
+    if len(found) == 1 or spread is Spread.WHOLE:
+        return whole
+    if spread is Spread.SUMMED:
+        total = torch.stack(found).sum(0)
+        completed = not layout.sums_are_partial and _errors(found[0], exact).mean() < _errors(total, exact).mean()
+        return whole if completed else [(None, total, everything)]
+    if sum(widths) == exact.shape[1]:
+        return [(rank, part, slice(sum(widths[:rank]), sum(widths[: rank + 1]))) for rank, part in enumerate(found)]
+    if spread is Spread.KV_HEADS and max(widths) <= exact.shape[1]:
+        return [(rank, part, _nearest_heads(part, exact, layout.head_dim)) for rank, part in enumerate(found)]
+    return whole
+
+
+def _nearest_heads(part: Tensor, exact: Tensor, head_dim: int) -> slice:
+    width = part.shape[1]
+    choices = [slice(start, start + width) for start in range(0, exact.shape[1] - width + 1, head_dim)]
+    return min(choices, key=lambda columns: _errors(part, exact[:, columns]).median().item())
+
+
+def _errors(found: Tensor, exact: Tensor) -> Tensor:
+    errors = (found - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-20)
+    return errors.nan_to_num(NOT_FINITE, NOT_FINITE).clamp(max=NOT_FINITE)

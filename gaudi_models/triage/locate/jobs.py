@@ -1,0 +1,81 @@
+"""What the ranks do for `locate`: the suite's own jobs, with hooks around one request."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from gaudi_models.engines.native import NativeEngine
+from gaudi_models.engines.protocol import Engine, ForcedRequest
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.layers.step import StepInputs
+from gaudi_models.options import Request
+from gaudi_models.suite.jobs import Generated, Served, Setup, loaded, ours, warmed
+from gaudi_models.triage.hooks import Hooks
+from gaudi_models.triage.locate.alignment import RequestRows
+from gaudi_models.triage.locate.readout import Query, read_weights
+from gaudi_models.triage.locate.recorder import Recorder
+from gaudi_models.triage.locate.taps import Taps
+
+
+@dataclass(frozen=True)
+class Watch:
+    request: int
+    kept: dict[int, list[int]]  # by row: positions
+    folder: str
+    query: Query | None = None  # if set, only this query's attention weights are wanted
+
+    def path(self, rank: int) -> Path:
+        return Path(self.folder) / f"rank{rank}.safetensors"
+
+
+def serve_forced(order: tuple[Setup, list[ForcedRequest], Watch]) -> Served:
+    setup, forced, watch = order
+    engine, observations = loaded.new_engine(setup), []
+    for index in warmed(engine, [each.request for each in forced]):
+        with _watched(engine, forced[index].request, watch) if index == watch.request else contextlib.nullcontext():
+            observations.append(engine.observe(forced[index]))
+    return Served(engine.describe(), engine.notes(), observations)
+
+
+def serve_unforced(order: tuple[Setup, list[Request], Watch]) -> Generated:
+    setup, requests, watch = order
+    engine, answers = loaded.new_engine(setup), []
+    for index in warmed(engine, requests):
+        with _watched(engine, requests[index], watch) if index == watch.request else contextlib.nullcontext():
+            answers.append(engine.generate(requests[index]))
+    return Generated(engine.describe(), engine.notes(), answers)
+
+
+def score_prompts(order: tuple[Setup, Request, Watch]) -> bool:
+    """Through the path that lm-eval takes."""
+    setup, request, watch = order
+    engine, width = ours(loaded.new_engine(setup)), request.prompt_width
+    padding = [width - len(prompt) for prompt in request.prompts]
+    tokens = [[request.pad_token_id] * count + prompt for count, prompt in zip(padding, request.prompts, strict=True)]
+    with torch.no_grad(), _watched(engine, request, watch):
+        engine.generator.runner.score(StepInputs(*map(engine.backend.upload, (tokens, padding, [width - 1]))), 1)
+    return True
+
+
+@contextlib.contextmanager
+def _watched(engine: Engine, request: Request, watch: Watch) -> Iterator[None]:
+    if not isinstance(model := getattr(engine, "model", None), nn.Module):
+        raise GaudiModelsError("it has no torch module as its `model`")
+    rows = RequestRows(request)
+    recorder = Recorder(rows, {row: set(positions) for row, positions in watch.kept.items()})
+    with Hooks() as hooks:
+        taps = Taps(model, recorder, hooks)
+        if watch.query:
+            read_weights(watch.query, taps, recorder)
+        else:
+            taps.note_everything()
+            taps.note_own_routers()
+            if isinstance(engine, NativeEngine):
+                taps.note_our_attention(engine.backend, rows)
+        yield
+    recorder.save(watch.path(int(os.environ["RANK"])))

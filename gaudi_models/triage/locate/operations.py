@@ -1,0 +1,58 @@
+"""The points at which an engine is compared with the reference, in the order of a pass."""
+
+import enum
+from typing import NamedTuple
+
+
+class Spread(enum.Enum):
+    """How several ranks hold a tensor."""
+
+    WHOLE = enum.auto()
+    SLICED = enum.auto()  # along its last axis, in rank order
+    KV_HEADS = enum.auto()  # sliced, and ranks may share a head
+    SUMMED = enum.auto()
+
+
+class Point(NamedTuple):
+    layer: int  # -1 before the first layer, and the number of layers after the last
+    operation: str
+
+
+EMBEDDING, FINAL_NORM, HEAD = "embedding", "final norm", "lm_head"
+Q_PROJ, K_PROJ, V_PROJ = "q_proj", "k_proj", "v_proj"
+ROTATED_QUERIES, ROTATED_KEYS = "RoPE on the queries", "RoPE on the keys"
+CACHED_KEYS, CACHED_VALUES = "cached keys", "cached values"
+ATTENTION, ROUTER, ROUTING = "attention", "router", "routing weights"
+# What ATTENTION turns out to be, once its weights have been read out.
+MASK, SCORES, WEIGHTED_VALUES = "attention mask", "attention scores", "attention's sum of values"
+
+SPREADS = {
+    EMBEDDING: Spread.WHOLE,
+    "input norm": Spread.WHOLE,
+    Q_PROJ: Spread.SLICED,
+    K_PROJ: Spread.KV_HEADS,
+    V_PROJ: Spread.KV_HEADS,
+    ROTATED_QUERIES: Spread.SLICED,
+    ROTATED_KEYS: Spread.KV_HEADS,
+    CACHED_KEYS: Spread.KV_HEADS,
+    CACHED_VALUES: Spread.KV_HEADS,
+    ATTENTION: Spread.SLICED,
+    "o_proj": Spread.WHOLE,  # after its sum over the ranks
+    "residual after attention": Spread.WHOLE,
+    "post-attention norm": Spread.WHOLE,
+    "gate_proj": Spread.SLICED,
+    "up_proj": Spread.SLICED,
+    "activation": Spread.SLICED,
+    ROUTER: Spread.WHOLE,
+    ROUTING: Spread.WHOLE,
+    "routed experts": Spread.SUMMED,
+    "shared expert": Spread.SUMMED,
+    "MLP output": Spread.WHOLE,  # likewise
+    "residual after MLP": Spread.WHOLE,
+    FINAL_NORM: Spread.WHOLE,
+    HEAD: Spread.SLICED,
+}
+
+
+def in_order(point: Point) -> tuple[int, int]:
+    return point.layer, list(SPREADS).index(point.operation)

@@ -1,0 +1,97 @@
+"""A trace, and its file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gaudi_models.records import read_record, write_record
+
+_FORMAT, _VERSION = "gaudi-models/trace", 1
+
+
+@dataclass(frozen=True)
+class TensorStats:
+    """The figures are those of its finite values."""
+
+    name: str
+    device: str
+    shape: list[int]
+    dtype: str
+    min: float
+    max: float
+    std: float
+    mean_size: float
+    nans: int
+    infs: int
+    sketch: list[float]  # a few signed sums, from which the distance between two tensors can be estimated
+
+    @property
+    def peak(self) -> float:
+        return max(-self.min, self.max)
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: TensorStats
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionFacts:
+    mask: str
+    cache_length: int  # slots that hold padding or tokens; 0 with no cache
+    cache_capacity: int
+    largest_score: float
+
+
+@dataclass(frozen=True)
+class LayerTrace:
+    norms: list[Norm]
+    attention: AttentionFacts
+    tensors: list[TensorStats]  # in the order of their making
+
+
+@dataclass(frozen=True)
+class PassTrace:
+    name: str
+    token_ids: list[list[int]]  # as the model got them, padding aside
+    embedding: TensorStats
+    layers: list[LayerTrace]
+    final_norm: Norm
+    head: list[TensorStats]  # the final norm's output, and the logits
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Of a run with no tracing."""
+
+    load_seconds: float
+    prefill_seconds: float
+    decode_seconds: float | None  # per step
+    allocated_bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class RankTrace:
+    device: str
+    weights: list[TensorStats]
+    passes: list[PassTrace]
+    costs: Costs
+
+
+@dataclass(frozen=True)
+class Trace:
+    model: str
+    fingerprint: str
+    dtype: str
+    options: dict[str, str]
+    software: dict[str, str]
+    ranks: list[RankTrace] = field(default_factory=list)
+
+
+def read_trace(path: Path) -> Trace:
+    return read_record(path, Trace, _FORMAT, _VERSION)
+
+
+def write_trace(path: Path, trace: Trace) -> None:
+    write_record(path, trace, _FORMAT, _VERSION)
