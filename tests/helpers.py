@@ -1,7 +1,9 @@
+import atexit
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -13,6 +15,8 @@ from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import greedy_tokens
 
 ROOT = Path(__file__).parent.parent
+_REPORTS = tempfile.TemporaryDirectory(prefix="gaudi-models-reports-")
+atexit.register(_REPORTS.cleanup)
 PROMPTS = [[1, *range(40, 44)], [1, *range(60, 90)], [1, *range(100, 117)]]
 CACHE_MODES = {
     "plain": {},
@@ -44,5 +48,6 @@ def run_program(*words, cwd=ROOT, **variables):
     """As a user's shell would, with this environment's programs first. A variable set to None is unset."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    inherited["GAUDI_MODELS_REPORTS"] = _REPORTS.name  # not into this run's own history
     environment = {name: value for name, value in (inherited | {"PATH": path} | variables).items() if value is not None}
     return subprocess.run(list(map(str, words)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)

@@ -49,6 +49,12 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - name: Fetch the earlier runs
+        uses: actions/cache/restore@v4
+        with:
+          path: reports/*/history
+          key: history-${{ matrix.cards }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: history-${{ matrix.cards }}-
       - name: Install beside the container's torch and DeepSpeed
         timeout-minutes: 30
         run: make hpu_environment
@@ -68,6 +74,15 @@ jobs:
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: make test_hpu 2>&1 | tee reports/test_hpu.txt
+      - name: Show the summaries
+        if: always()
+        run: find reports -name summary.md -exec cat {} + >> "$GITHUB_STEP_SUMMARY"
+      - name: Keep this run for the next
+        if: always()
+        uses: actions/cache/save@v4
+        with:
+          path: reports/*/history
+          key: history-${{ matrix.cards }}-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v4
         if: always()
         with:

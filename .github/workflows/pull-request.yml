@@ -23,10 +23,10 @@ jobs:
         include:
           - name: cpu
             python: "3.11"
-            command: make lint test ARGS="--junitxml reports/cpu.xml"
+            command: make lint test
           - name: emulator
             python: "3.11"
-            command: make install && .venv/bin/pytest -n 2 --device hpu-emulated --tier tiny --junitxml reports/emulator.xml
+            command: make install && .venv/bin/pytest -n 2 --device hpu-emulated --tier tiny
           - name: optimum-habana
             python: "3.11"
             command: make test_peers ARGS="-k optimum_habana"
@@ -45,6 +45,9 @@ jobs:
           path: ~/.cache/huggingface
           key: hub-${{ matrix.name }}-${{ hashFiles('baselines/**') }}
       - run: ${{ matrix.command }}
+      - name: Show the summary
+        if: ${{ !cancelled() && hashFiles('reports/summary.md') != '' }}
+        run: cat reports/summary.md >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

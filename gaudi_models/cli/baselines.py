@@ -1,35 +1,139 @@
-"""Record baselines from the transformers reference. No accelerator is needed."""
+"""Record, list, diff, accept, prune and import baselines, and declare known failures. No accelerator is needed."""
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag
+from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch
+from gaudi_models.devices import DEVICES
+from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.files import printable
+from gaudi_models.suite.known import KnownFailure, read_known, write_known
+from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import SUBJECTS, TIERS, Subject, custom_subject
+from gaudi_models.triage.report.run import FILE, read_run
+from gaudi_models.triage.upkeep import importing
+from gaudi_models.triage.upkeep.accepting import accept
+from gaudi_models.triage.upkeep.differences import folder_differences, run_differences
+from gaudi_models.triage.upkeep.listing import known_in_words, list_baselines
+from gaudi_models.triage.upkeep.stale import find_stale, prune
 
 _GATES = ("outputs", "lm-eval")
+_PATTERN = "a case id, or a quoted pattern with * and ?"
+
+Action = Callable[[argparse.Namespace, BaselineStore], int]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add(group: argparse._SubParsersAction, name: str, action: Action, text: str) -> argparse.ArgumentParser:
+        one = group.add_parser(name, help=text, description=text)
+        one.set_defaults(act=action)
+        add_baselines(one)
+        return one
+
     actions = parser.add_subparsers(dest="action", required=True)
-    record = actions.add_parser("record", help="a model too large for this host's memory runs layer by layer")
+    record = add(actions, "record", _record, "from transformers; a model too large for memory runs layer by layer")
     which = record.add_mutually_exclusive_group(required=True)
     add_flag(which, "--tier", choices=TIERS)
     add_flag(which, "--model", metavar="M", help="a hub name or a folder")
     add_flag(record, "--only", nargs="+", metavar="NAME", help="these checkpoints of the tier, such as qwen2-full_7b")
     add_flag(record, "--gate", choices=_GATES, help="default: each gate that has a case for the checkpoint")
-    add_baselines(record)
     add_eval_data(record)
+
+    add(actions, "list", _list, "everything that is stored, and what of it is stale")
+    diff = add(actions, "diff", _diff, "from the stored baselines to a run's timings, or to another baselines folder")
+    diff.add_argument("other", nargs="?", default="reports", metavar="RUN_OR_FOLDER", help="default: reports")
+    accepting = add(actions, "accept", _accept, "take a run's timings of these cases as their thresholds")
+    accepting.add_argument("cases", nargs="+", metavar="CASE", help=_PATTERN)
+    add_flag(accepting, "--reason", required=True, type=_words, help="stored beside them")
+    add_flag(accepting, "--run", default="reports", metavar="RUN", help="a run.json, or its folder (default: reports)")
+    add_switch(add(actions, "prune", _prune, "remove what no case can use any more"), "--dry_run", "only list it")
+    add(actions, "import", _import, "optimum-habana's baseline JSON, as throughput thresholds").add_argument("file")
+
+    known = actions.add_parser("known", help="known failures").add_subparsers(dest="change", required=True)
+    declare = add(known, "add", _add_known, "excuse these cases while they fail; they go red once they pass")
+    declare.add_argument("cases", metavar="CASE", help=_PATTERN)
+    add_flag(declare, "--reason", required=True, type=_words)
+    add_flag(
+        declare, "--gate", choices=(*_GATES, "throughput"), help="default: outputs, or lm-eval for an id with rows"
+    )
+    add_flag(declare, "--engine", default=NATIVE, metavar="NAME", help="default: %(default)s")
+    add_flag(declare, "--device", choices=DEVICES[1:], default="", help="default: any")
+    add_flag(declare, "--shows", default="", metavar="WORDS", help="excuse only a verdict that holds these words")
+    add(known, "remove", _remove_known, "withdraw a declaration").add_argument("cases", metavar="CASE")
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
+    folder = Path(args.baselines)
+    if args.action in ("list", "diff", "prune") and not folder.is_dir():
+        raise GaudiModelsError(f"there is no baselines folder {folder}; name one with --baselines")
+    return args.act(args, BaselineStore(folder))
+
+
+def _words(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("must say why")
+    return text.strip()
+
+
+def _print(lines: Iterable[object], otherwise: str = "") -> int:
+    print(printable("\n".join(map(str, lines)) or otherwise))
+    return 0
+
+
+def _list(args: argparse.Namespace, store: BaselineStore) -> int:
+    return _print([*list_baselines(store), *(f"stale: {each}" for each in find_stale(store))], "Nothing is stored.")
+
+
+def _diff(args: argparse.Namespace, store: BaselineStore) -> int:
+    other = Path(args.other)
+    if other.is_dir() and not (other / FILE).exists():
+        return _print(folder_differences(store, BaselineStore(other)), "The two folders hold the same baselines.")
+    return _print(run_differences(store, read_run(other)), "That run timed nothing, and only timings can be accepted.")
+
+
+def _accept(args: argparse.Namespace, store: BaselineStore) -> int:
+    return _print(accept(store, read_run(Path(args.run)), args.cases, args.reason))
+
+
+def _prune(args: argparse.Namespace, store: BaselineStore) -> int:
+    stale = find_stale(store)
+    if not args.dry_run:
+        prune(store, stale)
+    return _print((f"{'would remove' if args.dry_run else 'removed'} {each}" for each in stale), "Nothing is stale.")
+
+
+def _import(args: argparse.Namespace, store: BaselineStore) -> int:
+    imported, left_out = importing.read_optimum_habana(Path(args.file))
+    lines = [f"wrote {len(imported.figures)} figures to {store.write(importing.NAME, imported)}"]
+    return _print(lines + [f"left out {count} of {test}, a workload not run here" for test, count in left_out.items()])
+
+
+def _add_known(args: argparse.Namespace, store: BaselineStore) -> int:
+    gate = args.gate or ("lm-eval" if "-rows" in args.cases else "outputs")
+    new = KnownFailure(args.cases, args.reason, gate, args.engine, args.device, args.shows)
+    if new.names_no_case:
+        raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q` lists some")
+    others = [each for each in read_known(store.folder) if replace(each, reason=new.reason, shows=new.shows) != new]
+    return _print([known_in_words(new), f"wrote {write_known(store.folder, [*others, new])}"])
+
+
+def _remove_known(args: argparse.Namespace, store: BaselineStore) -> int:
+    declared = read_known(store.folder)
+    if not (gone := [each for each in declared if each.cases == args.cases]):
+        raise OptionError(f"{args.cases} is not declared; `gaudi-models baselines list` shows what is")
+    write_known(store.folder, [each for each in declared if each not in gone])
+    return _print(f"removed {known_in_words(each)}" for each in gone)
+
+
+def _record(args: argparse.Namespace, store: BaselineStore) -> int:
     from gaudi_models.suite.references import record_outputs, record_scores
     from gaudi_models.suite.selection import has_eval_case
-    from gaudi_models.suite.store import BaselineStore
 
-    store, status = BaselineStore(Path(args.baselines)), 0
+    status = 0
     for subject in _subjects(args):
         try:
             checkpoint = subject.checkpoint()

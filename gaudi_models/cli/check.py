@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gaudi_models.checkpoint import Checkpoint
@@ -14,11 +15,15 @@ from gaudi_models.devices import require_devices
 from gaudi_models.engines.flags import ENGINE_FLAGS, read_engine
 from gaudi_models.engines.recording import read_recording
 from gaudi_models.errors import OptionError
+from gaudi_models.files import prepare_folder
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.suite.case import WORLD_SIZES, Case
 from gaudi_models.suite.outcome import Outcome, Status, exit_status
 from gaudi_models.suite.selection import check_cases
 from gaudi_models.suite.subjects import custom_subject
+from gaudi_models.suite.target import Target
+from gaudi_models.triage.report.run import Result
+from gaudi_models.triage.report.writing import finished_run, write_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,15 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_gaudi_flags(parser, default_mode="both, in turns")
     add_flag(parser, "--world_size", type=int, choices=WORLD_SIZES, help="ranks of the sharded case (default: 2)")
     add_flag(parser, "--case_timeout", type=at_least(1), metavar="SECONDS", help="how long a rank may stay silent")
+    add_flag(parser, "--report_dir", metavar="DIR", help="write a report there, as pytest does")
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if args.recorded is not None:
         return _check_recording(args)
-    started, target = time.perf_counter(), read_target(args, read_engine(args))
+    started, target = time.time(), read_target(args, read_engine(args))
     device = target.device
     require_devices(device, args.world_size or 1)
     subject = custom_subject(args.model)
+    if args.report_dir:
+        prepare_folder(Path(args.report_dir))
 
     from gaudi_models.suite.session import Suite, SuiteSettings
 
@@ -60,14 +68,33 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     for case, outcome in outcomes.items():
         if outcome.status not in (Status.PASS, Status.NOT_RUN):
             print(f"\n{case.id}: {outcome.summary}\n{outcome.details}")
+            print(f"Find the cause: {target.triage_command(case, case.id)}")
+    if args.report_dir:
+        print(f"\nReport: {_report(Path(args.report_dir), target, started, outcomes)}")
     counts = Counter(outcome.status for outcome in outcomes.values())
     totals = ", ".join(f"{count} {status.value}" for status, count in counts.items())
-    print(f"\n{totals} in {time.perf_counter() - started:.0f} s")
+    print(f"\n{totals} in {time.time() - started:.0f} s")
     return exit_status(counts)
 
 
+def _report(folder: Path, target: Target, started: float, outcomes: dict[Case, Outcome]) -> Path:
+    results = [
+        replace(Result.of(case.id, "outputs", outcome, case), triage=target.triage_command(case, case.id))
+        for case, outcome in outcomes.items()
+    ]
+    return write_report(folder, finished_run(target, started, results, Path.cwd()))
+
+
 def _check_recording(args: argparse.Namespace) -> int:
-    flags = (*ENGINE_FLAGS, "--hpu_mode", "--emulated_card", "--emulated_release", "--world_size", "--case_timeout")
+    flags = (
+        *ENGINE_FLAGS,
+        "--hpu_mode",
+        "--emulated_card",
+        "--emulated_release",
+        "--world_size",
+        "--case_timeout",
+        "--report_dir",
+    )
     if given := [flag for flag in flags if getattr(args, flag[2:])] + ["--device"] * (args.device != "auto"):
         raise OptionError(f"--recorded runs no engine, so {given[0].replace('_', '-')} has nothing to act on")
     vocab_size = Checkpoint.find(args.model, weights=False).config.vocab_size

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from gaudi_models import __version__
-from gaudi_models.cli import baselines, check, doctor, evaluate, generate, trace, triage
+from gaudi_models.cli import baselines, check, compare, doctor, evaluate, generate, report, trace, triage
 from gaudi_models.errors import GaudiModelsError
 
 _COMMANDS = {
@@ -16,6 +16,8 @@ _COMMANDS = {
     "doctor": doctor,
     "trace": trace,
     "triage": triage,
+    "report": report,
+    "compare": compare,
 }
 
 

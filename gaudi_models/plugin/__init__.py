@@ -3,4 +3,6 @@
 A test that takes `output_case`, `eval_case` or `throughput_case` runs once for each selected case.
 """
 
-pytest_plugins = [f"gaudi_models.plugin.{part}" for part in ("options", "cases", "contract", "results")]
+pytest_plugins = [
+    f"gaudi_models.plugin.{part}" for part in ("options", "cases", "verdicts", "contract", "results", "report")
+]

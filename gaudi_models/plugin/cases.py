@@ -1,6 +1,6 @@
 """Turning the selection into tests, and the fixtures that run them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import pytest
@@ -8,7 +8,6 @@ import pytest
 from gaudi_models.options import RunOptions
 from gaudi_models.plugin.options import PLAN, RunPlan
 from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.selection import EvalCase, recorded_rows
 
 if TYPE_CHECKING:
@@ -30,10 +29,11 @@ def _parameters(item: pytest.Item) -> dict[str, object]:
     return getattr(getattr(item, "callspec", None), "params", {})
 
 
-def _case_of(item: pytest.Item) -> tuple[str, Case] | None:
+def case_of(item: pytest.Item) -> tuple[str, Case | EvalCase] | None:
+    """With its gate."""
     for fixture, gate in _GATES.items():
         if isinstance(case := _parameters(item).get(fixture), Case | EvalCase):
-            return gate, case.case if isinstance(case, EvalCase) else case
+            return gate, case
     return None
 
 
@@ -50,7 +50,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if "card" in getattr(item, "fixturenames", ()):
             return "contract" in plan.gates and isinstance(_parameters(item).get("card"), RunOptions)
         if _GATES.keys() & getattr(item, "fixturenames", ()):
-            return _case_of(item) is not None  # pytest makes a placeholder for a gate with no cases
+            return case_of(item) is not None  # pytest makes a placeholder for a gate with no cases
         return plan.other_tests and plan.selection.nightly == bool(item.get_closest_marker("nightly"))
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
@@ -71,31 +71,8 @@ def suite(request: pytest.FixtureRequest) -> Iterator["Suite"]:
             update_references=option.update_baselines and plan.gates != ("throughput",),
             update_thresholds=option.update_baselines,
             deadline=option.case_timeout,
+            plant=plan.plant,
         )
     )
     yield running
     running.close()
-
-
-@pytest.fixture
-def expect_pass(request: pytest.FixtureRequest) -> Callable[[Outcome], None]:
-    """Ends the test as the outcome says."""
-    plan, found = request.config.stash[PLAN], _case_of(request.node)
-
-    def conclude(outcome: Outcome) -> None:
-        __tracebackhide__ = True
-        status, lines = outcome.status, [f"{outcome.status.value}: {outcome.summary}", outcome.details]
-        properties = {"status": status.name, "summary": outcome.summary}
-        if found:
-            gate, case = found
-            properties |= {"gate": gate, "subject": case.subject.name}
-            lines.append(f"Run it again: pytest --gate {gate} {plan.selection.target.selector(case)}")
-        if status is Status.PASS:
-            properties["details"] = outcome.details
-        request.node.user_properties += properties.items()
-        if status is Status.NOT_RUN or (status is Status.UNAVAILABLE and plan.may_leave_out):
-            pytest.skip(lines[0])
-        if status is not Status.PASS:
-            pytest.fail("\n".join(filter(None, lines)), pytrace=False)
-
-    return conclude

@@ -19,11 +19,15 @@ from gaudi_models.evaluation import DATA_VARIABLE
 from gaudi_models.options import EMULATED_CARDS, HPU_MODES
 from gaudi_models.parallel.launch import threads_for
 from gaudi_models.suite.case import WORLD_SIZES, Case, parse_case
+from gaudi_models.suite.known import KnownFailure, read_known
+from gaudi_models.suite.plants import PLANT_FLAG, checked_plant
 from gaudi_models.suite.selection import Selection
-from gaudi_models.suite.subjects import SUBJECTS, TIERS, custom_subject
+from gaudi_models.suite.subjects import NAMED, TIERS, custom_subject
 from gaudi_models.suite.target import Target
+from gaudi_models.triage.report.run import Run, read_run
 
 GATES = ("contract", "outputs", "throughput", "lm-eval")
+REPORTS_VARIABLE = "GAUDI_MODELS_REPORTS"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class RunPlan:
     may_leave_out: bool  # whether a lack of network or data is a skip and not a failure
     baselines: Path
     scratch: Path
+    known: tuple[KnownFailure, ...]
+    plant: str | None
+    locate: int  # how many wrong cases of each checkpoint
+    report_folder: Path
+    earlier: Run | None
 
     @property
     def device(self) -> str:
@@ -74,6 +83,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--baselines", metavar="DIR", help="the baselines folder (default: baselines/ in the root directory)")
     add("--eval-data", metavar="DIR", default=os.environ.get(DATA_VARIABLE), help=f"or set {DATA_VARIABLE}")
     add("--case-timeout", type=float, metavar="SECONDS", help="how long a rank may stay silent (default: by tier)")
+    add("--report-dir", metavar="DIR", help=f"default: {REPORTS_VARIABLE}, or reports/ in the root directory")
+    add("--earlier", metavar="RUN", help="the run.json to report against (default: the latest like this run)")
+    add(
+        "--locate",
+        type=int,
+        default=1,
+        metavar="N",
+        help="trace the first N wrong cases of each checkpoint (default: 1)",
+    )
+    add("--plant", **PLANT_FLAG)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -116,7 +135,10 @@ def _read_plan(config: pytest.Config) -> RunPlan:
     models = tuple(map(custom_subject, option.model))
     if len({model.name for model in models}) < len(set(models)):
         raise OptionError("--model: two checkpoints have one name, and so would their cases; rename a folder")
-    subjects = [*models, *(subject for tier in SUBJECTS.values() for subject in tier)]
+    if option.plant and option.update_baselines:
+        raise OptionError("--plant and --update-baselines contradict each other")
+    subjects = [*models, *NAMED.values()]
+    baselines = Path(option.baselines) if option.baselines else config.rootpath / "baselines"
     narrowed = bool(option.world_size or option.model or option.case or engine.name != NATIVE)
     other_tests = not (narrowed or option.tier or option.gate or option.update_baselines)
     target = Target(device, option.hpu_mode, option.emulated_card, option.emulated_release, engine)
@@ -129,6 +151,13 @@ def _read_plan(config: pytest.Config) -> RunPlan:
         gates=tuple(option.gate) or usual_gates,
         other_tests=other_tests,
         may_leave_out=not (in_ci or option.tier or option.model or option.case or option.gate or option.nightly),
-        baselines=Path(option.baselines) if option.baselines else config.rootpath / "baselines",
+        baselines=baselines,
         scratch=Path(scratch),
+        known=tuple(read_known(baselines)),
+        plant=checked_plant(option.plant),
+        locate=option.locate,
+        report_folder=Path(
+            option.report_dir or os.environ.get(REPORTS_VARIABLE) or config.rootpath / "reports"
+        ).absolute(),
+        earlier=read_run(Path(option.earlier)) if option.earlier else None,
     )

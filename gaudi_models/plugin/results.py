@@ -19,11 +19,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _status(report: pytest.TestReport) -> Status:
+    named = Status[str(dict(report.user_properties).get("status", "PASS"))]
     if report.skipped:
-        return Status.NOT_RUN
+        return Status.KNOWN if named is Status.KNOWN else Status.NOT_RUN
     if report.passed:
         return Status.PASS
-    named = Status[str(dict(report.user_properties).get("status", "PASS"))]
     return Status.REGRESSION if named is Status.PASS else named
 
 

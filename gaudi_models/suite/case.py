@@ -6,7 +6,7 @@ from typing import Any
 
 from gaudi_models.errors import OptionError
 from gaudi_models.options import EMULATED, EMULATED_CARDS, FUSED_OPS, HPU_MODES, RunOptions
-from gaudi_models.suite.subjects import Subject
+from gaudi_models.suite.subjects import NAMED, Subject
 
 BUCKET_SIZE = 32
 WORLD_SIZES = (1, 2, 4, 8)
@@ -113,3 +113,14 @@ def parse_case(case_id: str, subjects: Iterable[Subject]) -> Case:
     if words[-1].startswith("rows"):
         raise OptionError(f"{case_id} is an lm-eval case: ask for --gate lm-eval --case {'-'.join(words[:-1])}")
     raise OptionError(f"{case_id} is not a case id; `pytest --collect-only -q` lists some")
+
+
+def is_case_id(case_id: str) -> bool:
+    """Of one of the suite's checkpoints, or of any custom one."""
+    family, tier, *_ = *case_id.split("-"), ""
+    custom = [Subject(family, "custom", label=tier.removeprefix("custom_"))] if tier.startswith("custom") else []
+    try:
+        parse_case(case_id, [*NAMED.values(), *custom])
+    except OptionError:
+        return False
+    return True

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.records import read_record, write_record
+from gaudi_models.suite.case import is_case_id
 from gaudi_models.suite.outcome import Outcome, Status
 
 _FILE, _FORMAT, _VERSION = "known_failures.json", "gaudi-models/known_failures", 1
@@ -22,10 +23,13 @@ class KnownFailure:
     shows: str = ""  # words that the verdict must hold, so that another fault cannot hide behind this one
 
     def covers(self, case_id: str, gate: str, engine: str, device: str) -> bool:
-        return (gate, engine) == (self.gate, self.engine) and self.device in ("", device) and self.names(case_id)
+        in_scope = (gate, engine) == (self.gate, self.engine) and self.device in ("", device)
+        return in_scope and fnmatchcase(case_id, self.cases)
 
-    def names(self, case_id: str) -> bool:
-        return fnmatchcase(case_id, self.cases)
+    @property
+    def names_no_case(self) -> bool:
+        """A pattern gets the benefit of the doubt."""
+        return not (set(self.cases) & set("*?[") or is_case_id(self.cases.partition("-rows")[0]))
 
     def applied_to(self, outcome: Outcome) -> Outcome:
         if outcome.status is Status.PASS:

@@ -1,7 +1,7 @@
 """Where a run's cases go. On a Gaudi the mode is one more axis, and so is the card if it is emulated."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from gaudi_models.engines.flags import engine_words
@@ -71,6 +71,9 @@ class Target:
     def selector(self, case: Case) -> str:
         """The pytest options that pick this case alone."""
         return shlex.join([*self.words(case), "--case", case.id])
+
+    def triage_command(self, case: Case, case_id: str, more: Sequence[str] = ()) -> str:
+        return shlex.join(["gaudi-models", "triage", *self.words(case), *more, case_id])
 
     def words(self, case: Case) -> list[str]:
         """What pytest and triage need, besides its id, to run this case again."""

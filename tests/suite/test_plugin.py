@@ -67,7 +67,9 @@ def test_a_result_that_fails_against_the_reference_updates_nothing(tmp_path):
         "def test_outputs(suite, output_case, expect_pass):\n"
         "    expect_pass(suite.check_outputs(output_case, 'tests.faults:scale_six_percent_off'))\n"
     )
-    status, output = run_pytest("--case", CASE, "--update-baselines", cwd=tmp_path, PYTHONPATH=str(ROOT))
+    status, output = run_pytest(
+        "--case", CASE, "--update-baselines", "--locate", "0", cwd=tmp_path, PYTHONPATH=str(ROOT)
+    )
     assert status == 1
     assert "refused to write" in output
     assert not (tmp_path / "baselines").exists()

@@ -57,8 +57,9 @@ def score_prompts(order: tuple[Setup, Request, Watch]) -> bool:
     engine, width = ours(loaded.new_engine(setup)), request.prompt_width
     padding = [width - len(prompt) for prompt in request.prompts]
     tokens = [[request.pad_token_id] * count + prompt for count, prompt in zip(padding, request.prompts, strict=True)]
+    upload = engine.backend.upload
     with torch.no_grad(), _watched(engine, request, watch):
-        engine.generator.runner.score(StepInputs(*map(engine.backend.upload, (tokens, padding, [width - 1]))), 1)
+        engine.generator.runner.score(StepInputs(upload(tokens), upload(padding), upload([width - 1])), 1)
     return True
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from gaudi_models.errors import GaudiModelsError, first_line
-from gaudi_models.suite.evidence import CHOICE, NUMBERS, SCORES, BadRow, brief, spell
+from gaudi_models.suite.evidence import CHOICE, NOT_FINITE, NUMBERS, SCORES, BadRow, brief, spell
 from gaudi_models.suite.outcome import Outcome
 from gaudi_models.triage.bench import Bench, Scenario
 from gaudi_models.triage.hooks import watchable
@@ -22,16 +22,20 @@ from gaudi_models.triage.locate.recorder import Values, load_rows
 from gaudi_models.triage.locate.reference import Expected, Text, expected_values
 from gaudi_models.triage.trace.flags import score_flags
 
-_IN_THE_LAYERS = (NUMBERS, CHOICE, SCORES)
 _ROWS = 3
 # Of each row, its first positions and those around its first bad step: all of a long one would not fit in memory.
 _FIRST, _BEFORE, _AFTER = 16, 40, 8
 
 
+def in_the_layers(outcome: Outcome) -> bool:
+    """Whether a layer may be at fault."""
+    return bool({NUMBERS, CHOICE, SCORES}.intersection(outcome.evidence.symptoms))
+
+
 def locate(bench: Bench, scenario: Scenario, outcome: Outcome) -> Location:
     """`outcome` is the scenario's. If that is a pass, the first rows of the last request are looked at."""
     symptoms = outcome.evidence.symptoms
-    if symptoms and not set(symptoms) & set(_IN_THE_LAYERS):
+    if symptoms and not in_the_layers(outcome):
         return Location(f"no layer is compared, since the fault shows as {symptoms[0]}")
     if bench.suite.settings.target.engine.server:
         return Location("a server's layers cannot be seen")
@@ -128,8 +132,12 @@ class _Locator:
         facts = [worst.misshapen or f"relative error {spell(error)}, where {dtype} explains up to {worst.limit:.2g}"]
         # An engine that runs free would choose other tokens once its values are replaced.
         if operation == op.ATTENTION and not worst.misshapen and (self._case.forces or step == 0):
+            finite = error < NOT_FINITE  # rounding makes no NaN
             operation, shown = self._read_attention(worst, position, texts[worst.row])
-            facts += [shown, *self._large_scores(layer, expected[worst.row].exact) * (operation == op.SCORES)]
+            facts += [
+                shown,
+                *self._large_scores(layer, expected[worst.row].exact) * (operation == op.SCORES and finite),
+            ]
 
         inside = 0 <= layer < self._config.num_layers
         departure = Departure(layer if inside else None, operation, "decode" if step else "prefill", ranks)
@@ -142,7 +150,7 @@ class _Locator:
         if not ranks:
             return f"in the sum over the {size} ranks"
         if len(ranks) == size > 1:
-            return f"on all {size} ranks"
+            return "on both ranks" if size == 2 else f"on all {size} ranks"
         return f"on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" + f" of {size}" * (size > 1)
 
     def _read_attention(self, worst: Comparison, position: int, text: Text) -> tuple[str, str]:

@@ -1,0 +1,19 @@
+"""Set two runs side by side in accuracy and speed, as Markdown. Exits with 1 if B fails a case that A passes."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name in ("a", "b"):
+        parser.add_argument(name, metavar=name.upper(), help="a run.json, or its folder")
+
+
+def run(args: argparse.Namespace, words: Sequence[str]) -> int:
+    from gaudi_models.triage.report.run import read_run
+    from gaudi_models.triage.report.side_by_side import SideBySide
+
+    both = SideBySide.of(read_run(Path(args.a)), read_run(Path(args.b)))
+    print(both.markdown())
+    return int(both.worse)

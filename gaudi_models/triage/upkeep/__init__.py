@@ -1,0 +1,1 @@
+"""Keeping the baselines folder: what is in it, what changed, what is stale."""

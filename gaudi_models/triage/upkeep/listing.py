@@ -1,0 +1,51 @@
+"""What a baselines folder holds, in words."""
+
+from collections.abc import Iterator
+
+from gaudi_models.suite.baseline import Origin, OutputBaseline
+from gaudi_models.suite.gates.imported import ImportedBaseline
+from gaudi_models.suite.gates.scores import ScoreBaseline
+from gaudi_models.suite.gates.throughput import PHASES, CaseThresholds, ThroughputBaseline
+from gaudi_models.suite.known import KnownFailure, read_known
+from gaudi_models.suite.store import BaselineStore
+
+
+def list_baselines(store: BaselineStore) -> Iterator[str]:
+    for name, outputs in store.all(OutputBaseline).items():
+        yield f"outputs/{name}: {', '.join(outputs.workloads)}; {_origin(outputs.origin)}"
+    for name, scores in store.all(ScoreBaseline).items():
+        tasks = ", ".join(f"{task} {len(answers)}" for task, answers in scores.tasks.items())
+        yield f"lm_eval/{name}: {tasks}; {_origin(scores.origin)}"
+    for name, thresholds in store.all(ThroughputBaseline).items():
+        yield f"throughput/{name}: {thresholds.device}; {_versions(thresholds.software)}"
+        yield from (f"  {case_id}: {thresholds_in_words(each)}" for case_id, each in thresholds.cases.items())
+    for name, imported in store.all(ImportedBaseline).items():
+        yield f"imported/{name}: imported from {imported.imported_from}, and not measured here"
+        for each in imported.figures:
+            workload = f"{each.card}, tp{each.world_size}, {each.fast_path}, batch {each.batch_size}"
+            yield f"  {each.model} ({workload}): {each.tokens_per_second:.1f} tokens/s, imported"
+    yield from map(known_in_words, read_known(store.folder))
+
+
+def thresholds_in_words(thresholds: CaseThresholds) -> str:
+    phases = ((phase, getattr(thresholds, phase)) for phase in PHASES)
+    times = ", ".join(f"{phase} {1000 * each.seconds:.1f} ms ±{each.spread:.0%}" for phase, each in phases)
+    return times + (f"; accepted: {thresholds.reason}" if thresholds.reason else "")
+
+
+def known_in_words(known: KnownFailure) -> str:
+    scope = [
+        known.gate,
+        known.engine,
+        known.device or "any device",
+        *([f"showing {known.shows!r}"] * bool(known.shows)),
+    ]
+    return f"known failure {known.cases} ({', '.join(scope)}): {known.reason}"
+
+
+def _origin(origin: Origin) -> str:
+    return f"{origin.checkpoint}; {_versions(origin.software)}"
+
+
+def _versions(software: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in software.items())
