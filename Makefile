@@ -66,7 +66,7 @@ HPU_PYTHON := $(if $(filter hpu,$(DEVICE)),$(HPU_VENV),$(VENV))/bin/python
 HPU_PYTEST := $(HPU_PYTHON) -m pytest --device $(DEVICE)
 comma := ,
 HPU_TIERS := small$(if $(filter full,$(TIER)),$(comma)full)
-report_as = --report-dir $(REPORTS)/$(DEVICE)-$(1) --junitxml $(REPORTS)/$(DEVICE)-$(1).xml
+report_as = --report-dir=$(REPORTS)/$(DEVICE)-$(1) --junitxml $(REPORTS)/$(DEVICE)-$(1).xml
 
 # Both runs always happen, and the timed one has the host to itself.
 test_hpu: hpu_environment
@@ -75,7 +75,7 @@ test_hpu: hpu_environment
 	$(HPU_PYTEST) --tier $(HPU_TIERS) --gate throughput $(call report_as,throughput) $(ARGS) && exit $$accuracy
 
 hpu_thresholds: hpu_environment
-	$(HPU_PYTEST) --tier $(HPU_TIERS) --gate throughput --update-baselines --report-dir $(REPORTS)/$(DEVICE)-thresholds $(ARGS)
+	$(HPU_PYTEST) --tier $(HPU_TIERS) --gate throughput --update-baselines --report-dir=$(REPORTS)/$(DEVICE)-thresholds $(ARGS)
 
 ifeq ($(DEVICE),hpu)
 hpu_environment:

@@ -1,6 +1,5 @@
 """From a case's outcome to the end of its test: known failures, the fault's place, and the commands to go on with."""
 
-import shlex
 from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import replace
@@ -72,7 +71,7 @@ def _judged(request: pytest.FixtureRequest, gate: str, each: Case | EvalCase, ou
     if outcome.status in (Status.PASS, Status.NOT_RUN):
         return result
     shared = _shared_words(request.config, gate)
-    rerun = f"pytest --gate {gate} {shlex.join([*target.words(case), *shared])} --case {case.id}"
+    rerun = f"pytest --gate {gate} {target.selector(case, shared)}"
     triage = target.triage_command(case, each.id, shared + ["--gate", gate] * (gate == "throughput"))
     return replace(result, rerun=rerun, triage=triage, location=_locate(request, plan, each, outcome))
 

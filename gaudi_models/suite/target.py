@@ -1,5 +1,6 @@
 """Where a run's cases go. On a Gaudi the mode is one more axis, and so is the card if it is emulated."""
 
+import os
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -68,9 +69,12 @@ class Target:
     def rig(self, case: Case) -> Rig:
         return Rig(case.subject, self.options(case), case.world_size)
 
-    def selector(self, case: Case) -> str:
+    def selector(self, case: Case, more: Sequence[str] = ()) -> str:
         """The pytest options that pick this case alone."""
-        return shlex.join([*self.words(case), "--case", case.id])
+        words = [*self.words(case), *more, "--case", case.id]
+        # pytest takes a path that stands alone for a place to collect from, and then misses our conftest.py.
+        pairs = zip(words[::2], words[1::2], strict=True)
+        return " ".join(flag + ("=" if os.path.exists(value) else " ") + shlex.quote(value) for flag, value in pairs)
 
     def triage_command(self, case: Case, case_id: str, more: Sequence[str] = ()) -> str:
         return shlex.join(["gaudi-models", "triage", *self.words(case), *more, case_id])

@@ -13,6 +13,7 @@ from gaudi_models.triage.factors import DEVICE, FLAGS, LAST, RANKS, Factor
 # A smaller request must fail by this many times its limit, or as clearly as the last did: a search among
 # many small samples would otherwise end on one that fails by chance.
 _FIRMLY = 2.0
+_TRIES = 4  # of one kind, among the rows of a batch
 _SHORT_PROMPT = 8  # tokens; that a fault needs no more is not worth saying
 
 
@@ -160,21 +161,22 @@ class _Search:
         if len(self._request.prompts) == 1:
             return
         last = len(self.best.scenario.requests) - 1
-        suspects = [bad.row for bad in self.best.outcome.evidence.bad_rows if bad.request == last][:3] or [0]
-        if any(keep(f"row {row + 1} alone", [row]) for row in suspects):
-            self.best.spared.append("the batch")
-            return
+        suspects = [bad.row for bad in self.best.outcome.evidence.bad_rows if bad.request == last][:_TRIES]
+        for row in suspects:
+            if keep(f"row {row + 1} alone", [row]):
+                break
         # Drop runs of rows, halving their length whenever none can go.
         length = len(self._request.prompts) // 2
-        while length and (count := len(self._request.prompts)) > 2:
-            runs = [range(start, min(start + length, count)) for start in range(0, count, length)][:4]
-            left = ([row for row in range(count) if row not in run] for run in runs if len(run) < count - 1)
+        while length and (count := len(self._request.prompts)) > 1:
+            runs = [range(start, start + length) for start in range(0, count, length)][:_TRIES]
+            left = filter(None, ([row for row in range(count) if row not in run] for run in runs))
             if not any(keep(f"{len(rows)} of {count} rows", rows) for rows in left):
                 length //= 2
+        self.best.spared += ["the batch"] * (len(self._request.prompts) == 1)
 
     def _fewer_steps(self) -> None:
         def with_steps(steps: int) -> bool:
-            return self._change(f"{steps} new tokens", replace(self._request, max_new_tokens=steps))
+            return self._change(f"max_new_tokens {steps}", replace(self._request, max_new_tokens=steps))
 
         budget, bad = self._request.max_new_tokens, self.best.outcome.evidence.bad_rows
         first_bad = min((each.step + 1 for each in bad), default=1)
@@ -186,7 +188,7 @@ class _Search:
         longest = max(map(len, request.prompts))
 
         def with_padding(slots: int) -> bool:
-            what = f"{slots} slots of padding" if slots else "without padding"
+            what = f"padding of {slots}" if slots else "without padding"
             return self._change(what, replace(request, pad_to=longest + slots if slots else 0))
 
         if (slots := request.prompt_width - longest) and with_padding(0):

@@ -1,0 +1,93 @@
+"""Faults in one operation of one layer, and on one rank, for triage to find."""
+
+import contextlib
+import os
+from functools import partial
+
+import torch
+
+from gaudi_models.backends.base import Backend
+from gaudi_models.engines import native, stock
+from gaudi_models.generation import runner
+from gaudi_models.layers.moe import MixtureOfExperts
+from tests.faults import wrapping
+
+
+def _after_loading(spoil, rank=None):
+    def load(original, *args):
+        model = original(*args)
+        if rank in (None, int(os.environ["RANK"])):
+            spoil(model)
+        return model
+
+    return wrapping(native, "load_decoder", load)
+
+
+def _scaled(weight, factor, rank=None):
+    return _after_loading(lambda model: model.get_parameter(weight).mul_(factor), rank)
+
+
+def _attribute(module, **values):
+    return _after_loading(lambda model: vars(model.get_submodule(module)).update(values))
+
+
+up_proj_of_layer_1_on_rank_1 = partial(_scaled, "layers.1.mlp.up_proj.weight", 1.5, rank=1)
+shared_key_head_on_rank_1 = partial(_scaled, "layers.1.self_attn.k_proj.weight", -1, rank=1)
+routed_experts_of_layer_2 = partial(_scaled, "layers.2.mlp.experts.down_proj", 2)
+head_too_large = partial(_scaled, "lm_head.weight", 1.5)
+routing_normalised_in_layer_2 = partial(_attribute, "layers.2.mlp", normalize_weights=True)
+relu_in_layer_1 = partial(_attribute, "layers.1.mlp", activation="relu")
+epsilon_of_layer_1 = partial(_attribute, "layers.1.post_attention_layernorm", eps=0.1)
+scale_of_layer_17 = partial(_attribute, "layers.17.self_attn", scale=1.0)
+
+
+def rope_turns_backwards():
+    return wrapping(Backend, "rotate", lambda original, self, x, cos, sin: original(self, x, cos, -sin))
+
+
+def values_halved_in_the_kernel():
+    return wrapping(Backend, "attend", lambda original, self, q, k, v, *rest: original(self, q, k, v / 2, *rest))
+
+
+def worst_experts_chosen():
+    def route(self, tokens, backend):
+        weights, chosen = self.gate(tokens, backend).float().softmax(-1).topk(self.experts_per_token, largest=False)
+        return chosen, weights
+
+    return wrapping(MixtureOfExperts, "route", lambda _, *args: route(*args))
+
+
+def graph_replays_a_stale_position():
+    def decode(original, self, inputs, *rest):
+        return original(self, inputs._replace(last=inputs.last - 1) if self.options.graphs else inputs, *rest)
+
+    return wrapping(runner.StepRunner, "decode", decode)
+
+
+def earlier_request_leaks():
+    """Every request after one with another first prompt is wrong."""
+
+    def observe(original, self, forced):
+        first = vars(self).setdefault("first_prompt", forced.request.prompts[0])
+        wrong = wrapping(Backend, "rotate", lambda _, self, x, cos, sin: x)
+        with contextlib.nullcontext() if first == forced.request.prompts[0] else wrong:
+            return original(self, forced)
+
+    return wrapping(native.NativeEngine, "observe", observe)
+
+
+def stock_scale_of_layer_1():
+    def load(original, self, config):
+        model = original(self, config)
+        model.model.layers[1].self_attn.scaling *= 2
+        return model
+
+    return wrapping(stock.StockEngine, "load", load)
+
+
+def nan_in(folder, name):
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(folder / "model.safetensors")
+    weights[name] = weights[name].clone().index_fill(0, torch.tensor([0]), float("nan"))
+    save_file(weights, folder / "model.safetensors")
