@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 GIT_BISECT_SKIP = 125
 _GATES = ("outputs", "lm-eval", "throughput")
 _OF_CASES = ("model", "hpu_mode", "emulated_card", "emulated_release")
+_OPENING_STEPS = 16
 _NOT_REPLAYED = ("sdp_on_bf16", "clear_hpu_graphs_cache")
 
 
@@ -176,16 +177,27 @@ class _FromFlags:
             print(f"--{name} is left out: the suite's ranks do not take it")
         self.gate, self.subject = args.gate or "outputs", _subject(flags)
         self.target = Target(options.device, options.hpu_mode, options.emulated_card, options.emulated_release, engine)
+        self._shrinks = not (args.replay or args.bisect)
         self._rig, self._given = Rig(self.subject, options, flags.world_size or 1), args.requests
         self._rows = (args.rows or recorded_rows(self.subject)) * (self.gate == "lm-eval")
 
     def judge(self, bench: "Bench") -> Outcome:
-        return bench.judge(self.scenario(bench), shows_texts=True)
-
-    def scenario(self, bench: "Bench") -> "Scenario":
         from gaudi_models.triage.bench import Scenario
 
-        return Scenario(self._rig, tuple(self._requests(bench.suite.checkpoint(self.subject))), self._rows)
+        requests = self._requests(bench.suite.checkpoint(self.subject))
+        whole = Scenario(self._rig, tuple(requests), self._rows)
+        # Most faults show at once, and every later run is then short too.
+        if self._shrinks and not self._rows and requests[0].max_new_tokens > 2 * _OPENING_STEPS:
+            print(f"Trying the first {_OPENING_STEPS} new tokens", flush=True)
+            self._judged = replace(whole, requests=(replace(requests[0], max_new_tokens=_OPENING_STEPS),))
+            if (outcome := bench.judge(self._judged, shows_texts=True)).status is not Status.PASS:
+                return outcome
+            print("They pass; trying all", flush=True)
+        self._judged = whole
+        return bench.judge(whole, shows_texts=True)
+
+    def scenario(self, bench: "Bench") -> "Scenario":
+        return self._judged
 
     def _requests(self, checkpoint: Checkpoint) -> list[Request]:
         from gaudi_models.generation.measure import batch_requests

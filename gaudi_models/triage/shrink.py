@@ -24,7 +24,7 @@ class Shrunk:
     roomy: Scenario  # few flags, and the requests still whole: more for `locate` to go on
     roomy_outcome: Outcome
     spared: list[str] = field(default_factory=list)  # what does not matter
-    untried: dict[str, str] = field(default_factory=dict)  # what could not be left out, and why
+    untried: list[str] = field(default_factory=list)  # what the engine or the host cannot run without
     runs: int = 0
 
     @property
@@ -51,7 +51,7 @@ class Shrunk:
         if self.spared:
             one = len(self.spared) == 1 and not self.spared[0].endswith("s")
             parts.append(f"{_listed(self.spared)} {'does' if one else 'do'} not matter")
-        parts += [f"it could not be tried without {name} ({why})" for name, why in self.untried.items()]
+        parts += [f"{_listed(self.untried)} could not be left out"] if self.untried else []
         return "; ".join(parts)
 
 
@@ -65,6 +65,7 @@ def shrink(
     """`outcome` is the scenario's, and a regression. `say` hears of each run."""
     search = _Search(Shrunk(scenario, outcome, scenario, outcome), judge, say)
     best = search.best
+    search.remove_together([factor for factor in FLAGS if factor.costly])
     for factor in FLAGS:
         search.remove(factor)
         if factor is RANKS and best.scenario.rig.world_size > 2:
@@ -114,7 +115,17 @@ class _Search:
         if self.attempt(f"without {factor.name}", candidate, firmly):
             self.best.spared.append(factor.name)
         elif self._last.status not in (Status.PASS, Status.REGRESSION):
-            self.best.untried[factor.name] = self._last.summary
+            self.best.untried.append(factor.name)
+
+    def remove_together(self, factors: Sequence[Factor]) -> None:
+        """Spares the costly runs in between, if none of them matters."""
+        scenario = self.best.scenario
+        if len(present := [factor for factor in factors if factor.present(scenario.rig)]) > 1:
+            names, rig = [factor.name for factor in present], scenario.rig
+            for factor in present:
+                rig = factor.removed(rig)
+            if self.attempt(f"without {_listed(names)}", replace(scenario, rig=rig)):
+                self.best.spared += names
 
     def shrink_requests(self) -> None:
         self._fewer_requests()

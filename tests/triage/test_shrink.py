@@ -34,7 +34,8 @@ def test_flags_that_matter_stay_and_the_rest_go():
     result = shrunk(lambda rig, options, requests: options.dtype == "bfloat16" and options.attention == "flash")
     assert result.sentence.startswith("needs bf16 and flash; TP, reuse_cache, buckets, ")
     assert result.scenario.rig.world_size == 1
-    assert result.scenario.requests == (Request([[1, 1]], 1),)
+    [request] = result.scenario.requests
+    assert (len(request.prompts), request.prompt_width, request.max_new_tokens) == (1, 2, 1)
 
 
 @pytest.mark.parametrize(
@@ -74,4 +75,4 @@ def test_what_could_not_be_tried_is_not_called_needed():
     too_large = Outcome(Status.NOT_RUN, "too little memory")
     result = shrunk(lambda rig, options, requests: options.dtype == "bfloat16" or too_large)
     assert result.needs == []
-    assert result.sentence.endswith("it could not be tried without bf16 (too little memory)")
+    assert result.sentence.endswith("; bf16 could not be left out")

@@ -17,6 +17,7 @@ from gaudi_models.triage.locate.taps import Taps
 _NOISE_FACTOR = 4.0
 _FLOORS = {"float32": 1e-4, "bfloat16": 0.01}  # of a head's weights, which sum to 1
 _LEAK_SHARE = 0.25  # a pure leak is at least half of the deviation
+_ALIKE = 0.02
 _WEIGHTY = 0.05
 
 
@@ -63,6 +64,14 @@ def explain(found: Tensor, exact: Tensor, noisy: Tensor, dtype: str) -> tuple[st
     weights, deviation = found[head], deviations[head].item()
     if deviation <= limit:
         return op.WEIGHTED_VALUES, "its weights are right"
+    totals = found.sum(1)
+    # A leak takes another share from each head.
+    if (
+        len(totals) > 1
+        and abs(1 - totals[head]) > _LEAK_SHARE * deviation
+        and totals.std() < _ALIKE * min(abs(1 - totals.mean()), totals.mean())
+    ):
+        return op.WEIGHTED_VALUES, f"every head's sum is {totals.mean():.2g} times what it should be"
     forbidden, lost = weights[0].item(), 1 - weights.sum().item()
     if max(forbidden, lost) > _LEAK_SHARE * deviation:
         where = "later tokens, or tokens outside the window" if forbidden > lost else "padding, or slots with no token"

@@ -20,6 +20,11 @@ class Group:
     failures: list[Result]
     passes: int  # cases that fit the label and pass all the same
 
+    @property
+    def example(self) -> Result:
+        """One that was located, and that wrote real text if any did."""
+        return min(self.failures, key=lambda each: (each.location is None, each.checkpoint.endswith("-tiny")))
+
 
 def group_failures(failures: Sequence[Result], results: Sequence[Result]) -> list[Group]:
     """Largest first. `results` is the whole run."""

@@ -42,7 +42,7 @@ def summary_markdown(run: Run, earlier: Run | None, changes: Changes) -> str:
 def _groups(failures: list[Result], run: Run) -> Iterator[str]:
     groups = group_failures(failures, run.results)
     for group in groups[:_SHOWN]:
-        first = min(group.failures, key=lambda each: each.location is None)
+        first = group.example
         yield from (
             "",
             f"**{text(group.label)}**: {text(group.symptom)} in {len(group.failures)}, such as {text(first.name)}",
