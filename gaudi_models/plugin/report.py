@@ -58,6 +58,8 @@ class _Report:
 
 def _result(report: pytest.TestReport) -> Result:
     found: Result | None = from_plain(Result, plain) if (plain := getattr(report, RESULT_ATTRIBUTE, None)) else None
+    if found and report.failed and found.status is Status.UNAVAILABLE:  # this run may leave nothing out
+        return replace(found, status_name="ERROR")
     if found and not (report.failed and found.status is Status.PASS):
         return found
     if report.passed:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gaudi_models.backends.base import Backend
@@ -20,7 +21,7 @@ def watchable(options: RunOptions) -> RunOptions:
 
 def on_host(tensor: Tensor) -> Tensor:
     """A copy in fp32: engines add to their residual stream in place."""
-    return tensor.detach().cpu().float().clone()
+    return tensor.detach().cpu().to(torch.float32, copy=True)
 
 
 class Hooks(contextlib.ExitStack):

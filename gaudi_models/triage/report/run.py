@@ -72,7 +72,7 @@ class Run:
 
     @property
     def verdict(self) -> str:
-        # A case that was left out fails some runs and not others, and is listed either way.
+        # Where leaving a case out fails the run, it is recorded as an error.
         statuses = (each.status for each in self.results if each.status is not Status.UNAVAILABLE)
         status = exit_status(statuses)
         return "failed" if status == 1 else "interrupted" if self.interrupted else "incomplete" if status else "passed"
