@@ -29,9 +29,9 @@ def read_record(path: Path, kind: type[Record], format_name: str, version: int) 
     values = read_json(path)
     if not isinstance(values, dict) or values.get("format") != format_name:
         raise GaudiModelsError(f"{path} is not a {format_name} file")
-    if values.get("version") != version:
+    if (found := values.get("version")) != version:
         raise GaudiModelsError(
-            f"{path} has format version {values.get('version')}, and this release reads {version}; upgrade gaudi-models"
+            f"{path} has format version {found!r:.20}, and this release reads {version}; upgrade gaudi-models"
         )
     try:
         return from_plain(kind, values)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch
 from gaudi_models.devices import DEVICES
@@ -113,7 +114,7 @@ def _import(args: argparse.Namespace, store: BaselineStore) -> int:
 
 
 def _add_known(args: argparse.Namespace, store: BaselineStore) -> int:
-    gate = args.gate or ("lm-eval" if "-rows" in args.cases else "outputs")
+    gate: Any = args.gate or ("lm-eval" if "-rows" in args.cases else "outputs")
     new = KnownFailure(args.cases, args.reason, gate, args.engine, args.device, args.shows)
     if new.names_no_case:
         raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q` lists some")

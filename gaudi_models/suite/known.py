@@ -4,6 +4,9 @@ import shlex
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict
 
 from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.records import read_record, write_record
@@ -15,11 +18,13 @@ _FILE, _FORMAT, _VERSION = "known_failures.json", "gaudi-models/known_failures",
 
 @dataclass(frozen=True)
 class KnownFailure:
+    __pydantic_config__ = ConfigDict(extra="forbid")  # a misspelt key would widen what is excused
+
     cases: str  # an id, or a pattern with * and ?
     reason: str
-    gate: str = "outputs"
+    gate: Literal["outputs", "lm-eval", "throughput"] = "outputs"
     engine: str = NATIVE
-    device: str = ""  # empty: any
+    device: Literal["", "cpu", "cuda", "hpu", "hpu-emulated"] = ""  # empty: any
     shows: str = ""  # words that the verdict must hold, so that another fault cannot hide behind this one
 
     def covers(self, case_id: str, gate: str, engine: str, device: str) -> bool:

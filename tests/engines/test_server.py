@@ -135,3 +135,19 @@ def test_flags_that_cannot_work(capsys, flags, cause):
     error = capsys.readouterr().err
     assert cause in error
     assert "secret" not in error
+
+
+@pytest.mark.nightly
+def test_triage_shrinks_a_servers_failure(serve, capsys):
+    engine = load_engine(TINY["llama"].checkpoint().folder)
+
+    def forgets_all_but_twenty_tokens(body):
+        return 200, as_vllm(
+            engine.generate(Request([body["prompt"][-20:]], body["max_tokens"], stop_token_ids=(2,)))[0]
+        )
+
+    flags = ["--engine", "openai", "--base-url", serve(forgets_all_but_twenty_tokens)[0], "--server-dtype", "float32"]
+    assert main(["triage", *flags, "--", "--model", "llama-tiny", "--max_new_tokens", "4"]) == 1
+    output = capsys.readouterr().out
+    assert "needs a prompt of 21 tokens" in output
+    assert "a server's layers cannot be seen" in output

@@ -85,6 +85,16 @@ def stock_scale_of_layer_1():
     return wrapping(stock.StockEngine, "load", load)
 
 
+def plug_in_scale_of_layer_1():
+    import plugin_engine
+
+    def build(original, self, folder):
+        original(self, folder)
+        self.model.model.layers[1].self_attn.scaling *= 2
+
+    return wrapping(plugin_engine.UncachedEngine, "__init__", build)
+
+
 def nan_in(folder, name):
     from safetensors.torch import load_file, save_file
 

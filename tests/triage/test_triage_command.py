@@ -1,5 +1,6 @@
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -11,6 +12,7 @@ from gaudi_models.suite.subjects import TINY
 from gaudi_models.suite.target import Target
 from gaudi_models.triage.bench import Scenario
 from gaudi_models.triage.command import generate_flags, read_requests, replay_command
+from tests.helpers import ROOT
 
 nightly = pytest.mark.nightly
 K01 = "tests.faults:scores_rounded_to_bf16"
@@ -76,6 +78,20 @@ def test_the_printed_command_replays_each_kind_of_failure(command, plant, case, 
     words = replay_words(output)
     assert command(*words)[0] == 1
     assert command(*(word for word in words if word not in ("--plant", f"tests.{plant}")))[0] == 0
+
+
+@nightly
+def test_a_plug_in_that_runs_one_row_at_a_time(command, tmp_path, monkeypatch):
+    shutil.copy(ROOT / "examples/plugin_engine.py", tmp_path)
+    (record := tmp_path / "uncached-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: uncached\nVersion: 1\n")
+    (record / "entry_points.txt").write_text("[gaudi_models.engines]\nuncached = plugin_engine:UncachedEngine\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    engine = ("--device", "cpu", "--engine", "uncached", "--plant", "tests.triage.faults:plug_in_scale_of_layer_1")
+    status, output = command("triage", *engine, "llama-tiny-flash-no_reuse-bucket_none-tp1-fp32")
+    assert status == 1
+    assert line(output, "Cause").endswith("flash and the KV cache could not be left out")
+    assert line(output, "Where").startswith("layer 1, attention scores, in prefill")
 
 
 def test_a_case_that_passes_exits_with_0(command):

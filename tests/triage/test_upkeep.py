@@ -17,7 +17,7 @@ from gaudi_models.suite.session import Suite
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import FULL, custom_subject
 from gaudi_models.triage.report.run import write_run
-from tests.helpers import ROOT
+from tests.helpers import ROOT, edit_json
 from tests.triage.runs import CASES, TIMED, run_of, timed, wrong
 
 OTHER = replace(TIMED, world_size=2)
@@ -200,3 +200,12 @@ def test_known_failures_are_declared_and_withdrawn(baselines, store):
     assert known.reason == "second"
     assert [known.covers(CASES[0].id, "outputs", "gaudi-models", device) for device in ("hpu", "cpu")] == [True, False]
     assert [baselines("known", "remove", CASES[0].id)[0] for _ in range(2)] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("entry", "place"), [({"gate": "Outputs"}, "failures.0.gate"), ({"devcie": "hpu"}, "failures.0.devcie")]
+)
+def test_a_slip_in_a_declaration_is_named(baselines, store, entry, place):
+    edit_json(write_known(store.folder, []), failures=[{"cases": "*", "reason": "why"} | entry])
+    status, output = baselines("list")
+    assert (status, place in output) == (2, True)

@@ -1,7 +1,10 @@
 """A trace, and its file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from gaudi_models.records import read_record, write_record
 
@@ -86,7 +89,7 @@ class Trace:
     dtype: str
     options: dict[str, str]
     software: dict[str, str]
-    ranks: list[RankTrace] = field(default_factory=list)
+    ranks: Annotated[list[RankTrace], Field(min_length=1)]
 
 
 def read_trace(path: Path) -> Trace:
