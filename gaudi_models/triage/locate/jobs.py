@@ -17,6 +17,7 @@ from gaudi_models.options import Request
 from gaudi_models.suite.jobs import Generated, Served, Setup, loaded, ours, warmed
 from gaudi_models.triage.hooks import Hooks
 from gaudi_models.triage.locate.alignment import RequestRows
+from gaudi_models.triage.locate.inner_taps import note_our_attention
 from gaudi_models.triage.locate.readout import Query, read_weights
 from gaudi_models.triage.locate.recorder import Recorder
 from gaudi_models.triage.locate.taps import Taps
@@ -72,11 +73,11 @@ def _watched(engine: Engine, request: Request, watch: Watch) -> Iterator[None]:
     with Hooks() as hooks:
         taps = Taps(model, recorder, hooks)
         if watch.query:
-            read_weights(watch.query, taps, recorder)
+            read_weights(watch.query, taps)
         else:
             taps.note_everything()
             taps.note_own_routers()
             if isinstance(engine, NativeEngine):
-                taps.note_our_attention(engine.backend, rows)
+                note_our_attention(taps, engine.backend, rows)
         yield
     recorder.save(watch.path(int(os.environ["RANK"])))

@@ -22,7 +22,8 @@ EMBEDDING, FINAL_NORM, HEAD = "embedding", "final norm", "lm_head"
 Q_PROJ, K_PROJ, V_PROJ = "q_proj", "k_proj", "v_proj"
 ROTATED_QUERIES, ROTATED_KEYS = "RoPE on the queries", "RoPE on the keys"
 CACHED_KEYS, CACHED_VALUES = "cached keys", "cached values"
-ATTENTION, ROUTER, ROUTING = "attention", "router", "routing weights"
+ROUTER, ROUTING, ROUTED_EXPERTS = "router", "routing weights", "routed experts"
+ATTENTION = "attention"
 # What ATTENTION turns out to be, once its weights have been read out.
 MASK, SCORES, WEIGHTED_VALUES = "attention mask", "attention scores", "attention's sum of values"
 
@@ -45,7 +46,7 @@ SPREADS = {
     "activation": Spread.SLICED,
     ROUTER: Spread.WHOLE,
     ROUTING: Spread.WHOLE,
-    "routed experts": Spread.SUMMED,
+    ROUTED_EXPERTS: Spread.SUMMED,
     "shared expert": Spread.SUMMED,
     "MLP output": Spread.WHOLE,  # likewise
     "residual after MLP": Spread.WHOLE,

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from gaudi_models.triage.locate import operations as op
 from gaudi_models.triage.locate.operations import Point
-from gaudi_models.triage.locate.recorder import Recorder
 from gaudi_models.triage.locate.taps import Taps
 
 _NOISE_FACTOR = 4.0
@@ -33,12 +32,12 @@ class Query:
         return Point(self.layer, op.ATTENTION)
 
 
-def read_weights(query: Query, taps: Taps, recorder: Recorder) -> None:
+def read_weights(query: Query, taps: Taps) -> None:
     """The recorder then has the weights at `query.point`."""
 
     def one_hot(v: Tensor) -> Tensor:
         marks, visible = torch.zeros(*v.shape[:2], 1, query.head_dim), query.position - query.first_key + 1
-        for span in recorder.spans:
+        for span in taps.recorder.spans:
             keys = torch.tensor(span.positions)
             channels = 1 + (keys - query.first_key) * (query.head_dim - 1) // visible
             channels[(keys < query.first_key) | (keys > query.position)] = 0

@@ -15,6 +15,7 @@ from gaudi_models.suite.reference.rows import PRECISIONS, Sweeps, usual_shifts
 from gaudi_models.triage.hooks import Hooks
 from gaudi_models.triage.locate import operations as op
 from gaudi_models.triage.locate.alignment import Copies
+from gaudi_models.triage.locate.inner_taps import note_inside_the_reference
 from gaudi_models.triage.locate.operations import Point
 from gaudi_models.triage.locate.readout import Query, read_weights
 from gaudi_models.triage.locate.recorder import Recorder, Values
@@ -52,10 +53,10 @@ def _run(text: Text, model: Any, shifts: Sequence[int], query: Query | None) -> 
     with Hooks() as hooks:
         taps = Taps(model, recorder, hooks)
         if query:
-            read_weights(query, taps, recorder)
+            read_weights(query, taps)
         else:
             taps.note_everything()
-            taps.note_reference_attention()
+            note_inside_the_reference(taps, model.config)
         with Routing(_preferences(text, model)).held(model, len(shifts), ""):
             score(model, text.prompt, text.tokens, shifts)
     return list(recorder.rows.values())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gaudi_models.triage.software import changed_values
 from gaudi_models.triage.trace.flags import named_tensors
-from gaudi_models.triage.trace.record import PassTrace, TensorStats, Trace
+from gaudi_models.triage.trace.record import LayerTrace, PassTrace, TensorStats, Trace
 from gaudi_models.triage.trace.text import costs_line
 
 # Relative differences that rounding explains. With no reference at hand, these are rules of thumb.
@@ -75,24 +75,27 @@ def _context(a: Trace, b: Trace) -> Iterator[str]:
 
 
 def _compare_passes(prefix: str, a: PassTrace, b: PassTrace, limit: float, same_shards: bool) -> Iterator[Difference]:
-    settings: dict[str, list[Difference]] = {}  # by the tensor that they come before
-    for index, (one, other) in enumerate(zip(a.layers, b.layers, strict=False)):
-        layer = f"{b.name}, layer {index}"
-        pairs = [(f"eps of {y.weight.name}", x.eps, y.eps, 0.0) for x, y in zip(one.norms, other.norms, strict=False)]
-        pairs += [("largest attention score", one.attention.largest_score, other.attention.largest_score, limit)] * (
-            same_shards
+    causes = {
+        f"{b.name}, layer {index}, attention output": _causes(
+            f"{prefix}{b.name}, layer {index}", *pair, limit, same_shards
         )
-        found = (
-            Difference(f"{prefix}{layer}, {what}", _share(x, y), most, f"{x:.5g} → {y:.5g}")
-            for what, x, y, most in pairs
-        )
-        settings[f"{layer}, attention output"] = [each for each in found if each.too_large]
+        for index, pair in enumerate(zip(a.layers, b.layers, strict=False))
+    }
     earlier = dict(named_tensors(a))
     for name, stats in named_tensors(b):
-        yield from settings.get(name, [])
+        yield from causes.get(name, [])
         # Whether logits were trimmed decides which tokens the final norm sees; the logits tell the same.
         if name in earlier and stats.name != "final norm":
             yield _compare(prefix + name, earlier[name], stats, limit)
+
+
+def _causes(layer: str, a: LayerTrace, b: LayerTrace, limit: float, same_shards: bool) -> list[Difference]:
+    """What differs that would explain the layer's outputs."""
+    figures = [(f"eps of {y.weight.name}", x.eps, y.eps, 0.0) for x, y in zip(a.norms, b.norms, strict=False)]
+    if same_shards:
+        figures.append(("largest attention score", a.attention.largest_score, b.attention.largest_score, limit))
+    found = (Difference(f"{layer}, {what}", _share(x, y), most, f"{x:.5g} → {y:.5g}") for what, x, y, most in figures)
+    return [each for each in found if each.too_large]
 
 
 def _compare(name: str, a: TensorStats, b: TensorStats, limit: float) -> Difference:
