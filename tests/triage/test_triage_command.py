@@ -65,7 +65,7 @@ def test_the_fused_kernels_default_softmax_needs_flash_and_the_card(command):
         ("triage.faults:earlier_request_leaks", HEALTHY, "an earlier request"),
         ("detection.plants:no_eos_read_as_eos_at_zero", HEALTHY, "stop tokens, a batch of 2"),
         ("detection.plants:bias_added_before_the_sum", HEALTHY.replace("tp1", "tp4"), "2 ranks;"),
-        ("detection.plants:window_ignored", HEALTHY.replace("llama", "mistral"), "a prompt of"),
+        ("detection.plants:window_ignored", HEALTHY.replace("llama", "mistral"), "37 new tokens"),
         ("faults:sampler_too_cold", f"{HEALTHY}-chat", "sampling"),
         ("faults:layer_raises", HEALTHY, "no flag;"),
         ("faults:bos_missing", "gemma-tiny-flash-reuse-bucket_internal-tp1-fp32-rows16", "no flag;"),
