@@ -1,11 +1,13 @@
 """The static KV cache: allocated once, written by index."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gaudi_models.backends.base import Backend
+from gaudi_models.backends.fp8 import FP8
 
 
 @dataclass(frozen=True)
@@ -14,25 +16,32 @@ class LayerCache:
     values: Tensor
 
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        self.keys.index_copy_(2, slots, keys)
-        self.values.index_copy_(2, slots, values)
+        for kept, new in ((self.keys, keys), (self.values, values)):
+            if kept.dtype == FP8 and kept.device.type != "hpu":  # torch has no index_copy_ for it
+                kept[:, :, slots] = new
+            else:
+                kept.index_copy_(2, slots, new)
 
     def read(self, span: int) -> tuple[Tensor, Tensor]:
         return self.keys[:, :, :span], self.values[:, :, :span]
 
+    def gather(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return self.keys.index_select(2, slots), self.values.index_select(2, slots)
+
 
 class KVCache:
-    def __init__(self, num_layers: int, shape: tuple[int, int, int, int], backend: Backend) -> None:
+    def __init__(self, dtypes: Sequence[torch.dtype], shape: tuple[int, int, int, int], backend: Backend) -> None:
+        """One dtype for each layer."""
         self.batch_size, _, self.capacity, _ = shape
 
-        def allocate() -> Tensor:
-            tensor = torch.empty(shape, dtype=backend.dtype, device=backend.device)
+        def allocate(dtype: torch.dtype) -> Tensor:
+            tensor = torch.empty(shape, dtype=dtype, device=backend.device)
             if backend.compiler:
                 backend.compiler.mark_length(tensor, 2)
             return tensor
 
         self._backend = backend
-        self.layers = [LayerCache(allocate(), allocate()) for _ in range(num_layers)]
+        self.layers = [LayerCache(allocate(dtype), allocate(dtype)) for dtype in dtypes]
         backend.flush()
         self.clear()  # as a later request will, so that a device that compiles has met this step too
 

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from gaudi_models.config import ModelConfig
 from gaudi_models.errors import CheckpointError, UnavailableError, first_line
 from gaudi_models.files import read_json
+from gaudi_models.gptq_format import GptqFormat, read_gptq_format
 from gaudi_models.models import read_config
 
 if TYPE_CHECKING:
@@ -71,7 +72,20 @@ class Checkpoint:
     @cached_property
     def tensor_files(self) -> dict[str, Path]:
         """Each tensor's name, and the file that really holds it."""
-        return {name: path for path in self._weight_files() for name in _open(path).keys()}  # noqa: SIM118
+        files: dict[str, Path] = {}
+        for path in self._weight_files():
+            names = _open(path).keys()
+            if (twice := files.keys() & names) and not (self.folder / _INDEX).is_file():
+                other = files[min(twice)].name
+                raise CheckpointError(
+                    f"{self.folder}: {other} and {path.name} both hold {min(twice)}; keep one of them"
+                )
+            files |= dict.fromkeys(names, path)
+        return files
+
+    @cached_property
+    def gptq(self) -> GptqFormat | None:
+        return read_gptq_format(self)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._slice(name).get_shape())

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 
 from gaudi_models.errors import OptionError
+from gaudi_models.fp8_config import Fp8Config
 from gaudi_models.rules import Rule, first_broken
 
-DTYPES = ("float32", "bfloat16")
+DTYPES = ("float32", "bfloat16", "float16")
 ATTENTION_PATHS = ("eager", "flash", "flash_causal")
 FUSED_OPS = ("rope", "rms_norm", "experts")
 HPU_MODES = ("lazy", "eager")
@@ -37,12 +38,27 @@ class RunOptions:
     hpu_mode: str = ""  # empty: see gaudi.mode
     emulated_card: str = "gaudi2"
     emulated_release: str = "1.22.0"
+    fp8: Fp8Config | None = None
+    flash_fp8: bool = False  # whether flash attention multiplies in FP8 too
+
+    @property
+    def quantizes(self) -> Fp8Config | None:
+        return None if self.fp8 is None or self.fp8.measures else self.fp8
+
+    def rounds_attention(self, module: str) -> bool:
+        """Whether this attention's two products take FP8. The lists name its parts as optimum-habana does."""
+        if not (config := self.quantizes):
+            return False
+        if self.attention == "eager":
+            return config.admits("Matmul", f"{module}.matmul_qk", f"{module}.matmul_av")
+        return self.flash_fp8 and config.admits("ModuleFusedSDPA", f"{module}.fused_scaled_dot_product_attention")
 
     @property
     def precision(self) -> str:
         """The rounding that this run asks for. The same rounding in transformers sets its limits."""
         rounds = self.fast_softmax or (self.softmax_bf16 and (self.on_gaudi or self.attention == "eager"))
-        return "bfloat16_scores" if rounds else self.dtype
+        # FP8's steps magnify the least difference, so even an fp32 run is held to bf16's noise there.
+        return "bfloat16_scores" if rounds else "bfloat16" if self.quantizes else self.dtype
 
     @property
     def on_gaudi(self) -> bool:
@@ -69,6 +85,9 @@ class RunOptions:
             ),
             (self.graphs or not self.limit_graphs, "--limit_hpu_graphs needs --use_hpu_graphs"),
             (self.compile or not self.static_compile, "--force_static_compile needs --torch_compile"),
+            (self.dtype != "float16" or not self.fp8, "FP8 needs --bf16 or float32: Gaudi's casts refuse float16"),
+            (bool(self.fp8) or not self.flash_fp8, "--flash_attention_fp8 needs QUANT_CONFIG"),
+            (self.attention != "eager" or not self.flash_fp8, "--flash_attention_fp8 needs --use_flash_attention"),
         )
         if message := first_broken(*rules, *self._gaudi_rules()):
             raise OptionError(message)

@@ -15,6 +15,9 @@ def transformers_config(checkpoint: Checkpoint) -> Any:
     from transformers import AutoConfig
 
     settings = checkpoint.settings
+    settings.pop("quantization_config", None)  # the reference dequantises by itself
+    if (settings.get("pad_token_id") or 0) < 0:  # as in the first Llama conversions
+        settings["pad_token_id"] = None
     if is_version_4():
         # Version 4 would silently ignore version 5's rope settings, and take Gemma's old "gelu" literally.
         if rope := dict(settings.pop("rope_parameters", None) or {}):

@@ -7,12 +7,12 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "gaudi_models"
 # A module imports from its own row and from those before it.
 ROWS = (
-    "__init__ errors rules files records config options buckets",
+    "__init__ errors rules files records config fp8_config options buckets",
     "gaudi devices",
     "backends",
     "cache layers",
-    "models checkpoint transformers_compat",
-    "parallel",
+    "models checkpoint gptq_format transformers_compat",
+    "parallel weights quant",
     "loading generation evaluation",
     "emulator",
     "engines",

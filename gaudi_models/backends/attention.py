@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+LONGEST_UNTILED = 2048  # tokens; a longer prefill makes no square mask or score matrix
+
 
 @dataclass(frozen=True)
 class Visibility:
@@ -15,6 +17,17 @@ class Visibility:
     span: Tensor  # [S], the slots attended over
     padding: Tensor  # [B], left padding of each row
     mask: Tensor | None  # [B, 1, T, S], True to attend; None: causal after the padding, and T == S
+    tiled: bool = False  # too long for one mask, so each tile of queries gets its own
+    window: int | None = None  # of those masks
+    gathered: bool = False  # the span is a window of the cache, and not its start
+
+
+def mask_of(queries: Tensor, keys: Tensor, padding: Tensor, window: int | None) -> Tensor:
+    """From slots [T] and [S]."""
+    ahead = queries[:, None]
+    seen = ahead >= keys if window is None else (ahead >= keys) & (ahead - window < keys)
+    # A padding token sees itself: kernels turn a wholly masked row into NaN.
+    return ((seen & (keys >= padding[:, None, None])) | (ahead == keys))[:, None]
 
 
 def eager_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, fp32: bool) -> Tensor:
@@ -24,9 +37,12 @@ def eager_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float,
     if fp32:
         q, k = q.float(), k.float()
     grouped = q.reshape(batch, kv_heads, -1, head_dim)  # heads that share a key share one matmul
-    scores = (grouped @ k.transpose(2, 3)).view(batch, heads, length, -1) * scale
-    weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1).to(v.dtype)
+    weights = masked_softmax((grouped @ k.transpose(2, 3)).view(batch, heads, length, -1) * scale, mask).to(v.dtype)
     return (weights.view(batch, kv_heads, -1, k.shape[2]) @ v).view(batch, heads, length, head_dim)
+
+
+def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
 
 
 def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:

@@ -9,12 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gaudi_models.backends.attention import Visibility, causal_sdpa, eager_attention, masked_sdpa
+from gaudi_models.backends.attention import Visibility, causal_sdpa, eager_attention, masked_sdpa, masked_softmax
 from gaudi_models.backends.compiler import RegionCompiler
 from gaudi_models.backends.experts import ExpertWeights, dense_experts, gathered_experts, looped_experts
+from gaudi_models.backends.fp8 import FP8_LIMITS, Scaled, rounded
+from gaudi_models.backends.int4 import Int4Weight
+from gaudi_models.backends.packed import Codes, PackedWeight
 from gaudi_models.options import RunOptions
 
 StepFunction = Callable[..., Tensor]
+Packed = PackedWeight | Int4Weight
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Backend(ABC):
     emulated = False  # whether a CPU stands in for the device, so that timings say nothing of it
     records_graphs = False  # whether `record` is how this run honours --use_hpu_graphs
     stop_check_interval = 8  # steps between looks at the new tokens, since a look stalls the device
+    scores_at_once = 2**28  # in one tile of a long prefill
+    int4_rows = 0  # the most that torch's int4 matmul serves here, in bf16
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
@@ -39,6 +45,7 @@ class Backend(ABC):
         self.attention_path = options.attention
         self.compiler: RegionCompiler | None = None
         self.recorded_graphs = 0
+        self.fp8_card = "gaudi2" if options.fp8 and options.fp8.gaudi2_scales else "gaudi3"  # whose range FP8 has
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
@@ -66,6 +73,44 @@ class Backend(ABC):
         if self.needs_static_shapes():
             return dense_experts(x, chosen, weights, experts)
         return looped_experts(x, chosen, weights, experts, self.linear)
+
+    def takes_causal_flag(self, width: int) -> bool:
+        """In place of a mask, in a prefill of this width."""
+        return self.attention_path == "flash_causal" and not (self.options.flash_fp8 and self.options.quantizes)
+
+    def to_fp8(self, x: Tensor, scale: Tensor) -> Tensor:
+        return rounded(x, scale, FP8_LIMITS[self.fp8_card])
+
+    def from_fp8(self, x: Scaled) -> Tensor:
+        return (x.values.float() * x.scale).to(self.dtype)
+
+    def fp8_matmul(self, a: Scaled, b: Scaled, transposed: bool, dtype: torch.dtype) -> Tensor:
+        """`a @ b`, or `a @ b.mT`, summed in fp32."""
+        right = b.values.float()
+        return (a.values.float() @ (right.mT if transposed else right) * (a.scale * b.scale)).to(dtype)
+
+    def fp8_linear(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
+        out = self.fp8_matmul(x, weight, True, torch.float32)
+        return (out if bias is None else out + bias).to(self.dtype)
+
+    def attend_fp8(
+        self, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scale: float
+    ) -> Tensor:
+        """`share_scale` is that of the softmax's result, which is rounded too."""
+        assert visibility.mask is not None
+        shape, (batch, kv_heads, span, head_dim) = q.values.shape, k.values.shape
+        grouped = Scaled(q.values.reshape(batch, kv_heads, -1, head_dim), q.scale)
+        dtype = self.dtype if self.options.precision == "bfloat16_scores" else torch.float32
+        scores = self.fp8_matmul(grouped, k, True, dtype).view(*shape[:3], span) * scale
+        shares = self.to_fp8(masked_softmax(scores, visibility.mask).view(batch, kv_heads, -1, span), share_scale)
+        return self.fp8_matmul(Scaled(shares, share_scale), v, False, self.dtype).view(shape)
+
+    def pack(self, weight: Codes) -> Packed:
+        fast = self.int4_rows and self.dtype == torch.bfloat16 and Int4Weight.of(weight, self.device, self.int4_rows)
+        return fast or PackedWeight.of(weight, self.dtype, self.device)
+
+    def packed_linear(self, x: Tensor, weight: Packed) -> Tensor:
+        return weight.multiply(x, self.linear)
 
     def needs_static_shapes(self) -> bool:
         """Whether the code now running may neither read from the device nor let data decide a shape."""

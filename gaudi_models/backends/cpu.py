@@ -13,18 +13,23 @@ from torch import Tensor
 from gaudi_models.backends.base import Backend, Memory
 from gaudi_models.backends.compiler import RegionCompiler
 from gaudi_models.backends.experts import ExpertWeights, looped_experts
+from gaudi_models.backends.fp8 import Scaled
 from gaudi_models.devices import NO_CXX, find_cxx
 from gaudi_models.errors import DeviceError
 from gaudi_models.options import RunOptions
 
 _ROWS_WORTH_WIDENING = 8
 _WIDENED_AT_ONCE = 2**21  # weights
+_FP8_WIDENED_AT_ONCE = 2**18  # so that they stay in the processor's cache
+_FP16_OVER_FP8 = 2**8  # their exponents' biases are 15 and 7
 
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
     collective_library = "gloo"
     stop_check_interval = 1
+    scores_at_once = 2**23
+    int4_rows = 128
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)
@@ -40,9 +45,18 @@ class CpuBackend(Backend):
             # On one row, a compiled multiply and sum reads the weights faster than the matmul library.
             out = (x.float()[..., None, :] * weight.float()).sum(-1)
             return (out if bias is None else out + bias).to(x.dtype)
-        if not compiling and self.slow_bf16 and x.dtype == torch.bfloat16 and rows >= _ROWS_WORTH_WIDENING:
+        slow = x.dtype == torch.float16 or (self.slow_bf16 and x.dtype == torch.bfloat16)
+        if not compiling and slow and rows >= _ROWS_WORTH_WIDENING:
             return widened_linear(x, weight, bias)
         return super().linear(x, weight, bias)
+
+    def fp8_linear(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
+        if torch.compiler.is_compiling():
+            return super().fp8_linear(x, weight, bias)
+        wide, step = x.values.float(), max(1, _FP8_WIDENED_AT_ONCE // weight.values.shape[1])
+        out = torch.cat([F.linear(wide, _as_fp16(part).float()) for part in weight.values.split(step)], -1)
+        out *= x.scale * weight.scale * _FP16_OVER_FP8
+        return (out if bias is None else out + bias).to(self.dtype)
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         if self.needs_static_shapes():
@@ -59,13 +73,19 @@ class CpuBackend(Backend):
 
 
 def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A bf16 product by the fp32 library. As in a bf16 kernel, sums are in fp32 and are rounded once."""
+    """A 16-bit product by the fp32 library. As in a 16-bit kernel, sums are in fp32 and are rounded once."""
     wide, out = x.float(), x.new_empty(*x.shape[:-1], weight.shape[0])
     step = max(1, _WIDENED_AT_ONCE // max(1, weight.shape[1]))
     for start in range(0, weight.shape[0], step):
         part = slice(start, start + step)
         out[..., part] = F.linear(wide, weight[part].float(), None if bias is None else bias[part].float())
     return out
+
+
+def _as_fp16(weight: Tensor) -> Tensor:
+    """Finite FP8 values, 256 times too small. Moving the bits is vectorised, and torch's own cast is not."""
+    sign_and_seven_bits = -0x4080
+    return weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(sign_and_seven_bits).view(torch.float16)
 
 
 def _lacks_a_bf16_library() -> bool:

@@ -8,8 +8,13 @@ from torch import Tensor
 
 from gaudi_models.backends.base import Backend, Memory, StepFunction
 from gaudi_models.backends.compiler import RegionCompiler
+from gaudi_models.backends.fp8 import Scaled, fits_scaled_mm, scaled_mm_linear
 from gaudi_models.errors import DeviceError
 from gaudi_models.options import RunOptions
+
+# Compute capabilities.
+_INT4_SINCE, _FP8_SINCE = (8, 0), (8, 9)
+_INT4_ROWS = 32
 
 
 class CudaBackend(Backend):
@@ -24,8 +29,17 @@ class CudaBackend(Backend):
         torch.cuda.set_device(self.device)
         self.records_graphs = options.graphs
         self._recording = False
+        capability = torch.cuda.get_device_capability(self.device)
+        self._multiplies_fp8 = capability >= _FP8_SINCE
+        self.int4_rows = _INT4_ROWS if capability >= _INT4_SINCE else 0
         if options.compile:
             self.compiler = RegionCompiler("inductor", options.static_compile)
+
+    def fp8_linear(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
+        if not (self._multiplies_fp8 and fits_scaled_mm(weight.values)):
+            return super().fp8_linear(x, weight, bias)
+        out = scaled_mm_linear(x, weight, self.dtype)
+        return out if bias is None else out + bias
 
     def needs_static_shapes(self) -> bool:
         return super().needs_static_shapes() or self._recording

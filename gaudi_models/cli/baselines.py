@@ -14,7 +14,7 @@ from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.files import printable
 from gaudi_models.suite.known import KnownFailure, read_known, write_known
 from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import SUBJECTS, TIERS, Subject, custom_subject
+from gaudi_models.suite.subjects import NAMED, TIERS, Subject, custom_subject
 from gaudi_models.triage.report.run import FILE, read_run
 from gaudi_models.triage.upkeep import importing
 from gaudi_models.triage.upkeep.accepting import accept
@@ -59,7 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     declare.add_argument("cases", metavar="CASE", help=_PATTERN)
     add_flag(declare, "--reason", required=True, type=_words)
     add_flag(
-        declare, "--gate", choices=(*_GATES, "throughput"), help="default: outputs, or lm-eval for an id with rows"
+        declare,
+        "--gate",
+        choices=(*_GATES, "throughput", "cost"),
+        help="default: outputs, or lm-eval for an id with rows",
     )
     add_flag(declare, "--engine", default=NATIVE, metavar="NAME", help="default: %(default)s")
     add_flag(declare, "--device", choices=DEVICES[1:], default="", help="default: any")
@@ -154,7 +157,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
         if args.only:
             raise OptionError("--only chooses within a --tier")
         return [custom_subject(args.model)]
-    known = {subject.name: subject for subject in SUBJECTS[args.tier]}
+    known = {subject.name: subject for subject in NAMED.values() if subject.tier == args.tier}
     if unknown := [name for name in args.only or () if name not in known]:
         raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(known)}")
     return [known[name] for name in args.only or known]

@@ -84,6 +84,9 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         if engine.group.rank > 0:
             return 0
         _report(args, results | {"duration": time.perf_counter() - started})
+        if options.quantizes:
+            print("Not judged: FP8 moves the scores. `gaudi-models signoff` pairs them with bf16's.")
+            return 0
         return _judge(args, checkpoint, results["samples"], options.precision)
 
     return run_on_ranks(args, words, options, work)

@@ -45,6 +45,10 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if args.output_dir:
         prepare_folder(Path(args.output_dir))
     if args.record is not None:
+        if options.quantizes:
+            raise OptionError(
+                "--record: a recording holds no FP8 scales; judge this run with `triage --replay -- FLAGS`"
+            )
         prepare_file(Path(args.record), "--record")
 
     def work(checkpoint: Checkpoint, load: Load) -> int:
@@ -87,6 +91,7 @@ def _outputs_block(prompts: list[str], result: "Measurement", copies: int) -> st
 def _stats_block(result: "Measurement", engine: "NativeEngine") -> str:
     backend, memory = engine.backend, engine.backend.memory()
     next_token = "none made" if result.next_token_seconds is None else f"{1000 * result.next_token_seconds:.2f} ms"
+    dtype = backend.options.dtype + " with FP8" * bool(backend.options.quantizes)
     figures = {
         "Throughput (including tokenization)": f"{result.throughput:.2f} tokens/second",
         "Number of HPU graphs": backend.graph_count,
@@ -94,7 +99,7 @@ def _stats_block(result: "Measurement", engine: "NativeEngine") -> str:
         "Max memory allocated": f"{memory.peak / 2**30:.2f} GB",
         "Total memory available": f"{memory.total / 2**30:.2f} GB",
         "Graph compilation duration": f"{result.warmup_seconds:.2f} seconds",
-        "Device": f"{backend.describe()}, {backend.options.dtype}, world size {engine.group.size}",
+        "Device": f"{backend.describe()}, {dtype}, world size {engine.group.size}",
         "First token latency": f"{1000 * result.first_token_seconds:.2f} ms",
         "Next token latency": next_token,
     }

@@ -2,12 +2,15 @@
 
 import argparse
 import os
+from pathlib import Path
 
+from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, add_switch, at_least, emulation
 from gaudi_models.cli.refused import add_refused, refuse_unsupported
 from gaudi_models.devices import resolve_device
 from gaudi_models.errors import OptionError
-from gaudi_models.options import FUSED_OPS, RunOptions
+from gaudi_models.fp8_config import CONFIG_VARIABLE, read_fp8_config
+from gaudi_models.options import DTYPES, FUSED_OPS, RunOptions
 from gaudi_models.rules import first_broken
 
 
@@ -20,6 +23,7 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     add_switch(group, "--trust_remote_code_tokenizer", "the same")
     add_device(group)
     add_switch(group, "--bf16", "bfloat16 in place of float32")
+    add_flag(group, "--dtype", choices=DTYPES, help="default: float32, or bfloat16 with --bf16")
     add_flag(group, "--batch_size", type=at_least(1), default=1)
     add_flag(group, "--seed", type=int, default=27, help="for sampling")
 
@@ -39,6 +43,11 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     add_flag(group, "--attn_implementation", default="eager", help="eager, or sdpa for --use_flash_attention")
     add_switch(group, "--attn_softmax_bf16", "round scores to bf16; this ruins models with large scores")
     add_switch(group, "--sdp_on_bf16", "let torch's fallback SDPA kernel reduce in bf16")
+
+    group = parser.add_argument_group("quantisation")
+    add_flag(group, "--quant_config", metavar="FILE", help=f"measure for FP8, or run in it (or set {CONFIG_VARIABLE})")
+    add_switch(group, "--flash_attention_fp8", "flash attention multiplies in FP8 too")
+    add_switch(group, "--load_quantized_model_with_autogptq", "insist on GPTQ; such a checkpoint loads without it too")
 
     group = parser.add_argument_group("static shapes")
     add_switch(group, "--use_kv_cache", "without it, every step runs the whole text again")
@@ -79,20 +88,21 @@ def run_options(args: argparse.Namespace) -> RunOptions:
     for name in ("flash_attention_causal_mask", "flash_attention_recompute", "flash_attention_fast_softmax"):
         if getattr(args, name) and not flash:
             raise OptionError(f"--{name} needs --use_flash_attention")
+    dtype = args.dtype or ("bfloat16" if args.bf16 else "float32")
     rules = (
         (args.attn_implementation in ("eager", "sdpa"), "--attn_implementation must be eager or sdpa"),
         (args.parallel_strategy != "ep", "--parallel_strategy ep is not supported: tp shards every expert"),
         (args.torch_compile or not args.regional_compile, "--regional_compile needs --torch_compile"),
         (args.bucket_size > 0 or not args.reduce_recompile, "--reduce_recompile needs a positive --bucket_size"),
-        (args.bf16 or not args.sdp_on_bf16, "--sdp_on_bf16 needs --bf16"),
-        (not os.environ.get("QUANT_CONFIG"), "QUANT_CONFIG is set, but quantisation is not implemented"),
+        (dtype == "bfloat16" or not args.sdp_on_bf16, "--sdp_on_bf16 needs --bf16"),
+        (not args.bf16 or args.dtype in (None, "bfloat16"), f"--bf16 contradicts --dtype {args.dtype}"),
     )
     if message := first_broken(*rules):
         raise OptionError(message)
-    device = resolve_device(args.device)
+    device, quant_config = resolve_device(args.device), args.quant_config or os.environ.get(CONFIG_VARIABLE)
     return RunOptions(
         device=device,
-        dtype="bfloat16" if args.bf16 else "float32",
+        dtype=dtype,
         attention="flash_causal" if args.flash_attention_causal_mask else "flash" if flash else "eager",
         softmax_bf16=args.attn_softmax_bf16,
         use_kv_cache=args.use_kv_cache,
@@ -108,8 +118,15 @@ def run_options(args: argparse.Namespace) -> RunOptions:
         fast_softmax=bool(args.flash_attention_fast_softmax),
         plain_ops=tuple(args.plain_ops),
         hpu_mode=args.hpu_mode or "",
+        fp8=read_fp8_config(Path(quant_config).expanduser()) if quant_config else None,
+        flash_fp8=args.flash_attention_fp8,
         **emulation(args, device),
     )
+
+
+def check_gptq_flag(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
+    if args.load_quantized_model_with_autogptq and not checkpoint.gptq:
+        raise OptionError(f"--load_quantized_model_with_autogptq: {checkpoint.folder} holds no GPTQ weights")
 
 
 def _boolean(text: str) -> bool:

@@ -10,14 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.cli.model_flags import check_gptq_flag
 from gaudi_models.devices import Reservation, require_devices
 from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.files import prepare_file
 from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.options import RunOptions
 from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, LocalRanks, end_with_parent, launched_world_size
+from gaudi_models.quant.measurements import Measurements, measurements_path, read_measurements, write_measurements
 
 if TYPE_CHECKING:
     from gaudi_models.engines.native import LoadWatcher, NativeEngine
+    from gaudi_models.quant.meter import Meter
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +46,7 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
     checkpoint = Checkpoint.find(
         args.model_name_or_path, args.model_revision, args.token, code=trusts_remote_code(args)
     )
+    _check_quantization(args, options, checkpoint)
     if RENDEZVOUS_VARIABLE in os.environ:  # started below, by a process that holds the cards
         return _work_here(args, options, checkpoint, work)
     ranks, local_rank = (args.world_size or 1, None) if launched == 1 else (1, int(os.environ.get("LOCAL_RANK", 0)))
@@ -52,17 +57,47 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
         return _work_here(args, options, checkpoint, work)
 
 
+def _check_quantization(args: argparse.Namespace, options: RunOptions, checkpoint: Checkpoint) -> None:
+    """What can be refused before any rank starts. It imports no torch."""
+    if not options.fp8:
+        return
+    if options.fp8.measures:
+        prepare_file(measurements_path(options.fp8), "dump_stats_path")
+    elif options.fp8.needs_measurements and not any(name.endswith(".qweight") for name in checkpoint.tensor_files):
+        read_measurements(options.fp8, checkpoint)
+
+
+def _save_measurements(args: argparse.Namespace, engine: "NativeEngine", meter: "Meter") -> None:
+    maxabs, config = meter.result(engine.group), engine.backend.options.fp8
+    if config and maxabs and engine.group.rank == 0:
+        path = write_measurements(
+            config, Measurements(args.model_name_or_path, engine.checkpoint.fingerprint(), maxabs)
+        )
+        print(f"Measured {len(maxabs)} activations for FP8: {path}", flush=True)
+
+
 def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Checkpoint, work: Work) -> int:
+    metered: list[tuple[NativeEngine, Meter]] = []
+
     def load(watcher: "LoadWatcher | None") -> "NativeEngine":
         import torch
 
         from gaudi_models.engines.native import NativeEngine
+        from gaudi_models.quant.meter import Meter
+        from gaudi_models.triage.hooks import watchable
 
+        check_gptq_flag(args, checkpoint)
         if args.sdp_on_bf16:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for every device
         deepspeed = args.parallel_strategy == "none" and RENDEZVOUS_VARIABLE not in os.environ
-        engine = NativeEngine(checkpoint, options, deepspeed=deepspeed, watcher=watcher)
+        measures = bool(options.fp8 and options.fp8.measures)
+        engine = NativeEngine(checkpoint, watchable(options) if measures else options, None, deepspeed, watcher)
         notes = engine.backend.notes()
+        if checkpoint.gptq and engine.group.rank == 0:
+            print(checkpoint.gptq, file=sys.stderr)
+        if measures:
+            metered.append((engine, Meter(engine.model)))
+            notes.append("this run measures for FP8, with no graphs and no compiling, so its timings say little")
         if args.sdp_on_bf16 and options.on_gaudi:
             notes.append("--sdp_on_bf16 has no effect here: torch's own SDPA is not used on a Gaudi")
         for note in notes if engine.group.rank == 0 else []:
@@ -70,6 +105,8 @@ def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Checkp
         return engine
 
     status = work(checkpoint, load)
+    for engine, meter in metered:
+        _save_measurements(args, engine, meter)
     from gaudi_models.parallel.group import leave_ranks
 
     leave_ranks()

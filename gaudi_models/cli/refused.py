@@ -69,9 +69,8 @@ REFUSALS = (
         },
     ),
     Refusal(
-        "quantisation is not implemented",
+        "quantisation is FP8, by QUANT_CONFIG, or a GPTQ checkpoint",
         {
-            "load_quantized_model_with_autogptq": _SWITCH,
             "load_quantized_model_with_autoawq": _SWITCH,
             "load_quantized_model_with_inc": _SWITCH,
             "local_quantized_inc_model_path": _TEXT,

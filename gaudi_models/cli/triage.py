@@ -86,7 +86,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
 
 def _find_the_cause(args: argparse.Namespace, bench: "Bench", start: FromCase | FromFlags, outcome: Outcome) -> None:
-    from gaudi_models.triage.command import replay_command
+    from gaudi_models.triage.command import replay_command, with_fp8_files
     from gaudi_models.triage.locate.locator import locate
     from gaudi_models.triage.shrink import shrink
 
@@ -106,7 +106,9 @@ def _find_the_cause(args: argparse.Namespace, bench: "Bench", start: FromCase | 
     own += ["--baselines", args.baselines] * (args.baselines != "baselines")
     own += ["--eval-data", args.eval_data] * bool(args.eval_data and shrunk.scenario.eval_rows)
     spill = Path("reports") / time.strftime("requests-%Y%m%d-%H%M%S.json")
-    _print(f"Replay: {replay_command(shrunk.scenario, bench.suite.checkpoint(start.subject), own, spill)}")
+    checkpoint, rig = bench.suite.checkpoint(start.subject), bench.suite.measured(shrunk.scenario.rig)
+    rig = with_fp8_files(rig, checkpoint, spill.with_name(time.strftime("fp8-%Y%m%d-%H%M%S")))
+    _print(f"Replay: {replay_command(replace(shrunk.scenario, rig=rig), checkpoint, own, spill)}")
 
 
 def _print(*lines: str) -> None:

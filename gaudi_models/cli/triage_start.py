@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli import generate
 from gaudi_models.cli.model_flags import run_options
-from gaudi_models.cli.parsing import (
-    read_target,
-)
+from gaudi_models.cli.parsing import read_target
 from gaudi_models.cli.prompts import Prompts
 from gaudi_models.cli.ranks import trusts_remote_code
 from gaudi_models.engines.flags import engine_device
@@ -76,7 +74,7 @@ class FromFlags:
             options = RunOptions(attention="flash", dtype=engine.server.dtype)  # a server runs as it is configured
         for name in filter(vars(flags).get, _NOT_REPLAYED):
             print(f"--{name} is left out: the suite's ranks do not take it")
-        self.gate, self.subject = args.gate or "outputs", _subject(flags)
+        self.gate, self.subject = args.gate or "outputs", subject_of(flags)
         self.target = Target(options.device, options.hpu_mode, options.emulated_card, options.emulated_release, engine)
         self._shrinks = not (args.replay or args.bisect)
         self._rig, self._given = Rig(self.subject, options, flags.world_size or 1), args.requests
@@ -116,12 +114,15 @@ class FromFlags:
         return requests
 
 
-def _subject(flags: argparse.Namespace) -> Subject:
+def subject_of(flags: argparse.Namespace) -> Subject:
     name = flags.model_name_or_path
     if flags.token:
         os.environ["HF_TOKEN"] = flags.token  # so that no command that is printed holds it
-    if name in NAMED and not Path(name).exists():
-        return NAMED[name]
-    return custom_subject(
+    return named_subject(
         name if flags.model_revision == "main" else str(Checkpoint.find(name, flags.model_revision).folder)
     )
+
+
+def named_subject(name: str) -> Subject:
+    """One of the suite's, or a folder or hub name."""
+    return NAMED[name] if name in NAMED and not Path(name).exists() else custom_subject(name)

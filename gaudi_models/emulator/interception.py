@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gaudi_models.emulator import quantized
 from gaudi_models.emulator.calls import DESCRIBING, changes_in_place, survey, tensors_in, why_the_host_waits
 from gaudi_models.emulator.card import CARD, CardError, Operation
 from gaudi_models.emulator.placement import HPU, note_view, on_card, place, upload, view_history
@@ -27,6 +28,8 @@ class Interception(TorchFunctionMode):
             return _get_property(func, args[0])
         if name in DESCRIBING:
             return func(*args, **kwargs)
+        if name == "index_copy_" and args[0].dtype == quantized.FP8:
+            func = quantized.index_copy_
         if name in _TRANSFERS:
             return _TRANSFERS[name](func, args, kwargs)
         if name in _FROM_HOST_DATA or kwargs.get("device") is not None:

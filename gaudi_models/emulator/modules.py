@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from gaudi_models.emulator import collectives, device, graphs, kernels
-from gaudi_models.emulator.attention import FusedSDPA
+from gaudi_models.emulator.attention import FusedSDPA, fp8_fused_sdpa
 from gaudi_models.emulator.card import CARD
 from gaudi_models.emulator.compiler import hpu_backend
 from gaudi_models.emulator.interception import Interception
@@ -71,7 +71,7 @@ _MODULES: dict[str, Callable[[], Names]] = {
     ".torch.utils.experimental": lambda: _exported(device, "synDeviceType _get_device_type _is_fp16_supported"),
     ".torch.hpex": dict,
     ".torch.hpex.kernels": lambda: (
-        {"FusedSDPA": FusedSDPA}
+        {"FusedSDPA": FusedSDPA, "fp8_fused_sdpa": fp8_fused_sdpa}
         | _exported(kernels, "RotaryPosEmbeddingHelperV2 RotaryPosEmbeddingMode apply_rotary_pos_emb")
     ),
     ".torch.hpex.normalization": lambda: _exported(kernels, "FusedRMSNorm"),

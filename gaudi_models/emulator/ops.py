@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gaudi_models.emulator import attention, kernels
+from gaudi_models.emulator import attention, kernels, quantized
 
 _EXPERTS = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
 _EXPERT_SETTINGS = "bool permuted_weights, str activation, int experts_min, int experts_max"
@@ -16,14 +16,14 @@ def _like_first(x: torch.Tensor, *_: Any) -> torch.Tensor:
 
 
 def _like_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.Tensor:
-    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=attention.result_dtype(q))
 
 
 # Schema, arithmetic, and the result's shape for torch.compile.
 _OPS: tuple[tuple[str, Callable[..., Any], Callable[..., Any]], ...] = (
     (
         "emulated_sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout, bool causal, float scale, "
-        "str softmax_mode, Tensor? lengths, bool left_padded, int[] window)",
+        "str softmax_mode, Tensor? lengths, bool left_padded, int[] window, Tensor[] fp8_scales)",
         attention.attend,
         _like_attention,
     ),
@@ -43,6 +43,28 @@ _OPS: tuple[tuple[str, Callable[..., Any], Callable[..., Any]], ...] = (
         kernels.experts_with_fused_weights,
         _like_first,
     ),
+    (
+        "cast_to_fp8_v2(Tensor input, Tensor? scale=None, bool stochastic_rounding=False, bool is_amax=False, "
+        "ScalarType? dtype=None) -> (Tensor, Tensor)",
+        quantized.cast_to_fp8,
+        lambda x, *_: (x.new_empty(x.shape, dtype=quantized.FP8), x.new_empty(0, dtype=torch.float32)),
+    ),
+    (
+        "cast_from_fp8(Tensor input, Tensor? scale, ScalarType out_dtype)",
+        quantized.cast_from_fp8,
+        lambda x, scale, dtype: x.new_empty(x.shape, dtype=dtype),
+    ),
+    (
+        "fp8_gemm_v2(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
+        "Tensor? A_scale_inv=None, Tensor? B_scale_inv=None, Tensor? bias=None, bool accumulate=False)",
+        quantized.gemm,
+        quantized.gemm_result,
+    ),
+    (
+        "convert_from_uint4(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype)",
+        quantized.convert_from_uint4,
+        lambda words, scales, zeros, dtype: scales.new_empty(len(words), scales.shape[1]),
+    ),
 )
 
 
@@ -50,7 +72,7 @@ def define_ops() -> torch.library.Library:
     """The ops exist as long as the returned library does."""
     library = torch.library.Library("hpu", "FRAGMENT")
     for schema, compute, describe in _OPS:
-        library.define(f"{schema} -> Tensor")
+        library.define(schema if "->" in schema else f"{schema} -> Tensor")
         name = schema.partition("(")[0]
         library.impl(name, compute, "CPU")
         library.impl(name, describe, "Meta")

@@ -84,6 +84,12 @@ class Observation:
     counts: Counts | None = None  # during this request, from an engine that keeps them
 
 
+@dataclass(frozen=True)
+class Fp8Use:
+    scales: dict[str, float]  # of each point that is rounded and each weight; of a weight with several, the largest
+    caches: list[str]  # the attention modules whose cache holds FP8
+
+
 class Engine(ABC):
     """Made anew for each case, in each rank's process. Import heavy libraries inside `open`."""
 

@@ -11,6 +11,8 @@ class Quirk(enum.Enum):
     NO_LENGTHS_WITH_FP32_SOFTMAX = "the fp32 softmax is wrong with valid lengths, so padding is moved to the right"
     NO_FUSED_EXPERTS = "the fused experts op is not supported, so experts are plain torch"
     EAGER_EXPERTS_RUN_ALL = "the fused experts op runs every expert in eager mode, so experts are plain torch there"
+    NO_FP16_KERNELS = "FusedSDPA is not known to take float16, so attention is plain torch"
+    NO_INT4 = "convert_from_uint4 is not supported, so 4-bit weights are unpacked by plain torch"
 
 
 class _Row(NamedTuple):
@@ -20,9 +22,12 @@ class _Row(NamedTuple):
 
 
 _TABLE = (
-    # The bridge's own tests skip both ops on the first Gaudi.
+    # The bridge's own tests skip these ops on the first Gaudi.
     _Row(Quirk.NO_FUSED_ATTENTION, generation="GAUDI"),
     _Row(Quirk.NO_FUSED_EXPERTS, generation="GAUDI"),
+    _Row(Quirk.NO_INT4, generation="GAUDI"),
+    # They try fp32 and bf16 alone, so this holds for every release.
+    _Row(Quirk.NO_FP16_KERNELS, before=(99,)),
     # 1.19 takes the word "fp32" and ignores it. HabanaAI/vllm-hpu-extension#113 dates the mode to 1.20.
     _Row(Quirk.NO_FP32_SOFTMAX, before=(1, 20)),
     # HabanaAI/vllm-hpu-extension#113 and #130. On 1.22, optimum-habana passes both.

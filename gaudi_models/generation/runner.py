@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
+from gaudi_models.backends.attention import LONGEST_UNTILED
 from gaudi_models.backends.base import Backend, StepFunction
 from gaudi_models.cache import KVCache
 from gaudi_models.layers.step import StepInputs
@@ -81,8 +82,10 @@ class StepRunner:
     ) -> Tensor:
         backend = self.backend
         self.positions += inputs.tokens.shape[1]
-        run = backend.compiler.run if backend.compiler and (capture or self.options.compile) else run_directly
-        if capture and backend.records_graphs:
+        # A tiled prefill gains nothing from a graph, which would keep the memory of all its tiles.
+        short = inputs.tokens.shape[1] <= LONGEST_UNTILED
+        run = backend.compiler.run if backend.compiler and short and (capture or self.options.compile) else run_directly
+        if short and capture and backend.records_graphs:
             key = (key, tuple(inputs.tokens.shape))
             if key not in self._graphs:
                 self._graphs[key] = backend.record(lambda *tensors: step(StepInputs(*tensors), run), inputs)

@@ -6,6 +6,7 @@ from typing import Any
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError, GaudiModelsError, first_line
 from gaudi_models.files import read_json
+from gaudi_models.transformers_compat import transformers_config
 
 Conversation = list[dict[str, Any]]
 
@@ -17,11 +18,11 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> A
     # transformers 5 would make up an empty tokenizer.
     if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         raise CheckpointError(f"{folder} has no tokenizer (tokenizer.json or tokenizer.model)")
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoTokenizer
 
     try:
         # With the config in hand, transformers does not read config.json again, less forgivingly.
-        config = AutoConfig.for_model(**checkpoint.settings)
+        config = transformers_config(checkpoint)
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise CheckpointError(f"{folder}: cannot load the tokenizer ({first_line(error)})") from error

@@ -2,6 +2,7 @@ from torch import Tensor, nn
 
 from gaudi_models.cache import LayerCache
 from gaudi_models.config import ModelConfig
+from gaudi_models.layers.attention_core import AttentionCore
 from gaudi_models.layers.basic import Combine, Linear, whole_already
 from gaudi_models.layers.step import Step
 
@@ -16,6 +17,7 @@ class Attention(nn.Module):
         self.q_proj = Linear(hidden, config.num_heads * self.head_dim, config.qkv_bias)
         self.k_proj = Linear(hidden, config.num_kv_heads * self.head_dim, config.qkv_bias)
         self.v_proj = Linear(hidden, config.num_kv_heads * self.head_dim, config.qkv_bias)
+        self.core = AttentionCore()
         self.o_proj = Linear(config.num_heads * self.head_dim, hidden, config.output_bias)
         self.combine: Combine = whole_already
 
@@ -23,12 +25,13 @@ class Attention(nn.Module):
         backend = step.backend
         q = backend.rotate(self._heads(self.q_proj(x, backend)), step.cos, step.sin)
         k = backend.rotate(self._heads(self.k_proj(x, backend)), step.cos, step.sin)
-        v = self._heads(self.v_proj(x, backend))
+        k, v = self.core.to_stored(k, self._heads(self.v_proj(x, backend)), backend)
         if cache is not None:
             cache.write(step.slots, k, v)
             if not step.prefill:
-                k, v = cache.read(step.visibility.span.shape[0])
-        out = backend.attend(q, k, v, step.visibility, self.scale)
+                span = step.visibility.span
+                k, v = cache.gather(span) if step.visibility.gathered else cache.read(span.shape[0])
+        out = self.core(q, k, v, step.visibility, self.scale, backend)
         return self.combine(self.o_proj(out.transpose(1, 2).flatten(2), backend))
 
     def _heads(self, x: Tensor) -> Tensor:

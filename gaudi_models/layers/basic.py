@@ -28,6 +28,10 @@ class Linear(nn.Module):
         self.weight = unloaded(outputs, inputs)
         self.bias = unloaded(outputs) if bias else None
 
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
+
     def forward(self, x: Tensor, backend: Backend) -> Tensor:
         return backend.linear(x, self.weight, self.bias)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gaudi_models.backends.attention import Visibility
+from gaudi_models.backends.attention import LONGEST_UNTILED, Visibility, mask_of
 from gaudi_models.backends.base import Backend
 from gaudi_models.backends.compiler import RegionCompiler
 
@@ -41,10 +41,9 @@ def visible_keys(slots: Tensor, span: int, padding: Tensor, window: int | None, 
     keys = torch.arange(span, dtype=slots.dtype, device=slots.device)
     if causal_flag and (window is None or span <= window):
         return Visibility(keys, padding, mask=None)
-    distance = slots[:, None] - keys  # [T, S]
-    seen = distance >= 0
-    if window is not None:
-        seen = seen & (distance < window)
-    # A padding token sees itself: kernels turn a wholly masked row into NaN.
-    seen = (seen & (keys >= padding[:, None, None])) | (distance == 0)
-    return Visibility(keys, padding, mask=seen[:, None])
+    if len(slots) > LONGEST_UNTILED:
+        return Visibility(keys, padding, mask=None, tiled=True, window=window)
+    # In a long cache, a decode step reads its window alone.
+    if gathered := window is not None and len(slots) == 1 and span > max(window, LONGEST_UNTILED):
+        keys = keys[:window] + (slots + 1 - (window or 0)).clamp(min=0)
+    return Visibility(keys, padding, mask_of(slots, keys, padding, window), gathered=gathered)

@@ -25,7 +25,9 @@ _ROPE_KEYS = {
 
 def read_decoder(settings: Settings) -> ModelConfig:
     """A decoder with no biases, windows or experts; a family adds those."""
-    settings.refuse("quantization_config")
+    if settings.has("quantization_config"):
+        source = f"{settings.source}, quantization_config"
+        Settings(settings.values["quantization_config"], source).choice("quant_method", ["gptq"], "gptq")
     settings.refuse("per_layer_config", harmless={})
     hidden_size, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
     kv_heads = settings.integer("num_key_value_heads", heads)

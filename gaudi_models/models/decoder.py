@@ -52,9 +52,9 @@ class Decoder(nn.Module):
         self.combine_logits: Combine = whole_already
 
     def allocate_cache(self, batch_size: int, capacity: int, backend: Backend) -> KVCache:
-        config = self.config
-        kv_heads = self.get_parameter("layers.0.self_attn.k_proj.weight").shape[0] // config.head_dim
-        return KVCache(config.num_layers, (batch_size, kv_heads, capacity, config.head_dim), backend)
+        blocks, head_dim = [each for each in self.modules() if isinstance(each, Attention)], self.config.head_dim
+        dtypes = [block.core.cache_dtype or backend.dtype for block in blocks]
+        return KVCache(dtypes, (batch_size, blocks[0].k_proj.outputs // head_dim, capacity, head_dim), backend)
 
     def forward(
         self,
@@ -90,7 +90,7 @@ class Decoder(nn.Module):
         prefill, width = span is None, tokens.shape[1]
         slots = torch.arange(width, dtype=last.dtype, device=last.device) if prefill else last
         cos, sin = self.rotary((slots - padding[:, None]).clamp(min=0), last + 1 - padding)
-        causal_flag = prefill and backend.attention_path == "flash_causal"
+        causal_flag = prefill and backend.takes_causal_flag(width)
         steps = {}
         for window in dict.fromkeys(self.config.windows):
             visibility = visible_keys(slots, span or width, padding, window, causal_flag)

@@ -42,6 +42,10 @@ class RankGroup:
         self.comm.all_gather(parts, padded)
         return torch.cat([each[..., :width] for each, width in zip(parts, widths, strict=True)], dim=-1)
 
+    def largest(self, value: Tensor) -> Tensor:
+        """Element by element, over the ranks."""
+        return value if self.size == 1 else self.concatenate(value[..., None], [1] * self.size).amax(-1)
+
     def agree(self, value: Tensor) -> Tensor:
         """Rank 0's value, on every rank."""
         if self.size > 1:

@@ -13,7 +13,7 @@ from gaudi_models.suite.selection import EvalCase, recorded_rows
 if TYPE_CHECKING:
     from gaudi_models.suite.session import Suite
 
-_GATES = {"output_case": "outputs", "eval_case": "lm-eval", "throughput_case": "throughput"}
+_GATES = {"output_case": "outputs", "eval_case": "lm-eval", "throughput_case": "throughput", "cost_case": "cost"}
 
 
 def _cases(plan: RunPlan, gate: str) -> Sequence[Case | EvalCase]:
@@ -21,8 +21,13 @@ def _cases(plan: RunPlan, gate: str) -> Sequence[Case | EvalCase]:
         return []
     if gate == "lm-eval":
         return [EvalCase(case, recorded_rows(case.subject)) for case in plan.named_cases] or plan.selection.eval_cases()
-    selected = plan.selection.output_cases if gate == "outputs" else plan.selection.throughput_cases
-    return plan.named_cases or selected()
+    selection = plan.selection
+    selected = {
+        "outputs": selection.output_cases,
+        "throughput": selection.throughput_cases,
+        "cost": selection.cost_cases,
+    }
+    return plan.named_cases or selected[gate]()
 
 
 def _parameters(item: pytest.Item) -> dict[str, object]:
@@ -68,7 +73,7 @@ def suite(request: pytest.FixtureRequest) -> Iterator["Suite"]:
             scratch=plan.scratch,
             baselines=plan.baselines,
             eval_data=option.eval_data,
-            update_references=option.update_baselines and plan.gates != ("throughput",),
+            update_references=option.update_baselines and not set(plan.gates) <= {"throughput", "cost"},
             update_thresholds=option.update_baselines,
             deadline=option.case_timeout,
             plant=plan.plant,

@@ -26,7 +26,7 @@ from gaudi_models.suite.subjects import NAMED, TIERS, custom_subject
 from gaudi_models.suite.target import Target
 from gaudi_models.triage.report.run import Run, read_run
 
-GATES = ("contract", "outputs", "throughput", "lm-eval")
+GATES = ("contract", "outputs", "throughput", "lm-eval", "cost")
 REPORTS_VARIABLE = "GAUDI_MODELS_REPORTS"
 
 
@@ -143,7 +143,8 @@ def _read_plan(config: pytest.Config) -> RunPlan:
     other_tests = not (narrowed or option.tier or option.gate or option.update_baselines)
     target = Target(device, option.hpu_mode, option.emulated_card, option.emulated_release, engine)
     contract = ("contract",) if other_tests and (target.on_gaudi or not option.nightly) else ()
-    usual_gates = ("outputs",) if narrowed else (*contract, "outputs", "lm-eval")
+    cost = ("cost",) if other_tests and option.nightly and not target.on_gaudi else ()
+    usual_gates = ("outputs",) if narrowed else (*contract, "outputs", "lm-eval", *cost)
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     return RunPlan(
         selection=Selection(tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly, target),

@@ -71,7 +71,7 @@ class _Results:
         """Scores and timings are worth reading when they pass, too."""
         for report in self._reports:
             properties = dict(report.user_properties)
-            if report.passed and properties.get("gate") in ("lm-eval", "throughput"):
+            if report.passed and properties.get("gate") in ("lm-eval", "throughput", "cost"):
                 yield f"{report.head_line}: {properties['summary']}"
                 yield from (f"  {line}" for line in str(properties["details"]).splitlines())
 

@@ -5,6 +5,8 @@ from typing import ClassVar
 
 from gaudi_models.options import Request
 
+STORED_PRECISIONS = ("float32", "bfloat16", "bfloat16_scores")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -61,3 +63,15 @@ class OutputBaseline:
 
     origin: Origin
     workloads: dict[str, list[ReferenceRequest]]
+
+
+@dataclass(frozen=True)
+class VariantBaseline:
+    """One workload in one precision, for what an outputs baseline does not hold: FP8, float16, very long prompts."""
+
+    FOLDER: ClassVar[str] = "variants"
+    VERSION: ClassVar[int] = 1
+
+    origin: Origin
+    requests: list[ReferenceRequest]
+    fp8_scales: dict[str, float]

@@ -3,9 +3,10 @@
 import psutil
 import torch
 
+from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.config import ModelConfig
 from gaudi_models.devices import card_memories
-from gaudi_models.errors import DeviceError
+from gaudi_models.errors import CheckpointError, DeviceError
 from gaudi_models.models.decoder import Decoder
 from gaudi_models.options import EMULATED, EMULATED_CARDS, RunOptions
 
@@ -17,8 +18,9 @@ def weight_bytes(config: ModelConfig, dtype: str) -> int:
     return (values - config.tie_embeddings * config.vocab_size * config.hidden_size) * getattr(torch, dtype).itemsize
 
 
-def require_memory(name: str, config: ModelConfig, options: RunOptions, ranks: int) -> None:
-    needed = _HEADROOM * weight_bytes(config, options.dtype)
+def require_memory(name: str, checkpoint: Checkpoint, options: RunOptions, ranks: int) -> None:
+    bits = 8 if options.quantizes else _gptq_bits(checkpoint) or 8 * getattr(torch, options.dtype).itemsize
+    needed = _HEADROOM * weight_bytes(checkpoint.config, "uint8") * bits / 8
     on_host = options.device in ("cpu", EMULATED)
     limits = [("this host has", psutil.virtual_memory().total)] if on_host else []
     if options.device != "cpu":
@@ -29,3 +31,11 @@ def require_memory(name: str, config: ModelConfig, options: RunOptions, ranks: i
             raise DeviceError(
                 f"{name} needs about {needed / 2**30:.0f} GB in {options.dtype}, and {holder} {limit / 2**30:.0f}"
             )
+
+
+def _gptq_bits(checkpoint: Checkpoint) -> int | None:
+    try:
+        return checkpoint.gptq.bits if checkpoint.gptq else None
+    except CheckpointError:  # the weights have not been fetched
+        bits = (checkpoint.settings.get("quantization_config") or {}).get("bits")
+        return bits if isinstance(bits, int) else None

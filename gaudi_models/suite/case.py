@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gaudi_models.errors import OptionError
+from gaudi_models.fp8_config import Fp8Config
 from gaudi_models.options import EMULATED, EMULATED_CARDS, FUSED_OPS, HPU_MODES, RunOptions
 from gaudi_models.suite.subjects import NAMED, Subject
 
@@ -18,10 +19,18 @@ AXES: dict[str, dict[Any, str]] = {
     "reuse_cache": {False: "no_reuse", True: "reuse"},
     "bucketing": {"none": "bucket_none", "external": "bucket_external", "internal": "bucket_internal"},
     "world_size": {size: f"tp{size}" for size in WORLD_SIZES},
-    "dtype": {"float32": "fp32", "bfloat16": "bf16"},
+    "dtype": {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"},
+    "fp8": {
+        "": "",
+        "maxabs_hw": "fp8",
+        "unit_scale": "fp8_unit",
+        "maxabs_pow2": "fp8_pow2",
+        "act_maxabs_pow2_weights_pcs_maxabs_pow2": "fp8_per_channel",
+    },
+    "flash_fp8": {False: "", True: "flash_fp8"},
     "fast_path": {"": "", "graphs": "graphs", "decode_graphs": "decode_graphs", "compile": "compile"},
     "trim_logits": {True: "", False: "all_logits"},
-    "workload": {"mixed": "", "long": "long", "chat": "chat"},
+    "workload": {"mixed": "", "long": "long", "chat": "chat", "tiled": "tiled", "32k": "32k"},
     "softmax": {"": "", "bf16": "softmax_bf16", "fast": "fast_softmax"},
     "recompute": {False: "", True: "recompute"},
     "fused_ops": {True: "", False: "plain_ops"},
@@ -55,6 +64,8 @@ class Case:
     fused_ops: bool = True
     hpu_mode: str = ""  # empty: not on a Gaudi
     emulated_card: str = ""  # if set, the case runs on the emulator, whatever the run's device
+    fp8: str = ""  # the scale method
+    flash_fp8: bool = False
 
     @property
     def id(self) -> str:
@@ -70,6 +81,8 @@ class Case:
             or (self.hpu_mode == "lazy" and self.fast_path == "compile")
             or (self.hpu_mode == "eager" and self.fast_path.endswith("graphs"))
             or (self.emulated_card and not self.hpu_mode)
+            or (self.fp8 and (self.dtype == "float16" or self.subject.is_gptq))
+            or (self.flash_fp8 and (self.attention == "eager" or not self.fp8))
         )
 
     def device(self, run_device: str) -> str:
@@ -99,6 +112,8 @@ class Case:
             plain_ops=() if self.fused_ops else FUSED_OPS,
             hpu_mode=self.hpu_mode,
             emulated_card=self.emulated_card or RunOptions.emulated_card,
+            fp8=Fp8Config(self.fp8) if self.fp8 else None,
+            flash_fp8=self.flash_fp8,
         )
 
 

@@ -13,6 +13,8 @@ DRAWS = "wrong draws"
 PROMPT = "wrong prompt ids"
 COUNTS = "needless work"
 SCORES = "worse lm-eval results"
+FP8 = "a wrong use of FP8"
+COST = "a higher cost of quantisation"
 SPEED = "a slowdown"
 CRASH = "a crash with"
 

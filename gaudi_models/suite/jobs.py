@@ -17,9 +17,10 @@ import torch
 from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines import protocol
+from gaudi_models.engines.fp8_use import observe_fp8
 from gaudi_models.engines.native import NativeEngine
 from gaudi_models.engines.opening import open_backend
-from gaudi_models.engines.protocol import NATIVE, Engine, ForcedRequest, GeneratedRow, Observation
+from gaudi_models.engines.protocol import NATIVE, Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation
 from gaudi_models.engines.registry import engine_class
 from gaudi_models.generation.text import encode, load_tokenizer, render_chat
 from gaudi_models.options import Envelope, Request, RunOptions
@@ -40,6 +41,13 @@ class Served:
     device: str
     notes: list[str]
     observations: list[Observation]
+    fp8: Fp8Use | None = None
+
+    @classmethod
+    def by(cls, engine: Engine, observations: list[Observation]) -> "Served":
+        rounds = isinstance(engine, NativeEngine) and engine.backend.options.quantizes
+        fp8 = observe_fp8(ours(engine).model, ours(engine).backend) if rounds else None
+        return cls(engine.describe(), engine.notes(), observations, fp8)
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,8 @@ class _Loaded:
 
     def new_engine(self, setup: Setup) -> Engine:
         def weights(setup: Setup) -> tuple[object, ...]:
-            return setup.folder, setup.options.dtype, setup.plant
+            options = setup.options
+            return setup.folder, options.dtype, setup.plant, options.quantizes and options  # many options shape FP8
 
         same = self.setup and weights(self.setup) == weights(setup)
         model = self.engine.model if same and isinstance(self.engine, NativeEngine) else None
@@ -94,7 +103,7 @@ def serve_forced(order: tuple[Setup, list[ForcedRequest]]) -> Served:
     setup, forced = order
     engine = loaded.new_engine(setup)
     observations = [engine.observe(forced[index]) for index in warmed(engine, [each.request for each in forced])]
-    return Served(engine.describe(), engine.notes(), observations)
+    return Served.by(engine, observations)
 
 
 def serve_unforced(order: tuple[Setup, list[Request]]) -> Generated:
@@ -107,6 +116,10 @@ def serve_unforced(order: tuple[Setup, list[Request]]) -> Generated:
 def serve_freely(order: tuple[Setup, Request]) -> list[list[int]]:
     setup, request = order
     return [row.token_ids for row in loaded.warm_engine(setup).generate(request)]
+
+
+def name_the_card(options: RunOptions) -> str:
+    return open_backend(options).fp8_card
 
 
 def render_prompts(order: tuple[str, list[list[dict[str, str]]]]) -> list[list[int]]:

@@ -12,7 +12,8 @@ _MAIN_AXES = ("attention", "reuse_cache", "bucketing", "world_size", "dtype")
 
 
 def cells(subjects: Iterable[Subject], world_sizes: Sequence[int]) -> list[Case]:
-    values = [world_sizes if axis == "world_size" else list(AXES[axis]) for axis in _MAIN_AXES]
+    chosen: dict[str, Sequence[Any]] = {"world_size": world_sizes, "dtype": ("float32", "bfloat16")}
+    values = [chosen.get(axis) or list(AXES[axis]) for axis in _MAIN_AXES]
     every = (Case(*combination) for combination in itertools.product(subjects, *values))
     return [case for case in every if case.valid]
 

@@ -1,7 +1,7 @@
 """Running one case against an outputs baseline."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +14,11 @@ from gaudi_models.generation.text import load_tokenizer, stop_token_ids
 from gaudi_models.options import Request
 from gaudi_models.suite import jobs
 from gaudi_models.suite.baseline import ReferenceRequest, ReferenceRow
-from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, PROMPT, BadRow
+from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT, BadRow
 from gaudi_models.suite.findings import ROWS_SHOWN, Findings
 from gaudi_models.suite.gates.counts import judge_counts
 from gaudi_models.suite.gates.draws import can_judge_draws, judge_draws
+from gaudi_models.suite.gates.fp8 import judge_fp8
 from gaudi_models.suite.gates.outputs import judge_row, limits_for
 from gaudi_models.suite.outcome import Outcome
 from gaudi_models.suite.workloads import CHAT_REPEATS, CHAT_SAMPLINGS
@@ -54,6 +55,7 @@ class OutputCase:
     call: Call
     engine: Declaration = Declaration()  # noqa: RUF009
     shows_texts: bool = True
+    fp8_scales: dict[str, float] = field(default_factory=dict)  # the reference's
 
     @cached_property
     def trials(self) -> list[Trial]:
@@ -78,6 +80,8 @@ class OutputCase:
         workload = [row for request in self.stored for row in request.rows]
         if self.setup.engine.name == NATIVE:  # the others are given token ids
             self._check_prompts(findings)
+        if (config := self.setup.options.quantizes) and (uses := [rank.fp8 for rank in ranks if rank.fp8]):
+            findings.add(FP8, judge_fp8(self.fp8_scales, uses, config))
         for index, trial in enumerate(self.trials):
             observations, bad = [rank.observations[index] for rank in ranks], []
             for row, (reference, observed) in enumerate(zip(trial.rows, observations[0].rows, strict=True)):

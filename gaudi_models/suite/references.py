@@ -2,19 +2,28 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import GaudiModelsError, first_line
-from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.quant.measurements import Measurements
+from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.selection import EVAL_TASKS, recorded_rows
-from gaudi_models.suite.store import BaselineStore, Reference
+from gaudi_models.suite.store import Baseline, BaselineStore, Reference
 from gaudi_models.suite.subjects import Subject
 from gaudi_models.suite.workloads import WORKLOADS
+
+if TYPE_CHECKING:
+    from gaudi_models.suite.reference.fp8 import Fp8Rounding
+
+
+class NotRecorded(GaudiModelsError):
+    """A full-tier variant that nobody has asked for yet, and that would take hours to compute."""
 
 
 def record_command(subject: Subject) -> str:
@@ -40,11 +49,17 @@ class References:
     """References made during the run go to `scratch`, which the workers of one run share."""
 
     def __init__(
-        self, stored: BaselineStore | None, scratch: Path, update: bool, workloads: Sequence[str] = ()
+        self,
+        stored: BaselineStore | None,
+        scratch: Path,
+        update: bool,
+        workloads: Sequence[str] = (),
+        computes_missing: bool = False,
     ) -> None:
+        self._computes_missing = computes_missing
         self._stored, self._fresh = stored, BaselineStore(scratch)
         self._update, self._workloads = update, workloads
-        self._known: dict[tuple[type, Subject], Any] = {}
+        self._known: dict[tuple[type, Subject | str], Any] = {}
 
     def outputs(self, subject: Subject, checkpoint: Checkpoint) -> OutputBaseline:
         return self._get(
@@ -54,9 +69,36 @@ class References:
     def scores(self, subject: Subject, checkpoint: Checkpoint, data_folder: str | None) -> ScoreBaseline:
         return self._get(ScoreBaseline, subject, checkpoint, lambda: record_scores(subject, checkpoint, data_folder))
 
+    def variant(
+        self, subject: Subject, checkpoint: Checkpoint, workload: str, precision: str, fp8: "Fp8Rounding | None"
+    ) -> VariantBaseline:
+        from gaudi_models.suite.reference.outputs import record_variant
+
+        name = "-".join([subject.name, workload, precision, *([fp8.key] if fp8 else [])])
+        record = partial(record_variant, subject, checkpoint, workload, precision, fp8)
+        return self._stored_or_made(VariantBaseline, name, subject, checkpoint, record)
+
+    def measurements(self, subject: Subject, checkpoint: Checkpoint) -> Measurements:
+        from gaudi_models.suite.reference.outputs import record_measurements
+
+        record = partial(record_measurements, subject, checkpoint)
+        return self._stored_or_made(Measurements, subject.name, subject, checkpoint, record)
+
+    def _stored_or_made(
+        self, kind: type[Baseline], name: str, subject: Subject, checkpoint: Checkpoint, record: Callable[[], Baseline]
+    ) -> Baseline:
+        if (kind, name) not in self._known:
+            found: Any = self._stored.read(kind, name) if self._stored and not self._update else None
+            if found and getattr(found, "origin", found).fingerprint != checkpoint.fingerprint():
+                found = None
+            if not found and subject.tier == "full" and not (self._update or self._computes_missing):
+                raise NotRecorded("its reference is not stored; run it once with --update-baselines")
+            self._known[kind, name] = found or self._make(kind, name, record)
+        return self._known[kind, name]
+
     def require(self, kind: type[Reference], subject: Subject) -> None:
         """Cheap, so that a missing baseline is reported before gigabytes are fetched."""
-        if self._stored and not self._update and subject.tier != "custom":
+        if self._stored and not (self._update or self._computes_missing) and subject.tier != "custom":
             path = self._stored.path(kind, subject.name)
             if not path.exists():
                 raise GaudiModelsError(f"the baseline {path} is missing; record it with: {record_command(subject)}")
@@ -65,7 +107,7 @@ class References:
         self, kind: type[Reference], subject: Subject, checkpoint: Checkpoint, record: Callable[[], Reference]
     ) -> Reference:
         if (kind, subject) not in self._known:
-            self._known[kind, subject] = self._read(kind, subject, checkpoint) or self._make(kind, subject, record)
+            self._known[kind, subject] = self._read(kind, subject, checkpoint) or self._make(kind, subject.name, record)
         return self._known[kind, subject]
 
     def _read(self, kind: type[Reference], subject: Subject, checkpoint: Checkpoint) -> Reference | None:
@@ -82,15 +124,15 @@ class References:
             )
         return baseline
 
-    def _make(self, kind: type[Reference], subject: Subject, record: Callable[[], Reference]) -> Reference:
-        with FileLock(self._fresh.folder / f"{kind.FOLDER}-{subject.name}.lock"):
-            baseline = self._fresh.read(kind, subject.name)
+    def _make(self, kind: type[Baseline], name: str, record: Callable[[], Baseline]) -> Baseline:
+        with FileLock(self._fresh.folder / f"{kind.FOLDER}-{name}.lock"):
+            baseline = self._fresh.read(kind, name)
             if baseline is None:
                 try:
                     baseline = record()
                 except GaudiModelsError:
                     raise
                 except Exception as error:  # whatever fails in transformers is no regression of ours
-                    raise GaudiModelsError(f"the reference cannot run {subject.name}: {first_line(error)}") from error
-                self._fresh.write(subject.name, baseline)
+                    raise GaudiModelsError(f"the reference cannot run {name}: {first_line(error)}") from error
+                self._fresh.write(name, baseline)
         return baseline

@@ -4,14 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from gaudi_models.options import EMULATED_CARDS, HPU_MODES
+from gaudi_models.suite import quantized_cases
 from gaudi_models.suite.case import AXES, WORLD_SIZES, Case
 from gaudi_models.suite.matrix import cells, cover, in_running_order, one_each, vary
-from gaudi_models.suite.subjects import FULL, SMALL, SUBJECTS, TINY, Subject
+from gaudi_models.suite.subjects import FULL, SMALL, SMALL_GPTQ, SUBJECTS, TINY, Subject
 from gaudi_models.suite.target import Target
 
 EVAL_TASKS = ("piqa", "winogrande", "lambada_openai", "arc_easy")
 EVAL_ROWS = 200
 QUICK_EVAL_ROWS = 16
+COST_WINDOWS, COST_ROWS = 16, 50
 _FAST_PATHS = ("graphs", "decode_graphs", "compile")
 
 
@@ -45,9 +47,10 @@ class Selection:
             cases += self._small()
         if self._wants("full"):
             cases += [case for subject in FULL for case in self._real_cover(subject, self.world_sizes or WORLD_SIZES)]
+        cases += self.target.in_turns(self._quantized_and_long()) if self.target.native else []
         narrowed = self.tiers or self.world_sizes or self.models or self.nightly
         if self.target.native and not (narrowed or self.target.on_gaudi):
-            cases += _emulator_cover()
+            cases += _emulator_cover() + quantized_cases.on_the_emulator()
         return _for_engine(cases, self.target)
 
     def eval_cases(self) -> list[EvalCase]:
@@ -76,6 +79,28 @@ class Selection:
             subjects += SUBJECTS["tiny"]
         full = self._as_served(FULL, self.world_sizes or WORLD_SIZES) if self._wants("full") else []
         return in_running_order(self._as_served(subjects, self.world_sizes or (1,)) + full)
+
+    def cost_cases(self) -> list[Case]:
+        size = (self.world_sizes or (1,))[0]
+        subjects = [
+            *self.models,
+            *([SMALL["llama"]] if self._wants("small") else []),
+            *(FULL if self._wants("full") else []),
+        ]
+        cases = [Case(subject, world_size=size, fp8="maxabs_hw", flash_fp8=True) for subject in subjects]
+        return self.target.in_turns(cases + [Case(SMALL_GPTQ, world_size=size)] * self._wants("small"))
+
+    def _quantized_and_long(self) -> list[Case]:
+        thorough = self.nightly or bool(self.world_sizes)
+        sizes = self.world_sizes or (WORLD_SIZES if self.nightly else (1,))
+        cases = quantized_cases.real(self.models, self.world_sizes or (1,))
+        if self._wants("tiny"):
+            cases += quantized_cases.tiny(sizes, self.nightly) if thorough else quantized_cases.quick()
+        if self._wants("small") and (self.nightly or self.tiers):
+            cases += quantized_cases.small(sizes)
+        if self._wants("full"):
+            cases += quantized_cases.real(FULL, self.world_sizes or WORLD_SIZES) + quantized_cases.full_long(sizes[0])
+        return cases
 
     def _wants(self, tier: str) -> bool:
         return tier in (self.tiers or (() if self.models else ("tiny", "small")))

@@ -1,6 +1,7 @@
 """One run of the suite: its device, its pool and its references. pytest and `check` both drive this."""
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,21 +13,25 @@ from gaudi_models.engines.protocol import Setup
 from gaudi_models.engines.registry import Declaration, declare
 from gaudi_models.errors import DeviceError, GaudiModelsError, OptionError, UnavailableError
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import RunOptions
+from gaudi_models.options import EMULATED, RunOptions
+from gaudi_models.quant.measurements import measurements_path, read_measurements, write_measurements
 from gaudi_models.suite import jobs
-from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.suite.baseline import STORED_PRECISIONS, OutputBaseline, ReferenceRequest
 from gaudi_models.suite.capacity import require_memory
 from gaudi_models.suite.case import Case, Rig
+from gaudi_models.suite.cost_case import CostCase
 from gaudi_models.suite.gates.scores import ScoreBaseline, judge_scores
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.output_case import Call, OutputCase
 from gaudi_models.suite.pool import RankCrash, RankError, RankPool
-from gaudi_models.suite.references import References, record_command
-from gaudi_models.suite.selection import EVAL_TASKS, EvalCase
+from gaudi_models.suite.reference.fp8 import Fp8Rounding
+from gaudi_models.suite.references import NotRecorded, References, record_command
+from gaudi_models.suite.selection import COST_ROWS, COST_WINDOWS, EVAL_TASKS, EvalCase
 from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import Subject
+from gaudi_models.suite.subjects import UNQUANTIZED, Subject
 from gaudi_models.suite.target import Target
 from gaudi_models.suite.throughput_case import ThroughputCase
+from gaudi_models.suite.workloads import LONG_WORKLOADS
 
 _DEADLINES = {"tiny": 600, "small": 1200}  # seconds for one job
 _LARGE_MODEL_DEADLINE = 3600
@@ -44,6 +49,7 @@ class SuiteSettings:
     deadline: float | None = None
     workloads: Sequence[str] = ()  # those that a computed reference needs; empty: all
     plant: str | None = None  # a fault for every case; see `RankPool.call`
+    computes_missing: bool = False  # whether a reference that is not stored is computed, whatever the tier
 
 
 def _outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) -> Outcome:
@@ -54,6 +60,8 @@ def _outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) 
         except DeviceError as error:
             return Outcome(Status.NOT_RUN, str(error))
         return check()
+    except NotRecorded as error:
+        return Outcome(Status.NOT_RUN, str(error))
     except RankCrash as error:
         return error.outcome
     except RankError as error:
@@ -65,8 +73,10 @@ def _outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) 
 class Suite:
     def __init__(self, settings: SuiteSettings) -> None:
         self.settings = settings
-        self._store = BaselineStore(settings.baselines) if settings.baselines else None
-        self.references = References(self._store, settings.scratch, settings.update_references, settings.workloads)
+        self.store = BaselineStore(settings.baselines) if settings.baselines else None
+        self.references = References(
+            self.store, settings.scratch, settings.update_references, settings.workloads, settings.computes_missing
+        )
         self._pool: RankPool | None = None
         self._declarer: RankPool | None = None
         self._checkpoints: dict[tuple[Subject, bool], Checkpoint | UnavailableError] = {}
@@ -75,8 +85,10 @@ class Suite:
         return self.settings.target.rig(case)
 
     def check_outputs(self, case: Case, plant: str | None = None) -> Outcome:
-        rig = self.rig(case)
-        return self.guarded(rig, lambda: self._check_outputs(rig, case.workload, plant))
+        return self.check_rig(self.rig(case), case.workload, plant)
+
+    def check_rig(self, rig: Rig, workload: str, plant: str | None = None) -> Outcome:
+        return self.guarded(rig, lambda: self._check_outputs(rig, workload, plant))
 
     def check_throughput(self, case: Case, plant: str | None = None) -> Outcome:
         """Outputs come first: a wrong result is reported as such, and is never timed or recorded."""
@@ -92,6 +104,17 @@ class Suite:
             return _OUTPUTS_ONLY
         rig = self.rig(each.case)
         return self.guarded(rig, lambda: self.score(rig, each.rows, plant))
+
+    def check_cost(self, case: Case, plant: str | None = None) -> Outcome:
+        if not self.settings.target.native:
+            return _OUTPUTS_ONLY
+        if not (original := case.subject if case.fp8 else UNQUANTIZED.get(case.subject)):
+            return Outcome(
+                Status.NOT_RUN, "it is neither FP8 nor GPTQ with a known original; see `gaudi-models signoff`"
+            )
+        fresh = BaselineStore(self.settings.scratch) if self.settings.update_thresholds else None
+        missing = f"record it with: pytest --gate cost --update-baselines {self.settings.target.selector(case)}"
+        return CostCase(self.rig(case), original, COST_WINDOWS, COST_ROWS).run(self, fresh, missing, plant)
 
     def check_contract(self, options: RunOptions, ranks: int, test: str, parameters: str) -> Outcome:
         """Runs `test`, named as `module:function`, in the ranks. `parameters` is a JSON object."""
@@ -134,8 +157,12 @@ class Suite:
     def declaration(self, rig: Rig) -> Declaration:
         """Asked in the engine's own environment, and with no card taken."""
         target = self.settings.target
+        if rig.options.quantizes and self.checkpoint(rig.subject).gptq:
+            return Declaration("this checkpoint is quantised with GPTQ, and FP8 needs the original")
         if target.native:
             return Declaration()
+        if rig.options.quantizes:
+            return Declaration("FP8 is judged at the points where this package rounds, so for its own engine alone")
         setup = Setup(str(self.checkpoint(rig.subject).folder), rig.options, rig.world_size, target.engine)
         if not target.engine.python:
             return declare(setup)
@@ -154,13 +181,18 @@ class Suite:
             require_devices(rig.options.device, rig.world_size)
             if rig.subject.tier in ("full", "custom") and not self.settings.target.engine.server:
                 with contextlib.suppress(UnavailableError):  # the check reports that, or a missing baseline first
-                    config = self.checkpoint(rig.subject, weights=False).config
-                    require_memory(rig.subject.name, config, rig.options, rig.world_size)
+                    require_memory(
+                        rig.subject.name, self.checkpoint(rig.subject, weights=False), rig.options, rig.world_size
+                    )
 
         return _outcome_of(check, require_room)
 
     def prepare(self, rig: Rig, plant: str | None = None) -> tuple[Checkpoint, jobs.Setup, Call]:
-        checkpoint, options, plant = self.checkpoint(rig.subject), rig.options, plant or self.settings.plant
+        checkpoint, options, plant = (
+            self.checkpoint(rig.subject),
+            self.measured(rig).options,
+            plant or self.settings.plant,
+        )
         seconds = self.settings.deadline or _DEADLINES.get(rig.subject.tier, _LARGE_MODEL_DEADLINE)
 
         def call(job: Callable[[Any], Any], argument: Any) -> list[Any]:
@@ -169,8 +201,45 @@ class Suite:
         setup = jobs.Setup(str(checkpoint.folder), options, rig.world_size, self.settings.target.engine, plant)
         return checkpoint, setup, call
 
+    def measured(self, rig: Rig) -> Rig:
+        """A case's FP8 has no measurements of its own, so it gets the reference's."""
+        config = rig.options.quantizes
+        if not config or config.stats_path or not config.needs_measurements:
+            return rig
+        config = replace(config, stats_path=str(self.settings.scratch / f"{rig.subject.name}-{os.getpid()}"))
+        if not measurements_path(config).exists():
+            write_measurements(config, self.references.measurements(rig.subject, self.checkpoint(rig.subject)))
+        return replace(rig, options=replace(rig.options, fp8=config))
+
+    def rounding(self, rig: Rig) -> Fp8Rounding | None:
+        """What the reference does for this rig's FP8."""
+        if not rig.options.quantizes:
+            return None
+        checkpoint, setup, call = self.prepare(rig)
+        options, config = setup.options, setup.options.fp8
+        assert config
+        if options.device == "hpu":
+            card = call(jobs.name_the_card, options)[0]
+        else:
+            card = (
+                options.emulated_card if options.device == EMULATED else "gaudi2" if config.gaudi2_scales else "gaudi3"
+            )
+        maxabs = read_measurements(config, checkpoint).maxabs if config.needs_measurements else {}
+        return Fp8Rounding(options, card, maxabs, checkpoint.config.num_layers)
+
+    def expected(self, rig: Rig, workload: str) -> tuple[list[ReferenceRequest], dict[str, float]]:
+        """The reference's requests, none if it has no such workload, and its FP8 scales."""
+        subject, precision = rig.subject, rig.options.precision
+        if rig.options.quantizes or workload in LONG_WORKLOADS or precision not in STORED_PRECISIONS:
+            found = self.references.variant(subject, self.checkpoint(subject), workload, precision, self.rounding(rig))
+            return found.requests, found.fp8_scales
+        self.references.require(OutputBaseline, subject)
+        return self.references.outputs(subject, self.checkpoint(subject)).workloads.get(workload, []), {}
+
     def score(self, rig: Rig, rows: int, plant: str | None = None) -> Outcome:
         data_folder = self.settings.eval_data
+        if rig.options.quantizes:
+            return Outcome(Status.NOT_RUN, "FP8's lm-eval scores are judged by the cost gate")
         self.references.require(ScoreBaseline, rig.subject)
         checkpoint, setup, call = self.prepare(rig, plant)
         stored = self.references.scores(rig.subject, checkpoint, data_folder)
@@ -182,23 +251,25 @@ class Suite:
 
     def _check_outputs(self, rig: Rig, workload: str, plant: str | None) -> Outcome:
         self.references.require(OutputBaseline, rig.subject)
-        checkpoint, setup, call = self.prepare(rig, plant)
         engine = self.declaration(rig)
         if engine.cannot or (workload == "chat" and not engine.can_sample):
-            return Outcome(Status.NOT_RUN, f"{setup.engine.name}: {engine.cannot or 'it does not sample'}")
-        workloads = self.references.outputs(rig.subject, checkpoint).workloads
-        if workload in workloads:
-            return OutputCase(checkpoint, setup, workloads[workload], call, engine).run()
+            return Outcome(
+                Status.NOT_RUN, f"{self.settings.target.engine.name}: {engine.cannot or 'it does not sample'}"
+            )
+        checkpoint, setup, call = self.prepare(rig, plant)
+        requests, fp8_scales = self.expected(rig, workload)
+        if requests:
+            return OutputCase(checkpoint, setup, requests, call, engine, fp8_scales=fp8_scales).run()
         if workload == "chat" and not load_tokenizer(checkpoint).chat_template:
             return Outcome(Status.NOT_RUN, "this checkpoint has no chat template")
         raise GaudiModelsError(f"the baseline has no {workload} workload; run: {record_command(rig.subject)}")
 
     def _time(self, case: Case, plant: str | None) -> Outcome:
         checkpoint, setup, call = self.prepare(self.rig(case), plant)
-        request = self.references.outputs(case.subject, checkpoint).workloads[case.workload][0].request()
+        request = self.expected(self.rig(case), case.workload)[0][0].request()
         timed = ThroughputCase(case, checkpoint, setup, request, call)
         if case.emulated_card:
             return timed.count()
         if self.settings.update_thresholds:
             return timed.record(BaselineStore(self.settings.scratch))
-        return timed.judge(self._store, self.settings.target.selector(case))
+        return timed.judge(self.store, self.settings.target.selector(case))

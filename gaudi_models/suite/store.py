@@ -6,13 +6,24 @@ import re
 from pathlib import Path
 from typing import TypeVar
 
+from gaudi_models.quant.measurements import Measurements
 from gaudi_models.records import read_record, write_record
-from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
+from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.imported import ImportedBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
 
-Baseline = TypeVar("Baseline", OutputBaseline, ScoreBaseline, ThroughputBaseline, ImportedBaseline)
+Baseline = TypeVar(
+    "Baseline",
+    OutputBaseline,
+    ScoreBaseline,
+    ThroughputBaseline,
+    ImportedBaseline,
+    VariantBaseline,
+    Measurements,
+    CostBaseline,
+)
 Reference = TypeVar("Reference", OutputBaseline, ScoreBaseline)
 
 
@@ -44,6 +55,11 @@ class BaselineStore:
             if (baseline := self.read(kind, name)) and baseline.origin.fingerprint == fingerprint:
                 return baseline
         return None
+
+
+def subject_of(name: str) -> str:
+    """The checkpoint that a case id, or a reference's name, starts with."""
+    return "-".join(name.split("-")[:2])
 
 
 def machine_name(device: str, software: dict[str, str]) -> str:

@@ -25,7 +25,14 @@ class Subject:
         return f"{self.family}-{self.tier}" + (f"_{self.label}" if self.label else "")
 
     @property
+    def is_gptq(self) -> bool:
+        """Of those that the suite builds."""
+        return self.label == "gptq" and not self.source
+
+    @property
     def provenance(self) -> str:
+        if self.is_gptq:
+            return f"{'seeded random weights' if self.tier == 'tiny' else SMALL_MODEL}, rounded into GPTQ's format"
         if self.tier == "tiny":
             return "seeded random weights"
         if not self.source:
@@ -36,6 +43,14 @@ class Subject:
         """Fetched or built on first use."""
         if self.source:
             return Checkpoint.find(self.source, weights=weights)
+        if self.is_gptq:
+            from gaudi_models.suite.checkpoints.gptq import SMALL_PACKING, build_gptq, build_tiny_gptq
+
+            if self.tier == "tiny":
+                return Checkpoint(built(self.name, partial(build_tiny_gptq, self.family)))
+            return Checkpoint(
+                built(self.name, lambda to: build_gptq(UNQUANTIZED[self].checkpoint(), to, SMALL_PACKING))
+            )
         if self.tier == "tiny":
             from gaudi_models.suite.checkpoints.tiny import build_tiny
 
@@ -65,4 +80,8 @@ FULL = (
     Subject("gemma", "full", "google/gemma-1.1-2b-it", "2b_it"),
 )
 SUBJECTS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": FULL}
-NAMED = {subject.name: subject for tier in SUBJECTS.values() for subject in tier}
+TINY_GPTQ = {family: Subject(family, "tiny", label="gptq") for family in FAMILIES}
+SMALL_GPTQ = Subject("llama", "small", label="gptq")
+UNQUANTIZED = {SMALL_GPTQ: SMALL["llama"]}
+_ALL = (*TINY.values(), *SMALL.values(), *FULL, *TINY_GPTQ.values(), SMALL_GPTQ)
+NAMED = {subject.name: subject for subject in _ALL}

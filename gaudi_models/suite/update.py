@@ -4,22 +4,31 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.quant.measurements import Measurements
+from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
+from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
-from gaudi_models.suite.store import BaselineStore
+from gaudi_models.suite.store import BaselineStore, subject_of
 
 
 def commit_baselines(fresh: BaselineStore, stored: BaselineStore, passed: Collection[str]) -> Iterator[str]:
     """`passed` names the checkpoints whose cases all agreed with their new reference. Says what it does."""
-    kinds: tuple[Any, ...] = (OutputBaseline, ScoreBaseline, ThroughputBaseline)
+    kinds: tuple[Any, ...] = (
+        OutputBaseline,
+        ScoreBaseline,
+        Measurements,
+        VariantBaseline,
+        CostBaseline,
+        ThroughputBaseline,
+    )
     for kind in kinds:
         for name, baseline in fresh.all(kind).items():
             if kind is ThroughputBaseline:  # holds only cases that passed; the others keep their thresholds
                 earlier = stored.read(kind, name)
                 cases = (earlier.cases if earlier else {}) | baseline.cases
                 baseline = replace(baseline, cases=dict(sorted(cases.items())))
-            elif name not in passed:
+            elif subject_of(name) not in passed:
                 yield f"refused to write {stored.path(kind, name)}: not every case passed against the reference"
                 continue
             yield f"wrote {stored.write(name, baseline)}"

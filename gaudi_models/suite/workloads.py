@@ -50,8 +50,12 @@ WORKLOADS = {
     "long": (RequestPlan((129, 383, 64), 32), RequestPlan((33,), 32, pad_to=96)),
     "chat": (RequestPlan((), 32),),
 }
+# Prompts that are run in tiles, each beside a short one that is nearly all padding. Their references are variants.
+LONG_WORKLOADS = {"tiled": (RequestPlan((2500, 21), 32),), "32k": (RequestPlan((32000, 21), 32),)}
+_FEWEST_TOKENS_A_PASSAGE = 60
 
 
-def prompt_text(index: int) -> str:
-    """Long enough for any prompt, and with a different opening for each index."""
-    return " ".join(_PASSAGES[(index + offset) % len(_PASSAGES)] for offset in range(3 * len(_PASSAGES)))
+def prompt_text(index: int, tokens: int = 0) -> str:
+    """Of at least that many tokens, and with a different opening for each index."""
+    count = max(3 * len(_PASSAGES), tokens // _FEWEST_TOKENS_A_PASSAGE + 1)
+    return " ".join(_PASSAGES[(index + offset) % len(_PASSAGES)] for offset in range(count))

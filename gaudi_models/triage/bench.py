@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gaudi_models.options import Request
-from gaudi_models.suite.baseline import OutputBaseline, ReferenceRequest, ReferenceRow
+from gaudi_models.suite.baseline import ReferenceRequest, ReferenceRow
 from gaudi_models.suite.case import Case, Rig
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.output_case import OutputCase, Trial, trials_of
@@ -29,11 +29,15 @@ class Scenario:
 class Bench:
     def __init__(self, suite: Suite, subject: Subject, plant: str | None = None) -> None:
         self.suite, self._subject, self._plant = suite, subject, plant
-        self._new_rows: dict[tuple[tuple[int, ...], str], ReferenceRow] = {}
+        self._new_rows: dict[tuple[tuple[int, ...], str], ReferenceRow] = {}  # by prompt, and by what rounds
+        self._workloads = ["mixed"]  # whose rows serve as references
 
     def scenario_of(self, case: Case, eval_rows: int = 0) -> Scenario:
-        requests = [trial.request for stored in self._workloads()[case.workload] for trial in trials_of(stored)]
-        return Scenario(self.suite.rig(case), tuple(requests), eval_rows)
+        rig, self._workloads = self.suite.rig(case), list(dict.fromkeys(["mixed", case.workload]))
+        requests = [
+            trial.request for stored in self.suite.expected(rig, case.workload)[0] for trial in trials_of(stored)
+        ]
+        return Scenario(rig, tuple(requests), eval_rows)
 
     def judge(self, scenario: Scenario, shows_texts: bool = False) -> Outcome:
         def check() -> Outcome:
@@ -51,47 +55,46 @@ class Bench:
         case = OutputCase(checkpoint, setup, [], call, self.suite.declaration(scenario.rig), shows_texts)
         case.trials = [Trial(request, []) for request in scenario.requests]
         if case.forces:
-            case.stored, case.trials = self._with_references(scenario.requests, setup.options.precision)
+            case.stored, case.trials = self._with_references(scenario.requests, scenario.rig)
+            case.fp8_scales = self.suite.expected(scenario.rig, "mixed")[1]
         return case
 
-    def _workloads(self) -> dict[str, list[ReferenceRequest]]:
-        self.suite.references.require(OutputBaseline, self._subject)
-        return self.suite.references.outputs(self._subject, self.suite.checkpoint(self._subject)).workloads
+    def sweeps(self, rig: Rig) -> Sweeps:
+        return Sweeps(self.suite.checkpoint(self._subject), "Reference", fp8=self.suite.rounding(rig))
 
-    def _with_references(
-        self, requests: Sequence[Request], precision: str
-    ) -> tuple[list[ReferenceRequest], list[Trial]]:
+    def _with_references(self, requests: Sequence[Request], rig: Rig) -> tuple[list[ReferenceRequest], list[Trial]]:
         """Stored rows where they serve. Noise is pooled with a whole workload's, since a few steps may be quiet."""
-        workloads = self._workloads()
+        workloads, fp8 = [self.suite.expected(rig, name)[0] for name in self._workloads], self.suite.rounding(rig)
+        kind = rig.options.precision + (fp8.key if fp8 else "")
         prompts = {tuple(prompt) for request in requests for prompt in request.prompts}
 
         def rows_of(workload: list[ReferenceRequest]) -> dict[tuple[int, ...], ReferenceRow]:
             return {tuple(row.prompt_token_ids): row for stored in workload for row in stored.rows}
 
-        home = max([workloads["mixed"], *workloads.values()], key=lambda each: len(prompts & rows_of(each).keys()))
+        home = max(workloads, key=lambda each: len(prompts & rows_of(each).keys()))
         stored = rows_of(home)
 
         def known(prompt: list[int], request: Request) -> ReferenceRow | None:
-            rows = filter(None, (stored.get(tuple(prompt)), self._new_rows.get((tuple(prompt), precision))))
+            rows = filter(None, (stored.get(tuple(prompt)), self._new_rows.get((tuple(prompt), kind))))
             return next(filter(None, (_as_asked(row, request) for row in rows)), None)
 
         missing = {tuple(prompt) for each in requests for prompt in each.prompts if not known(prompt, each)}
-        self._measure(sorted(missing), max(each.max_new_tokens for each in requests), precision)
+        self._measure(sorted(missing), max(each.max_new_tokens for each in requests), rig, kind)
         trials = [Trial(each, [row for prompt in each.prompts if (row := known(prompt, each))]) for each in requests]
-        new = [row for prompt in sorted(prompts - stored.keys()) if (row := self._new_rows.get((prompt, precision)))]
+        new = [row for prompt in sorted(prompts - stored.keys()) if (row := self._new_rows.get((prompt, kind)))]
         return [replace(home[0], conversations=[], rows=[*stored.values(), *new])], trials
 
-    def _measure(self, prompts: list[tuple[int, ...]], steps: int, precision: str) -> None:
+    def _measure(self, prompts: list[tuple[int, ...]], steps: int, rig: Rig, kind: str) -> None:
         def continue_all(rows: list[Row], model: Any) -> None:
             texts = greedy_tokens(model, [row.prompt for row in rows], max(steps, _NOISE_STEPS))
             for row, text in zip(rows, texts, strict=True):
                 row.tokens = text
 
         if rows := [Row(list(prompt)) for prompt in prompts]:
-            sweeps = Sweeps(self.suite.checkpoint(self._subject), "Reference")
+            sweeps, precision = self.sweeps(rig), rig.options.precision
             sweeps.run("generating", continue_all, [rows])
             sweeps.measure(rows, {precision: usual_shifts(precision)})
-            self._new_rows |= {(tuple(row.prompt), precision): row.finish("", "length") for row in rows}
+            self._new_rows |= {(tuple(row.prompt), kind): row.finish("", "length") for row in rows}
 
 
 def _as_asked(row: ReferenceRow, request: Request) -> ReferenceRow | None:

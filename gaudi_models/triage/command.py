@@ -10,8 +10,10 @@ from pydantic import ValidationError
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import OptionError
+from gaudi_models.files import write_atomically
 from gaudi_models.generation.text import encode, load_tokenizer, pad_token_id
 from gaudi_models.options import EMULATED, Request, RunOptions
+from gaudi_models.quant.measurements import read_measurements, write_measurements
 from gaudi_models.records import first_problem, from_plain, read_record, to_plain, write_record
 from gaudi_models.suite.case import Rig
 from gaudi_models.triage.bench import Scenario
@@ -38,6 +40,18 @@ def replay_command(scenario: Scenario, checkpoint: Checkpoint, own_words: list[s
         write_record(spill, _Requests(list(scenario.requests)), _FORMAT, _VERSION)
         words += ["--requests", str(spill)]
     return shlex.join(["gaudi-models", "triage", "--replay", *words, "--", *flags])
+
+
+def with_fp8_files(rig: Rig, checkpoint: Checkpoint, prefix: Path) -> Rig:
+    """A case's FP8 comes from no file, so its config and its measurements are written for the command to name."""
+    if not (config := rig.options.quantizes) or config.source:
+        return rig
+    saved = replace(config, source=f"{prefix}.json", stats_path=str(prefix))
+    if config.needs_measurements:
+        write_measurements(saved, read_measurements(config, checkpoint))
+    settings = {"mode": "QUANTIZE", "scale_method": saved.scale_method, "dump_stats_path": saved.stats_path}
+    write_atomically(Path(saved.source), json.dumps(settings, indent=2) + "\n")
+    return replace(rig, options=replace(rig.options, fp8=saved))
 
 
 def read_requests(text: str) -> list[Request]:
@@ -69,6 +83,9 @@ def generate_flags(rig: Rig) -> list[str]:
         and options.emulated_release,
         "world_size": rig.world_size > 1 and rig.world_size,
         "bf16": options.dtype == "bfloat16",
+        "dtype": options.dtype == "float16" and options.dtype,
+        "quant_config": options.fp8 and options.fp8.source,
+        "flash_attention_fp8": options.flash_fp8,
         "use_flash_attention": options.attention != "eager",
         "flash_attention_causal_mask": options.attention == "flash_causal",
         "flash_attention_recompute": options.recompute,

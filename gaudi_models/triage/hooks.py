@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gaudi_models.backends.base import Backend
 from gaudi_models.gaudi.mode import choose_mode
+from gaudi_models.layers.attention_core import AttentionCore
 from gaudi_models.options import RunOptions
 
 
@@ -43,13 +43,8 @@ class Hooks(contextlib.ExitStack):
 
         self.enter_context(module.register_forward_hook(hook))
 
-    def before_attention(self, backend: Backend, see: Callable[..., object]) -> None:
-        """`see` gets the arguments of `Backend.attend`."""
-        attend = backend.attend
-
-        def watched(*args: Any) -> Tensor:
-            see(*args)
-            return attend(*args)
-
-        vars(backend)["attend"] = watched
-        self.callback(vars(backend).pop, "attend")
+    def before_attention(self, model: nn.Module, see: Callable[..., object]) -> None:
+        """`see` gets the arguments of `Backend.attend`, for all of a step at once. Keys and values may be FP8."""
+        for module in model.modules():
+            if isinstance(module, AttentionCore):
+                self.before(module, lambda *args: see(*args[:5]))

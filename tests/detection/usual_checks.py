@@ -40,7 +40,7 @@ def serve_timed(order: tuple[jobs.Setup, list[jobs.ForcedRequest]]) -> tuple[job
         started = time.perf_counter()
         observations.append(engine.observe(forced[index]))
         seconds += time.perf_counter() - started
-    return jobs.Served(engine.describe(), engine.notes(), observations), seconds
+    return jobs.Served.by(engine, observations), seconds
 
 
 def run_once(case):

@@ -11,6 +11,7 @@ import pytest
 
 from gaudi_models.devices import Reservation, device_count, resolve_device
 from gaudi_models.errors import DeviceError, OptionError
+from gaudi_models.fp8_config import Fp8Config
 from gaudi_models.gaudi.cards import require_cards
 from gaudi_models.gaudi.locks import CardLocks
 from gaudi_models.gaudi.mode import choose_mode
@@ -78,11 +79,13 @@ def test_a_killed_run_frees_its_card(gaudi_host):
 
 def test_a_model_too_large_for_the_cards_is_named(gaudi_host):
     gaudi_host(FOUR_CARDS)
-    config = replace(TINY["llama"].checkpoint().config, hidden_size=8192, intermediate_size=28672, num_layers=80)
+    big = TINY["llama"].checkpoint()
+    big.config = replace(big.config, hidden_size=8192, intermediate_size=28672, num_layers=80)
     options = RunOptions("hpu", "bfloat16")
-    require_memory("big", config, options, ranks=2)
+    require_memory("big", big, options, ranks=2)
+    require_memory("big", big, replace(options, fp8=Fp8Config()), ranks=1)
     with pytest.raises(DeviceError, match="big needs about 116 GB in bfloat16, and 1 of these cards hold 96"):
-        require_memory("big", config, options, ranks=1)
+        require_memory("big", big, options, ranks=1)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gaudi_models.backends.attention import Visibility, with_padding_last
+from gaudi_models.backends.fp8 import Scaled
 
 # Not -inf: the kernel works in slices, and a slice that is wholly -inf turns into NaN.
 _MASKED = -1e9
@@ -26,9 +27,30 @@ class FusedAttention:
         # The causal flag replaces the mask, so the kernel has to learn of the padding in another way.
         if not self.takes_lengths:
             return with_padding_last(partial(self.run, scale=scale), q, k, v, visibility)
-        out = self.run(q, k, v, scale, lengths=(q.shape[2] - visibility.padding).to(torch.int32))
-        # The kernel promises nothing at padded rows, and they reach the cache through the next layer.
-        return out.masked_fill((visibility.span < visibility.padding[:, None])[:, None, :, None], 0)
+        return _without_junk(self.run(q, k, v, scale, lengths=_lengths(visibility)), visibility)
+
+    def in_fp8(
+        self, kernel: Any, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scale: float
+    ) -> Tensor:
+        """With no scale for the output, the kernel answers in bf16."""
+        mask = visibility.mask
+        out, *_ = kernel(
+            q.values,
+            k.values,
+            v.values,
+            attn_mask=None if mask is None else (~mask).to(torch.bfloat16) * _MASKED,
+            is_causal=mask is None,
+            scale=scale,
+            softmax_mode=self.softmax_mode,
+            d_scale_q=q.scale,
+            d_scale_k=k.scale,
+            d_scale_v=v.scale,
+            q_scale_s=share_scale.reciprocal(),
+            d_scale_s=share_scale,
+            valid_seq_len=_lengths(visibility) if mask is None else None,
+            recompute=self.recompute and q.values.shape[2] > 1,
+        )
+        return _without_junk(out, visibility) if mask is None else out
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None, lengths: Tensor | None = None
@@ -36,3 +58,12 @@ class FusedAttention:
         """Causal unless there is a bias. The kernel takes positional arguments only."""
         dropout, causal, recompute = 0.0, bias is None, self.recompute and q.shape[2] > 1
         return self.kernel.apply(q, k, v, bias, dropout, causal, scale, self.softmax_mode, recompute, lengths, "left")
+
+
+def _lengths(visibility: Visibility) -> Tensor:
+    return (visibility.span.shape[0] - visibility.padding).to(torch.int32)
+
+
+def _without_junk(out: Tensor, visibility: Visibility) -> Tensor:
+    """The kernel promises nothing at padded rows, and they reach the cache through the next layer."""
+    return out.masked_fill((visibility.span < visibility.padding[:, None])[:, None, :, None], 0)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gaudi_models.backends.attention import Visibility
-from gaudi_models.backends.base import Backend, Memory, StepFunction
+from gaudi_models.backends.attention import LONGEST_UNTILED, Visibility
+from gaudi_models.backends.base import Backend, Memory, Packed, StepFunction
 from gaudi_models.backends.compiler import RegionCompiler
 from gaudi_models.backends.experts import ExpertWeights
+from gaudi_models.backends.fp8 import FP8, FP8_LIMITS, Scaled
 from gaudi_models.backends.hpu.attention import FusedAttention
 from gaudi_models.backends.hpu.bridge import Bridge
+from gaudi_models.backends.packed import PackedWeight
 from gaudi_models.errors import DeviceError
 from gaudi_models.gaudi.mode import MODE_VARIABLE
 from gaudi_models.gaudi.quirks import Quirk, quirks_of
@@ -35,6 +37,9 @@ class HpuBackend(Backend):
                 f"this run needs {options.needed_mode} mode, and Habana's plugin was loaded in {self.mode} mode; "
                 f"set {MODE_VARIABLE}={int(not bridge.lazy)} before torch is imported"
             )
+        self.fp8_card = bridge.generation.lower()
+        if options.quantizes and self.fp8_card not in FP8_LIMITS:
+            raise DeviceError(f"FP8 needs a Gaudi 2 or 3, and this card is a {bridge.generation}")
         self.quirks = quirks_of(bridge.release, bridge.generation)
         self._met: list[Quirk] = []
         self.fused_attention = self._choose_attention()
@@ -57,8 +62,10 @@ class HpuBackend(Backend):
     def _choose_attention(self) -> FusedAttention | None:
         options = self.options
         # The default softmax rounds bf16 scores, which ruins any model whose scores are large.
-        fp32 = options.precision == "bfloat16"
+        fp32 = options.precision == options.dtype == "bfloat16"
         if options.attention == "eager" or self._meets(Quirk.NO_FUSED_ATTENTION):
+            return None
+        if options.dtype == "float16" and self._meets(Quirk.NO_FP16_KERNELS):
             return None
         if fp32 and self._meets(Quirk.NO_FP32_SOFTMAX):
             return None
@@ -97,6 +104,47 @@ class HpuBackend(Backend):
         return torch.ops.hpu.mixture_of_experts(
             x, chosen, weights.to(x.dtype), gate, up, down, linear_layout, experts.activation, first, last
         )
+
+    def takes_causal_flag(self, width: int) -> bool:
+        fused = self.fused_attention
+        if self.attention_path != "flash_causal" or fused is None:
+            return False
+        if width > LONGEST_UNTILED and not fused.recompute:  # the kernel would keep a square of probabilities
+            return False
+        return super().takes_causal_flag(width) or (fused.takes_lengths and self._fuses_fp8)
+
+    @property
+    def _fuses_fp8(self) -> bool:
+        return self.fused_attention is not None and self.dtype == torch.bfloat16  # the kernel answers in bf16
+
+    def to_fp8(self, x: Tensor, scale: Tensor) -> Tensor:
+        return torch.ops.hpu.cast_to_fp8_v2(x, scale.reciprocal(), False, False, FP8)[0]
+
+    def from_fp8(self, x: Scaled) -> Tensor:
+        return torch.ops.hpu.cast_from_fp8(x.values, x.scale, self.dtype)
+
+    def fp8_matmul(
+        self, a: Scaled, b: Scaled, transposed: bool, dtype: torch.dtype, bias: Tensor | None = None
+    ) -> Tensor:
+        return torch.ops.hpu.fp8_gemm_v2(
+            a.values, False, b.values, transposed, None, dtype, a.scale, b.scale, bias, False
+        )
+
+    def fp8_linear(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
+        return self.fp8_matmul(x, weight, True, self.dtype, bias)
+
+    def attend_fp8(
+        self, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scale: float
+    ) -> Tensor:
+        if self.fused_attention and self._fuses_fp8:
+            return self.fused_attention.in_fp8(self.bridge.fp8_attention, q, k, v, share_scale, visibility, scale)
+        return super().attend_fp8(q, k, v, share_scale, visibility, scale)
+
+    def packed_linear(self, x: Tensor, weight: Packed) -> Tensor:
+        assert isinstance(weight, PackedWeight)
+        if weight.bits != 4 or self.dtype == torch.float16 or Quirk.NO_INT4 in self.quirks:
+            return super().packed_linear(x, weight)
+        return x @ torch.ops.hpu.convert_from_uint4(weight.codes, weight.scales, weight.zeros, self.dtype)
 
     def needs_static_shapes(self) -> bool:
         return True

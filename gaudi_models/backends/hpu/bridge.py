@@ -26,6 +26,7 @@ class Bridge:
         self.emulated: bool = getattr(_load(""), "EMULATED", False)
         kernels = _load("hpex.kernels")
         self.attention = kernels.FusedSDPA
+        self.fp8_attention = kernels.fp8_fused_sdpa
         self.rope = kernels.RotaryPosEmbeddingHelperV2
         self.rms_norm = _load("hpex.normalization").FusedRMSNorm
         _load("distributed.hccl")  # the import registers the library

@@ -14,7 +14,7 @@ from gaudi_models.suite.outcome import Outcome, Status
 
 SIGNIFICANCE = 0.005
 # Multiples of what bf16 costs the reference.
-DRIFT_FACTORS = {"bfloat16": 3.0, "float32": 0.05}
+DRIFT_FACTORS = {"bfloat16": 3.0, "float16": 3.0, "float32": 0.05}
 CRITERION = (
     "Criterion: each question is paired with the stored fp32 reference. A task fails if it loses more answers "
     f"than it gains beyond chance (exact sign test, one-sided, p < {SIGNIFICANCE}), or if its log-likelihoods "
@@ -70,19 +70,24 @@ def shared_with(stored: ScoreBaseline, found: Answers) -> Answers:
     return {task: answers for task, answers in shared.items() if answers}
 
 
+def paired(task: str, stored: Answers, answers: list[Answer]) -> list[tuple[Answer, Answer]]:
+    known = {answer.question: answer for answer in stored.get(task, [])}
+    pairs = [(known[answer.question], answer) for answer in answers if answer.question in known]
+    if len(pairs) < len(answers):
+        raise GaudiModelsError(
+            f"the stored reference holds {len(pairs)} of these {len(answers)} {task} questions: "
+            "the data or lm-eval's definition has changed, so record the baseline again"
+        )
+    return pairs
+
+
 def judge_scores(stored: ScoreBaseline, found: Answers, precision: str) -> Outcome:
     lines: list[tuple[bool, str]] = []
     scores = []
     for task, answers in found.items():
-        known = {answer.question: answer for answer in stored.tasks.get(task, [])}
-        pairs = [(known[answer.question], answer) for answer in answers if answer.question in known]
-        if len(pairs) < len(answers):
-            raise GaudiModelsError(
-                f"the stored reference holds {len(pairs)} of these {len(answers)} {task} questions: "
-                "the data or lm-eval's definition has changed, so record the baseline again"
-            )
+        pairs = paired(task, stored.tasks, answers)
         for metric in pairs[0][0].correct:
-            lines.append(_judge_metric(task, metric, pairs))
+            lines.append(judge_metric(task, metric, pairs))
             expected, right = (sum(answer.correct[metric] for answer in side) for side in zip(*pairs, strict=True))
             scores.append(Score(task, metric, len(pairs), right, expected))
         if precision not in DRIFT_FACTORS:
@@ -97,7 +102,7 @@ def judge_scores(stored: ScoreBaseline, found: Answers, precision: str) -> Outco
     return Outcome(Status.PASS, f"{len(found)} tasks agree with the reference", details, Evidence(scores=scores))
 
 
-def _judge_metric(task: str, metric: str, pairs: list[tuple[Answer, Answer]]) -> tuple[bool, str]:
+def judge_metric(task: str, metric: str, pairs: list[tuple[Answer, Answer]]) -> tuple[bool, str]:
     marks = [(reference.correct[metric], answer.correct[metric]) for reference, answer in pairs]
     lost, gained, count = marks.count((True, False)), marks.count((False, True)), len(marks)
     expected, score = (100 * fmean(column) for column in zip(*marks, strict=True))

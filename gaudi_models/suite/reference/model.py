@@ -14,6 +14,7 @@ from accelerate import init_empty_weights
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
 from gaudi_models.suite.baseline import Origin
+from gaudi_models.suite.reference.gptq import dequantized
 from gaudi_models.suite.subjects import Subject
 from gaudi_models.transformers_compat import loading_arguments, transformers_config
 
@@ -27,7 +28,9 @@ def origin(subject: Subject, checkpoint: Checkpoint, method: str, **software: st
 
 
 def fits_in_memory(checkpoint: Checkpoint) -> bool:
-    values = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.tensor_files)
+    per_word = 32 // checkpoint.gptq.bits if checkpoint.gptq else 1
+    sizes = {name: math.prod(checkpoint.shape(name)) for name in checkpoint.tensor_files}
+    values = sum(size * (per_word if name.endswith(".qweight") else 1) for name, size in sizes.items())
     return 4 * values * _HEADROOM < _available_memory()
 
 
@@ -48,10 +51,10 @@ def load_reference(
 ) -> Any:
     transformers.utils.logging.disable_progress_bar()
     arguments, config = loading_arguments(dtype, attention), transformers_config(checkpoint)
-    if by_layer:
+    if by_layer or checkpoint.gptq:
         with init_empty_weights(include_buffers=False):
             model = transformers.AutoModelForCausalLM.from_config(config, **arguments)
-        _stream_layers(model, checkpoint, dtype)
+        _read_weights(model, checkpoint, dtype, by_layer)
     else:
         # transformers would fill a missing weight with random numbers, and only warn.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -63,8 +66,8 @@ def load_reference(
     return model.eval().requires_grad_(False)
 
 
-def _stream_layers(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-    """Each decoder layer is read just before it runs, and dropped right after."""
+def _read_weights(model: Any, checkpoint: Checkpoint, dtype: torch.dtype, by_layer: bool) -> None:
+    """With `by_layer`, each decoder layer is read just before it runs, and dropped right after."""
 
     def load(module: torch.nn.Module, prefix: str) -> None:
         names = [name for name, _ in module.named_parameters()]
@@ -75,11 +78,14 @@ def _stream_layers(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> No
 
     load(model.model.embed_tokens, "model.embed_tokens")
     load(model.model.norm, "model.norm")
-    if "lm_head.weight" in checkpoint.tensor_files or not model.config.tie_word_embeddings:
+    if {"lm_head.weight", "lm_head.qweight"} & checkpoint.tensor_files.keys() or not model.config.tie_word_embeddings:
         load(model.lm_head, "lm_head")
     else:
         model.lm_head.weight = model.model.embed_tokens.weight
     for index, layer in enumerate(model.model.layers):
+        if not by_layer:
+            load(layer, f"model.layers.{index}")
+            continue
         layer.register_forward_pre_hook(lambda layer, _, index=index: load(layer, f"model.layers.{index}"))
         layer.register_forward_hook(drop)
 
@@ -87,12 +93,15 @@ def _stream_layers(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> No
 def _stored(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
     """Translates between transformers 4's module per expert and transformers 5's stacked experts."""
     mlp, is_expert, rest = name.partition(".experts.")
+    if (linear := name.removesuffix(".weight")) + ".qweight" in checkpoint.tensor_files:
+        return dequantized(checkpoint, linear).to(dtype)
     if name in checkpoint.tensor_files or not is_expert:
         return checkpoint.read(name).to(dtype)
     if rest in ("gate_up_proj", "down_proj"):
         parts = ("gate_proj", "up_proj") if rest == "gate_up_proj" else (rest,)
         experts = range(checkpoint.shape(f"{mlp}.gate.weight")[0])
-        rows = [checkpoint.read(f"{mlp}.experts.{expert}.{part}.weight") for expert in experts for part in parts]
+        names = [f"{mlp}.experts.{expert}.{part}.weight" for expert in experts for part in parts]
+        rows = [_stored(checkpoint, each, dtype) if checkpoint.gptq else checkpoint.read(each) for each in names]
         return torch.cat(rows).unflatten(0, (len(experts), -1)).to(dtype)
     expert, projection, _ = rest.split(".")
     index = (slice(int(expert), int(expert) + 1),)

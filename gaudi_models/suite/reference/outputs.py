@@ -6,14 +6,16 @@ from typing import Any
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.generation.text import load_tokenizer, pad_token_id
-from gaudi_models.suite.baseline import OutputBaseline, ReferenceRequest
+from gaudi_models.quant.measurements import Measurements
+from gaudi_models.suite.baseline import STORED_PRECISIONS, OutputBaseline, ReferenceRequest, VariantBaseline
+from gaudi_models.suite.reference.fp8 import Fp8Rounding, measure_activations
 from gaudi_models.suite.reference.model import origin
 from gaudi_models.suite.reference.passes import greedy_tokens
 from gaudi_models.suite.reference.rows import Row, Sweeps, usual_shifts
 from gaudi_models.suite.subjects import Subject
-from gaudi_models.suite.workloads import CONVERSATIONS, WORKLOADS, RequestPlan, prompt_text
+from gaudi_models.suite.workloads import CONVERSATIONS, LONG_WORKLOADS, WORKLOADS, RequestPlan, prompt_text
 
-_STORED_PRECISIONS = ("float32", "bfloat16", "bfloat16_scores")
+_CALIBRATION_TEXTS, _CALIBRATION_TOKENS = 4, 128
 
 
 @dataclass
@@ -45,11 +47,27 @@ def record_outputs(
     return OutputBaseline(origin(subject, checkpoint, method), recorded)
 
 
+def record_variant(
+    subject: Subject, checkpoint: Checkpoint, workload: str, precision: str, fp8: Fp8Rounding | None
+) -> VariantBaseline:
+    sweeps = Sweeps(checkpoint, f"Reference for {subject.name}, {workload}", fp8=fp8)
+    recorded = record_requests(checkpoint, {workload: (WORKLOADS | LONG_WORKLOADS)[workload]}, sweeps, [precision])
+    method = f"transformers in float32 on the CPU{', rounding to FP8' if fp8 else ''}: greedy tokens, with no padding"
+    return VariantBaseline(origin(subject, checkpoint, method), recorded.get(workload, []), fp8.scales if fp8 else {})
+
+
+def record_measurements(subject: Subject, checkpoint: Checkpoint) -> Measurements:
+    tokenizer = load_tokenizer(checkpoint)
+    texts = [tokenizer.encode(prompt_text(index))[:_CALIBRATION_TOKENS] for index in range(_CALIBRATION_TEXTS)]
+    [maxabs] = Sweeps(checkpoint, f"Reference for {subject.name}").run("measuring", measure_activations, [texts])
+    return Measurements(subject.provenance, checkpoint.fingerprint(), maxabs)
+
+
 def record_requests(
     checkpoint: Checkpoint,
     workloads: Mapping[str, Sequence[RequestPlan]],
     sweeps: Sweeps,
-    precisions: Sequence[str] = _STORED_PRECISIONS,
+    precisions: Sequence[str] = STORED_PRECISIONS,
 ) -> dict[str, list[ReferenceRequest]]:
     tokenizer = load_tokenizer(checkpoint)
     batches = [
@@ -86,5 +104,5 @@ def _prompts(tokenizer: Any, plan: RequestPlan, number: int) -> list[list[int]]:
             list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
             for messages in CONVERSATIONS
         ]
-    texts = plan.texts or [prompt_text(3 * number + row) for row in range(len(plan.lengths))]
-    return [tokenizer.encode(text)[:length] for text, length in zip(texts, plan.lengths, strict=True)]
+    texts = plan.texts or [prompt_text(3 * number + row, length) for row, length in enumerate(plan.lengths)]
+    return [tokenizer.encode(text, verbose=False)[:length] for text, length in zip(texts, plan.lengths, strict=True)]

@@ -7,13 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# A longer text runs piece by piece through transformers' own cache, since its mask and scores would not fit.
+_LONGEST_WHOLE, _PIECE = 2048, 256
+
 
 @torch.no_grad()
 def greedy_tokens(model: Any, prompts: list[list[int]], steps: int) -> list[list[int]]:
-    if _rope_is_dynamic(model) and len(prompts) > 1:  # a row would depend on the longest in its batch
+    width = max(map(len, prompts))
+    # Under dynamic rope, a row would depend on the longest in its batch.
+    if (_rope_is_dynamic(model) or width > _LONGEST_WHOLE) and len(prompts) > 1:
         return [greedy_tokens(model, [prompt], steps)[0] for prompt in prompts]
     _reset_rope(model)
-    width = max(map(len, prompts))
+    if width > _LONGEST_WHOLE and not _rope_is_dynamic(model):
+        text, cache, chosen = torch.tensor(prompts), None, []
+        for step in range(steps):
+            logits, cache = _in_pieces(model, text, torch.arange(width + step)[None, -text.shape[1] :], 1, cache)
+            text = logits.argmax(-1)
+            chosen.append(int(text))
+        return [chosen]
     tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
     output = model.generate(
@@ -35,10 +46,22 @@ def score(model: Any, prompt: list[int], tokens: list[int], shifts: Sequence[int
         return _score_step_by_step(model, text, len(prompt))
     _reset_rope(model)
     positions = torch.arange(length) + torch.tensor(shifts)[:, None]
+    if length > _LONGEST_WHOLE:
+        return _in_pieces(model, text, positions, len(tokens))[0].float().log_softmax(-1)
     output = model(
         text, attention_mask=torch.ones_like(text), position_ids=positions, use_cache=False, logits_to_keep=len(tokens)
     )
     return output.logits.float().log_softmax(-1)
+
+
+def _in_pieces(model: Any, text: Tensor, positions: Tensor, kept: int, cache: Any = None) -> tuple[Tensor, Any]:
+    """The last `kept` logits, and the cache."""
+    logits: list[Tensor] = []
+    for piece, places in zip(text.split(_PIECE, 1), positions.split(_PIECE, 1), strict=True):
+        seen = torch.ones(len(text), piece.shape[1] + (cache.get_seq_length() if cache else 0), dtype=torch.int64)
+        output = model(piece, seen, places, past_key_values=cache, use_cache=True, logits_to_keep=kept)
+        cache, logits = output.past_key_values, [torch.cat([*logits, output.logits], 1)[:, -kept:]]
+    return logits[0], cache
 
 
 def _score_step_by_step(model: Any, text: Tensor, prompt_length: int) -> Tensor:

@@ -14,6 +14,7 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.protocol import TOP_TOKENS
 from gaudi_models.suite.baseline import Noise, ReferenceRow
 from gaudi_models.suite.distance import Distances, distances
+from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference
 from gaudi_models.suite.reference.passes import score
 from gaudi_models.suite.reference.routing import Routing
@@ -87,9 +88,11 @@ class Row:
 class Sweeps:
     """Passes over a list of items, with one model in memory at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, label: str, by_layer: bool | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, label: str, by_layer: bool | None = None, fp8: Fp8Rounding | None = None
+    ) -> None:
         """`by_layer` holds one layer at a time; left out, it is used when the model does not fit."""
-        self._checkpoint = checkpoint
+        self._checkpoint, self._fp8 = checkpoint, fp8
         self._by_layer = not fits_in_memory(checkpoint) if by_layer is None else by_layer
         self._label = label + (", layer by layer" if self._by_layer else "")
 
@@ -97,7 +100,10 @@ class Sweeps:
         self, what: str, work: Callable[[Any, Any], Any], items: Sequence[Any], how: tuple[Any, str] = _EXACT
     ) -> list[Any]:
         gc.collect()
-        model = load_reference(self._checkpoint, *how, self._by_layer)
+        dtype, attention = how
+        model = load_reference(self._checkpoint, dtype, "sdpa" if self._fp8 else attention, self._by_layer)
+        if self._fp8:
+            self._fp8.install(model, rounds_scores=attention == "eager")
         return [work(item, model) for item in tqdm(items, f"{self._label}: {what}", leave=False)]
 
     def measure(self, rows: Sequence[Row], shifts: Shifts) -> None:

@@ -12,7 +12,7 @@ from gaudi_models.triage.locate.recorder import Values
 from gaudi_models.triage.locate.reference import Expected
 
 NOISE_FACTOR = 4.0
-_FLOORS = {"float32": 1e-4, "bfloat16": 2**-7}
+_FLOORS = {"float32": 1e-4, "bfloat16": 2**-7, "float16": 2**-10}
 
 
 @dataclass(frozen=True)

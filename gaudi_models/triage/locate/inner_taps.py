@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gaudi_models.backends.base import Backend
+from gaudi_models.backends.attention import Visibility
+from gaudi_models.backends.fp8 import FP8
 from gaudi_models.triage.hooks import on_host
 from gaudi_models.triage.locate import operations as op
 from gaudi_models.triage.locate.alignment import RequestRows
@@ -15,14 +16,16 @@ from gaudi_models.triage.locate.operations import Point
 from gaudi_models.triage.locate.taps import Taps
 
 
-def note_our_attention(taps: Taps, backend: Backend, rows: RequestRows) -> None:
+def note_our_attention(taps: Taps, model: nn.Module, rows: RequestRows) -> None:
     """The rotated queries and keys, and in decode the mean of what was read from the cache."""
     recorder = taps.recorder
     entered: list[int] = []
 
-    def see(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> None:
+    def see(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, *_: Any) -> None:
         layer, decodes = entered.pop(), k.shape[2] > q.shape[2]
         recorder.note(Point(layer, op.ROTATED_QUERIES), _by_token(q))
+        if k.dtype == FP8 or visibility.gathered:  # the reference has no equal of these
+            return
         if not decodes:
             recorder.note(Point(layer, op.ROTATED_KEYS), _by_token(k))
             return
@@ -34,7 +37,7 @@ def note_our_attention(taps: Taps, backend: Backend, rows: RequestRows) -> None:
 
     for layer in taps.layers:
         taps.before(layer, "self_attn", lambda *_, layer=layer: entered.append(layer))
-    taps.hooks.before_attention(backend, see)
+    taps.hooks.before_attention(model, see)
 
 
 def note_inside_the_reference(taps: Taps, config: Any) -> None:

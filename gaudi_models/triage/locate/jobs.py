@@ -78,6 +78,6 @@ def _watched(engine: Engine, request: Request, watch: Watch) -> Iterator[None]:
             taps.note_everything()
             taps.note_own_routers()
             if isinstance(engine, NativeEngine):
-                note_our_attention(taps, engine.backend, rows)
+                note_our_attention(taps, model, rows)
         yield
     recorder.save(watch.path(int(os.environ["RANK"])))

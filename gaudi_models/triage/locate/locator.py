@@ -55,6 +55,7 @@ class _Locator:
         self._scenario = replace(scenario, rig=replace(scenario.rig, options=watchable(options)))
         self._case = bench.output_case(self._scenario)
         self._options, self._config = self._case.setup.options, self._case.checkpoint.config
+        self._sweeps = bench.sweeps(self._scenario.rig)
         self._native = bench.suite.settings.target.native
 
         last = len(scenario.requests) - 1
@@ -76,7 +77,7 @@ class _Locator:
             row: Text(self._request.prompts[row], tokens[row][: self._steps[row] + _AFTER], set(kept), ranks[0][row])
             for row, kept in self._watch.kept.items()
         }
-        found = expected_values(self._case.checkpoint, list(texts.values()), self._options.precision)
+        found = expected_values(self._sweeps, list(texts.values()), self._options.precision)
         expected = dict(zip(texts, found, strict=True))
         comparisons = compare(ranks, expected, Layout(self._options.dtype, self._config.head_dim, self._native))
         by_layer = self._by_layer(comparisons)
@@ -162,7 +163,7 @@ class _Locator:
         # Later layers now get nonsense, and the engine's routing there means nothing.
         earlier = {point: values for point, values in text.engine.items() if point.layer < layer}
         alone = replace(text, kept={position}, engine=earlier)
-        [wanted] = expected_values(self._case.checkpoint, [alone], self._options.precision, query)
+        [wanted] = expected_values(self._sweeps, [alone], self._options.precision, query)
         exact, *noisy = (each[query.point][position][worst.columns] for each in (wanted.exact, *wanted.noisy))
         by_head = (each.unflatten(-1, (-1, head_dim)) for each in (found, exact, torch.stack(noisy)))
         return explain(next(by_head), next(by_head), next(by_head), self._options.dtype)

@@ -14,7 +14,7 @@ from gaudi_models.triage.locate.operations import Point
 from gaudi_models.triage.locate.taps import Taps
 
 _NOISE_FACTOR = 4.0
-_FLOORS = {"float32": 1e-4, "bfloat16": 0.01}  # of a head's weights, which sum to 1
+_FLOORS = {"float32": 1e-4, "bfloat16": 0.01, "float16": 0.002}  # of a head's weights, which sum to 1
 _LEAK_SHARE = 0.25  # a pure leak is at least half of the deviation
 _ALIKE = 0.02
 _WEIGHTY = 0.05

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.suite.reference.passes import score
 from gaudi_models.suite.reference.routing import Routing
 from gaudi_models.suite.reference.rows import PRECISIONS, Sweeps, usual_shifts
@@ -39,9 +38,8 @@ class Expected:
 
 
 def expected_values(
-    checkpoint: Checkpoint, texts: Sequence[Text], precision: str, query: Query | None = None
+    sweeps: Sweeps, texts: Sequence[Text], precision: str, query: Query | None = None
 ) -> list[Expected]:
-    sweeps = Sweeps(checkpoint, "Reference")
     exact = sweeps.run("tracing", partial(_run, shifts=(0,), query=query), texts)
     shifts = (0, *(shift for shift in usual_shifts(precision) if shift))
     noisy = sweeps.run(f"tracing {precision}", partial(_run, shifts=shifts, query=query), texts, PRECISIONS[precision])

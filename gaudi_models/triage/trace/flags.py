@@ -11,6 +11,8 @@ _MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23}
 
 
 def tensor_flags(stats: TensorStats) -> list[str]:
+    if "int" in stats.dtype:  # packed weights, or their order
+        return []
     flags = [f"{count} {name}" for count, name in ((stats.nans, "NaN"), (stats.infs, "Inf")) if count]
     if stats.peak > OUTLIER_FACTOR * stats.mean_size > 0:
         flags.append(f"outliers, up to {stats.peak / stats.mean_size:.0f} times the mean size")

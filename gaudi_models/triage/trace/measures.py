@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gaudi_models.backends.attention import Visibility
+from gaudi_models.backends.attention import Visibility, mask_of
 from gaudi_models.suite.checkpoints.weights import draw
 from gaudi_models.triage.hooks import on_host
 from gaudi_models.triage.trace.record import TensorStats
@@ -21,7 +21,7 @@ def describe(name: str, tensor: Tensor, rows: Tensor | None = None) -> TensorSta
     figures = [finite.min(), finite.max(), finite.std(correction=0), finite.abs().mean()] if finite.numel() else []
     low, high, std, mean_size = map(_brief, figures or torch.zeros(4))
     dtype = str(tensor.dtype).removeprefix("torch.")
-    sketch = _sketch(values.nan_to_num_(0, 0, 0).reshape(-1, values.shape[-1]))
+    sketch = _sketch(values.nan_to_num_(0, 0, 0).reshape(-1, values.shape[-1] if values.dim() else 1))
     return TensorStats(
         name, str(tensor.device), list(tensor.shape), dtype, low, high, std, mean_size, nans, infs, sketch
     )
@@ -42,7 +42,7 @@ def largest_score(q: Tensor, k: Tensor, visibility: Visibility, scale: float, re
     mask, largest = None if visibility.mask is None else visibility.mask.cpu(), 0.0
     for start in range(0, q.shape[2], _QUERIES_AT_ONCE):
         part = slice(start, start + _QUERIES_AT_ONCE)
-        seen = (keys <= keys[part, None]) & (keys >= padding[:, None, None, None]) if mask is None else mask[:, :, part]
+        seen = mask_of(keys[part], keys, padding, visibility.window) if mask is None else mask[:, :, part]
         scores = (q[:, :, part] @ k.mT * scale).masked_fill(~(seen & real[:, None, part, None]), 0)
         largest = max(largest, _brief(scores.nan_to_num(0).abs().max()))
     return largest
@@ -50,6 +50,8 @@ def largest_score(q: Tensor, k: Tensor, visibility: Visibility, scale: float, re
 
 def mask_in_words(visibility: Visibility, real: Tensor) -> str:
     padding = visibility.padding.tolist()
+    if visibility.tiled:
+        return f"one for each tile of queries, padding {padding}, window {visibility.window}"
     if visibility.mask is None:
         return f"the causal flag, after padding {padding}"
     seen = visibility.mask.cpu()[:, 0].sum(-1)  # [B, T]

@@ -34,7 +34,7 @@ def trace_passes(generator: Generator, request: Request, show: Callable[[PassTra
 
 class _Watcher:
     def __init__(self, generator: Generator) -> None:
-        self._model, self._backend = generator.model, generator.backend
+        self._model = generator.model
         self.passes: list[PassTrace] = []
         self._layers: list[LayerTrace] = []
         self._tensors: list[TensorStats] = []  # since the last layer ended
@@ -43,8 +43,9 @@ class _Watcher:
         model = self._model
         hooks.before(model, self._begin)
         hooks.after(model.embed_tokens, self._note_embedding)
-        hooks.before_attention(self._backend, self._note_attention)
         for layer in model.layers.children():
+            core = layer.get_submodule("self_attn.core")
+            hooks.before(core, partial(self._note_attention, core))
             hooks.after(layer.get_submodule("self_attn"), partial(self._note, "attention output"))
             hooks.after(layer.get_submodule("mlp"), partial(self._note, "MLP output"))
             hooks.after(layer, partial(self._end_layer, layer))
@@ -71,7 +72,10 @@ class _Watcher:
     def _note_embedding(self, tensor: Tensor) -> None:
         self._embedding = describe("embedding", tensor, self._real)
 
-    def _note_attention(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> None:
+    def _note_attention(
+        self, core: Any, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float, *_: Any
+    ) -> None:
+        scale *= core.keys.scale.item() if core.cache_dtype else 1  # FP8 keys stand for that many times their values
         score = largest_score(q, k, visibility, scale, self._real)
         self._attention = AttentionFacts(mask_in_words(visibility, self._real), *self._cache, score)
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from gaudi_models.suite.baseline import Origin, OutputBaseline
+from gaudi_models.quant.measurements import Measurements
+from gaudi_models.suite.baseline import Origin, OutputBaseline, VariantBaseline
+from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.imported import ImportedBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import PHASES, CaseThresholds, ThroughputBaseline
@@ -16,6 +18,13 @@ def list_baselines(store: BaselineStore) -> Iterator[str]:
     for name, scores in store.all(ScoreBaseline).items():
         tasks = ", ".join(f"{task} {len(answers)}" for task, answers in scores.tasks.items())
         yield f"lm_eval/{name}: {tasks}; {_origin(scores.origin)}"
+    for name, variant in store.all(VariantBaseline).items():
+        yield f"variants/{name}: {_origin(variant.origin)}"
+    for name, measured in store.all(Measurements).items():
+        yield f"fp8_measurements/{name}: {len(measured.maxabs)} activations; {measured.checkpoint}"
+    for name, stored in store.all(CostBaseline).items():
+        figures = f"KL {stored.cost.kl:.3g}, perplexity {stored.cost.perplexity_increase:+.1f}%"
+        yield f"cost/{name}: {figures}; {_origin(stored.origin)}"
     for name, thresholds in store.all(ThroughputBaseline).items():
         yield f"throughput/{name}: {thresholds.device}; {_versions(thresholds.software)}"
         yield from (f"  {case_id}: {thresholds_in_words(each)}" for case_id, each in thresholds.cases.items())

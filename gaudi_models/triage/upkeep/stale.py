@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.quant.measurements import Measurements
+from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.case import is_case_id
+from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
 from gaudi_models.suite.known import read_known, write_known
-from gaudi_models.suite.store import BaselineStore
+from gaudi_models.suite.store import BaselineStore, subject_of
 from gaudi_models.suite.subjects import NAMED
 
 
@@ -29,10 +31,11 @@ class Stale:
 def find_stale(store: BaselineStore) -> list[Stale]:
     """Nothing is downloaded. A custom checkpoint's reference is never stale, since only its owner can tell."""
     outputs = {name: baseline.origin.fingerprint for name, baseline in store.all(OutputBaseline).items()}
-    stale = list(_references(store, OutputBaseline)) + list(_references(store, ScoreBaseline))
+    kinds = (OutputBaseline, ScoreBaseline, VariantBaseline, Measurements, CostBaseline)
+    stale = [each for kind in kinds for each in _references(store, kind)]
     for machine, thresholds in store.all(ThroughputBaseline).items():
         for case_id, each in thresholds.cases.items():
-            checkpoint = "-".join(case_id.split("-")[:2])
+            checkpoint = subject_of(case_id)
             if not is_case_id(case_id):
                 stale.append(Stale(ThroughputBaseline.FOLDER, machine, "there is no such case", case_id))
             elif (_tiny_fingerprint(checkpoint) or outputs.get(checkpoint, each.fingerprint)) != each.fingerprint:
@@ -54,9 +57,12 @@ def prune(store: BaselineStore, stale: list[Stale]) -> None:
 
 def _references(store: BaselineStore, kind: Any) -> Iterator[Stale]:
     for name, baseline in store.all(kind).items():
-        if name not in NAMED and "-custom" not in name:
+        if subject_of(name) not in NAMED and "-custom" not in name:
             yield Stale(kind.FOLDER, name, "the suite has no such checkpoint")
-        elif _tiny_fingerprint(name) not in (None, baseline.origin.fingerprint):
+        elif _tiny_fingerprint(subject_of(name)) not in (
+            None,
+            baseline.fingerprint if kind is Measurements else baseline.origin.fingerprint,
+        ):
             yield Stale(kind.FOLDER, name, "it was recorded from other weights")
 
 

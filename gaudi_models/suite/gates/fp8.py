@@ -1,0 +1,27 @@
+"""Whether a run rounds where the reference does, and with its scales.
+
+Numbers alone cannot tell: a bypassed rounding only makes a run more exact, and FP8 is a floating format, so a scale
+that is too large on both sides changes next to nothing until the day that it does.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from gaudi_models.engines.protocol import Fp8Use
+from gaudi_models.fp8_config import Fp8Config
+
+_TOLERANCE = 1e-4
+
+
+def judge_fp8(expected: Mapping[str, float], ranks: Sequence[Fp8Use], config: Fp8Config) -> list[str]:
+    problems = []
+    for name, wanted in expected.items():
+        if not all(name in rank.scales for rank in ranks):
+            problems.append(f"{name} bypasses FP8")
+        elif not math.isclose(found := max(rank.scales[name] for rank in ranks), wanted, rel_tol=_TOLERANCE):
+            problems.append(f"the FP8 scale of {name} is {found:.4g}, and the reference's is {wanted:.4g}")
+        module = name.removesuffix(".keys")
+        kept = module != name and config.admits("KVCache", f"{module}.k_cache", f"{module}.v_cache")
+        if kept and not all(module in rank.caches for rank in ranks):
+            problems.append(f"the cache of {module} bypasses FP8")
+    return problems + [f"{name} is in FP8, and should not be" for name in ranks[0].scales if name not in expected]
