@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.cli.main import main
 from gaudi_models.errors import UnavailableError
 from gaudi_models.plugin.options import PLAN
 from gaudi_models.suite.checkpoints.tiny import build_tiny
@@ -45,3 +46,17 @@ def eval_data(pytestconfig):
     if not (folder := pytestconfig.option.eval_data) and pytestconfig.stash[PLAN].may_leave_out:
         pytest.skip("left out: GAUDI_MODELS_EVAL_DATA is not set")
     return ["--eval-data", folder] if folder else []
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs gaudi-models in this process, and returns its exit status and output."""
+
+    def run(*words):
+        try:
+            status = main(list(map(str, words)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, "".join(capsys.readouterr())
+
+    return run

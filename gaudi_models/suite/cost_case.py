@@ -9,7 +9,7 @@ from gaudi_models.suite.baseline import Origin
 from gaudi_models.suite.case import Rig
 from gaudi_models.suite.cost_job import CostOrder, measure_cost
 from gaudi_models.suite.gates.cost import CostBaseline, CostLimits, judge_cost
-from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.outcome import NotRun, Outcome, Status
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import Subject
 
@@ -28,7 +28,7 @@ class CostCase:
     def run(
         self, suite: "Suite", record_in: BaselineStore | None, missing: str = "", plant: str | None = None
     ) -> Outcome:
-        """Outputs come first: a wrong implementation has no cost. `missing` is the error if nothing is stored."""
+        """Outputs come first: a wrong implementation has no cost. `missing` says how to store a cost, if one is needed."""
         outputs = suite.check_rig(self.rig, "mixed", plant)
         if outputs.status is not Status.PASS:
             return outputs
@@ -47,7 +47,7 @@ class CostCase:
         if stored and stored.origin.fingerprint != checkpoint.fingerprint():
             raise GaudiModelsError(f"the stored cost {name} is of other weights; store it anew with --update-baselines")
         if missing and not (stored or record_in):
-            raise GaudiModelsError(f"no cost is stored as {name}; {missing}")
+            raise NotRun(f"no cost is stored as {name}; {missing}")
         order = CostOrder(bf16, setup, self.windows, self.rows, suite.settings.eval_data)
         device, software, cost = call(measure_cost, order)[0]
         outcome = judge_cost(cost, stored.cost if stored else None, self.limits, device)

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.evidence import Evidence
 
 
@@ -16,6 +17,10 @@ class Status(enum.Enum):
     NOT_RUN = "not run"  # this host or this checkpoint cannot serve the case
     KNOWN = "known failure"
     UNEXPECTED_PASS = "UNEXPECTED PASS"  # of a known failure
+
+
+class NotRun(GaudiModelsError):
+    """Ends a case as not run: it is listed, and fails nothing."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from gaudi_models.errors import GaudiModelsError, first_line
 from gaudi_models.quant.measurements import Measurements
 from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
+from gaudi_models.suite.outcome import NotRun
 from gaudi_models.suite.selection import EVAL_TASKS, recorded_rows
 from gaudi_models.suite.store import Baseline, BaselineStore, Reference
 from gaudi_models.suite.subjects import Subject
@@ -20,10 +21,6 @@ from gaudi_models.suite.workloads import WORKLOADS
 
 if TYPE_CHECKING:
     from gaudi_models.suite.reference.fp8 import Fp8Rounding
-
-
-class NotRecorded(GaudiModelsError):
-    """A full-tier variant that nobody has asked for yet, and that would take hours to compute."""
 
 
 def record_command(subject: Subject) -> str:
@@ -92,13 +89,14 @@ class References:
             if found and getattr(found, "origin", found).fingerprint != checkpoint.fingerprint():
                 found = None
             if not found and subject.tier == "full" and not (self._update or self._computes_missing):
-                raise NotRecorded("its reference is not stored; run it once with --update-baselines")
+                raise NotRun("its reference is not stored, and may take hours; run it once with --update-baselines")
             self._known[kind, name] = found or self._make(kind, name, record)
         return self._known[kind, name]
 
     def require(self, kind: type[Reference], subject: Subject) -> None:
         """Cheap, so that a missing baseline is reported before gigabytes are fetched."""
-        if self._stored and not (self._update or self._computes_missing) and subject.tier != "custom":
+        optional = self._update or self._computes_missing or subject.tier == "custom" or subject.is_gptq
+        if self._stored and not optional:
             path = self._stored.path(kind, subject.name)
             if not path.exists():
                 raise GaudiModelsError(f"the baseline {path} is missing; record it with: {record_command(subject)}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gaudi_models.backends.fp8 import FP8_LIMITS
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.devices import require_devices
 from gaudi_models.engines.protocol import Setup
@@ -21,11 +22,11 @@ from gaudi_models.suite.capacity import require_memory
 from gaudi_models.suite.case import Case, Rig
 from gaudi_models.suite.cost_case import CostCase
 from gaudi_models.suite.gates.scores import ScoreBaseline, judge_scores
-from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.outcome import NotRun, Outcome, Status
 from gaudi_models.suite.output_case import Call, OutputCase
 from gaudi_models.suite.pool import RankCrash, RankError, RankPool
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
-from gaudi_models.suite.references import NotRecorded, References, record_command
+from gaudi_models.suite.references import References, record_command
 from gaudi_models.suite.selection import COST_ROWS, COST_WINDOWS, EVAL_TASKS, EvalCase
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import UNQUANTIZED, Subject
@@ -60,7 +61,7 @@ def _outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) 
         except DeviceError as error:
             return Outcome(Status.NOT_RUN, str(error))
         return check()
-    except NotRecorded as error:
+    except NotRun as error:
         return Outcome(Status.NOT_RUN, str(error))
     except RankCrash as error:
         return error.outcome
@@ -219,7 +220,9 @@ class Suite:
         options, config = setup.options, setup.options.fp8
         assert config
         if options.device == "hpu":
-            card = call(jobs.name_the_card, options)[0]
+            card = call(jobs.name_the_card, self.settings.target.bare_options(options.hpu_mode))[0]
+            if card not in FP8_LIMITS:
+                raise NotRun(f"a {card} has no FP8")
         else:
             card = (
                 options.emulated_card if options.device == EMULATED else "gaudi2" if config.gaudi2_scales else "gaudi3"

@@ -1,5 +1,6 @@
 """Thirty faults that shipped. docs/detection.md names the source of each."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -9,10 +10,16 @@ from gaudi_models.triage.bench import Bench
 from gaudi_models.triage.locate.locator import locate
 
 _HERE, _BASIC, _GAUDI = "tests.detection.plants", "tests.faults", "tests.hpu.faults"
+_QUANT, _QUANTIZED_CASES = "tests.quant.faults", r"fp8|gptq|tiled"
 _WRONG = r"(KL|log-probability error) \S+ is over"
 _WRONG_AT_ONCE = f"first bad step 1: {_WRONG}"
 _RECOMPILES = "shapes compiled after warm-up"
 _CASES_PER_DTYPE = 2
+
+
+@functools.cache
+def _ordinary_cases():
+    return [*Selection().output_cases(), *Selection().eval_cases()]
 
 
 @dataclass(frozen=True)
@@ -24,10 +31,14 @@ class Fault:
     reason: str  # searched for in the verdict: what a right finding says
     of_rounding: bool = False  # so that fp32 hides it
 
+    @property
+    def of_quantization(self):
+        return self.plant.startswith(_QUANT)
+
     def cases(self):
         """The first few of plain `pytest`'s own cases that hold the trigger, in each dtype."""
-        ordinary = [*Selection().output_cases(), *Selection().eval_cases()]
-        found = [case for case in ordinary if re.search(self.trigger, case.id)]
+        found = [case for case in _ordinary_cases() if re.search(self.trigger, case.id)]
+        found = [case for case in found if self.of_quantization or not re.search(_QUANTIZED_CASES, case.id)]
         by_dtype = ([case for case in found if f"-{dtype}" in case.id] for dtype in ("bf16", "fp32"))
         return [case for cases in by_dtype for case in cases[:_CASES_PER_DTYPE]]
 
@@ -76,6 +87,7 @@ FAULTS = (
         9, "crash past the position limit", "growing_the_rope_table_crashes", "mistral-tiny.*long", "AttributeError"
     ),
     _fault(10, "reused cache not cleared", "reused_cache_not_cleared", "llama-tiny-eager-reuse", "(KL|error) inf"),
+    _fault(11, "flash attention bypasses FP8", "flash_bypasses_fp8", "tp1.*flash_fp8$", "bypasses FP8", _QUANT),
     _fault(
         12, "index read back at each step", "position_read_between_steps", "internal-tp1.*emulated", "waits", _GAUDI
     ),
@@ -111,6 +123,18 @@ FAULTS = (
         26, "all KV heads assumed on each rank", "cache_sized_for_all_kv_heads", "mistral-tiny.*tp2", "raised.*shape"
     ),
     _fault(27, "no BOS in lm-eval", "bos_missing", "gemma-tiny.*rows", "drift|lost", _BASIC),
+    _fault(
+        28,
+        "Gaudi 2's FP8 rule doubles 8-bit integers too",
+        "gaudi2_doubles_8_bit_scales",
+        "qwen2-tiny_gptq.*gaudi2",
+        _WRONG_AT_ONCE,
+        _QUANT,
+    ),
+    _fault(29, "GPTQ's v2 zeros read as v1", "v2_zeros_read_as_v1", "(gemma|qwen2)-tiny_gptq", _WRONG_AT_ONCE, _QUANT),
+    _fault(
+        30, "GPTQ's groups taken as contiguous", "groups_taken_as_contiguous", "llama-tiny_gptq", _WRONG_AT_ONCE, _QUANT
+    ),
 )
 # Where each fault that changes numbers inside a layer does so first: layer, operation and phase.
 PLACES = {
@@ -127,10 +151,11 @@ PLACES = {
     "K23": (1, "MLP output", "prefill"),  # the tiny checkpoint's layer 0 has no experts
     "K24": (1, "shared expert", "prefill"),
     "K25": (1, "router", "prefill"),
+    "K28": (0, "q_proj", "prefill"),
+    "K29": (0, "q_proj", "prefill"),
+    "K30": (0, "q_proj", "prefill"),
 }
 LEFT_OUT = {
     "K04's soft cap": "no supported family has one",
-    "K11, K28": "there is no FP8",
     "K17": "there is no beam search",
-    "K29, K30": "there is no GPTQ",
 }

@@ -48,7 +48,7 @@ def score_faults(suite, eval_rows):
     for fault in FAULTS:
         caught, red = _checks_that_see(suite, fault)
         place = red and fault.locate(suite, *red)
-        if eval_rows:
+        if eval_rows and not fault.of_quantization:  # the stored scores are of unquantised weights
             caught["lm-eval"] = lm_eval_alarm(suite, _on_real_weights(fault), eval_rows, fault.plant)
         totals.update(check for check, seen in caught.items() if seen)
         right = place == PLACES.get(fault.id)
@@ -83,8 +83,8 @@ def _checks_that_see(suite, fault):
 
 def _output_case(suite, case, plant):
     checkpoint, setup, call = suite.prepare(suite.rig(case), plant)
-    stored = suite.references.outputs(case.subject, checkpoint).workloads[case.workload]
-    return OutputCase(checkpoint, setup, stored, call)
+    stored, fp8_scales = suite.expected(suite.rig(case), case.workload)
+    return OutputCase(checkpoint, setup, stored, call, fp8_scales=fp8_scales)
 
 
 def _on_real_weights(fault):

@@ -66,7 +66,7 @@ def test_which_layers_have_experts():
         ({"rope_scaling": {"rope_type": "linear"}}, "factor is missing"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config: quant_method"),
         ({"model_type": "qwen2_moe", "num_experts": 2, "num_experts_per_tok": 3}, "num_experts = 2"),
     ],
 )

@@ -5,7 +5,9 @@ import pytest
 from gaudi_models.devices import resolve_device
 from gaudi_models.options import Request, RunOptions
 from gaudi_models.suite import jobs
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.case import Case
+from gaudi_models.suite.outcome import Status
+from gaudi_models.suite.subjects import TINY, TINY_GPTQ
 from tests.helpers import CACHE_MODES, PROMPTS, transformers_tokens
 
 pytestmark = pytest.mark.skipif(resolve_device("auto") != "cuda", reason="not run: there is no CUDA device")
@@ -19,3 +21,10 @@ def test_replayed_graphs_give_transformers_tokens(suite, family, mode):
     for prompts in (PROMPTS, PROMPTS[::-1]):
         [found] = suite.pool(1).call(jobs.serve_freely, (setup, Request(prompts, 24)), 600)
         assert found == transformers_tokens(folder, prompts, 24)
+
+
+@pytest.mark.parametrize("fast_path", ["", "graphs"])
+@pytest.mark.parametrize(("subject", "fp8"), [(TINY["gemma"], "maxabs_hw"), (TINY_GPTQ["llama"], "")])
+def test_the_fp8_and_int4_matmuls(suite, subject, fp8, fast_path):
+    outcome = suite.check_outputs(Case(subject, fast_path=fast_path, fp8=fp8))
+    assert outcome.status is Status.PASS, outcome.summary

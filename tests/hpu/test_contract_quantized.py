@@ -1,0 +1,73 @@
+"""What the backend relies on in the FP8 and 4-bit kernels."""
+
+import pytest
+import torch
+
+from gaudi_models.backends.attention import Visibility
+from gaudi_models.backends.fp8 import FP8, FP8_LIMITS, Scaled, rounded
+from gaudi_models.backends.hpu.attention import FusedAttention
+from gaudi_models.backends.packed import Codes, PackedWeight
+from tests.hpu.tensors import DTYPES, distance, drawn, plain_attention, put, qkv, triangle
+
+
+def on_card(x, scale):
+    """From the host, as weights come."""
+    scale = torch.as_tensor(scale)
+    return Scaled(rounded(x, scale[..., None], 240).to("hpu"), scale.to("hpu"))
+
+
+def meant(x):
+    return x.values.cpu().float() * x.scale.cpu()[..., None]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_fp8_cast_rounds_to_the_nearest_and_saturates_at_the_cards_limit(card, dtype):
+    x, scale = torch.cat([drawn("x", 256) * 8, torch.tensor([2**-11, 2**-12, 1e4, -1e4])]), torch.tensor(0.25)
+    found = card.from_fp8(Scaled(card.to_fp8(*put(dtype, x), scale.to("hpu")), scale.to("hpu")))
+    assert distance(found, rounded(x, scale, FP8_LIMITS[card.fp8_card]).float() * scale) == 0
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_fp8_gemm_takes_the_hosts_bytes_a_scale_for_each_channel_and_a_bias(card, by_channel):
+    x, bias = on_card(drawn("x", 2, 3, 100), 2**-4), drawn("bias", 36)
+    weight = on_card(drawn("w", 36, 100), 2.0 ** (torch.arange(36) % 3 - 5) if by_channel else 2**-4)
+    found = card.fp8_linear(x, weight, bias.to("hpu"))
+    assert distance(found, meant(x) @ meant(weight).T + bias) < 1e-3
+
+
+def test_fp8_gemm_is_batched_and_its_fp32_result_keeps_large_scores(card):
+    q, k, _ = (on_card(each, 1.0) for each in qkv(kv_heads=4, lift=128))
+    assert distance(card.fp8_matmul(q, k, True, torch.float32), meant(q) @ meant(k).mT) < 0.05
+
+
+@pytest.mark.parametrize("flag", [False, True], ids=["mask", "causal_flag"])
+def test_fp8_fused_attention_answers_in_bf16_and_keeps_large_scores_and_padding(card, flag):
+    q, k, v = (on_card(each, 1.0) for each in qkv(lift=128))
+    padding, slots = torch.tensor([0, 5], dtype=torch.int32), torch.arange(32, dtype=torch.int32)
+    real = (slots >= padding[:, None])[:, None, None]
+    seen = triangle(32, 32) & real
+    visibility = Visibility(slots.to("hpu"), padding.to("hpu"), None if flag else seen.to("hpu"))
+    fused = FusedAttention(card.bridge.attention, "fp32", recompute=True, takes_lengths=True)
+    found = fused.in_fp8(card.bridge.fp8_attention, q, k, v, torch.tensor(2**-4).to("hpu"), visibility, 1 / 8)
+    assert found.dtype == torch.bfloat16
+    assert distance(found.cpu() * real.mT, plain_attention(meant(q), meant(k), meant(v), seen) * real.mT) < 0.2
+
+
+def test_an_fp8_cache_is_cleared_written_by_index_and_gathered(card):
+    cache, new = torch.empty(1, 2, 8, 16, dtype=FP8, device="hpu").fill_(0), on_card(drawn("new", 1, 2, 1, 16), 1.0)
+    cache.index_copy_(2, card.upload([5], torch.int64), new.values)
+    found = card.from_fp8(Scaled(cache.index_select(2, card.upload([4, 5])), new.scale))
+    assert distance(found, torch.cat([torch.zeros(1, 2, 1, 16), meant(new)], 2)) == 0
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("block", [8, 128])
+def test_packed_weights_equal_plain_dequantisation_also_below_their_zero(card, bits, block):
+    generator = torch.Generator().manual_seed(0)
+    codes, zeros = (
+        torch.randint(2**bits, (n, 40), generator=generator, dtype=torch.uint8) for n in (256, 256 // block)
+    )
+    scales = drawn("scales", 256 // block, 40)
+    weight = PackedWeight.of(Codes(codes, zeros, scales, bits), torch.float32, card.device)
+    expected = (codes.float() - zeros.repeat_interleave(block, 0)) * scales.repeat_interleave(block, 0)
+    assert distance(card.packed_linear(torch.eye(256).to("hpu"), weight), expected) < 1e-3
