@@ -17,7 +17,7 @@ from gaudi_models.files import prepare_file
 from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.options import RunOptions
 from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, LocalRanks, end_with_parent, launched_world_size
-from gaudi_models.quant.measurements import Measurements, measurements_path, read_measurements, write_measurements
+from gaudi_models.quant.measurements import Measurements, measurements_path, write_measurements
 
 if TYPE_CHECKING:
     from gaudi_models.engines.native import LoadWatcher, NativeEngine
@@ -46,7 +46,8 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
     checkpoint = Checkpoint.find(
         args.model_name_or_path, args.model_revision, args.token, code=trusts_remote_code(args)
     )
-    _check_quantization(args, options, checkpoint)
+    if options.fp8 and options.fp8.measures:
+        prepare_file(measurements_path(options.fp8), "dump_stats_path")
     if RENDEZVOUS_VARIABLE in os.environ:  # started below, by a process that holds the cards
         return _work_here(args, options, checkpoint, work)
     ranks, local_rank = (args.world_size or 1, None) if launched == 1 else (1, int(os.environ.get("LOCAL_RANK", 0)))
@@ -55,16 +56,6 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
             return _start_ranks(args, words, options.device, reservation.environment)
         os.environ.update(reservation.environment)  # nothing has imported torch yet
         return _work_here(args, options, checkpoint, work)
-
-
-def _check_quantization(args: argparse.Namespace, options: RunOptions, checkpoint: Checkpoint) -> None:
-    """What can be refused before any rank starts. It imports no torch."""
-    if not options.fp8:
-        return
-    if options.fp8.measures:
-        prepare_file(measurements_path(options.fp8), "dump_stats_path")
-    elif options.fp8.needs_measurements and not any(name.endswith(".qweight") for name in checkpoint.tensor_files):
-        read_measurements(options.fp8, checkpoint)
 
 
 def _save_measurements(args: argparse.Namespace, engine: "NativeEngine", meter: "Meter") -> None:

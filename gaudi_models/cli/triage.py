@@ -106,7 +106,7 @@ def _find_the_cause(args: argparse.Namespace, bench: "Bench", start: FromCase | 
     own += ["--baselines", args.baselines] * (args.baselines != "baselines")
     own += ["--eval-data", args.eval_data] * bool(args.eval_data and shrunk.scenario.eval_rows)
     spill = Path("reports") / time.strftime("requests-%Y%m%d-%H%M%S.json")
-    checkpoint, rig = bench.suite.checkpoint(start.subject), bench.suite.measured(shrunk.scenario.rig)
+    checkpoint, rig = bench.suite.checkpoint(start.subject), bench.suite.expectations.measured(shrunk.scenario.rig)
     rig = with_fp8_files(rig, checkpoint, spill.with_name(time.strftime("fp8-%Y%m%d-%H%M%S")))
     _print(f"Replay: {replay_command(replace(shrunk.scenario, rig=rig), checkpoint, own, spill)}")
 

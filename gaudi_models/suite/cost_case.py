@@ -28,7 +28,7 @@ class CostCase:
     def run(
         self, suite: "Suite", record_in: BaselineStore | None, missing: str = "", plant: str | None = None
     ) -> Outcome:
-        """Outputs come first: a wrong implementation has no cost. `missing` says how to store a cost, if one is needed."""
+        """A wrong implementation is not measured. `missing` says how to store a cost, if one is needed."""
         outputs = suite.check_rig(self.rig, "mixed", plant)
         if outputs.status is not Status.PASS:
             return outputs
@@ -36,7 +36,7 @@ class CostCase:
         return replace(outcome, details=f"The implementation is right: {outputs.summary}\n\n{outcome.details}".strip())
 
     def _measure(self, suite: "Suite", record_in: BaselineStore | None, missing: str, plant: str | None) -> Outcome:
-        rig, rounding = self.rig, suite.rounding(self.rig)
+        rig, rounding = self.rig, suite.expectations.rounding(self.rig)
         checkpoint, setup, call = suite.prepare(rig, plant)
         plain = replace(rig.options, dtype="bfloat16", fp8=None, flash_fp8=False)
         original, bf16, _ = suite.prepare(Rig(self.unquantized, plain, rig.world_size))

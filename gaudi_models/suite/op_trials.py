@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.backends.cpu import CpuBackend
 from gaudi_models.backends.experts import ExpertWeights
+from gaudi_models.backends.fp8 import FP8_LIMITS, Scaled
+from gaudi_models.backends.packed import Codes
 from gaudi_models.engines.opening import open_backend
 from gaudi_models.errors import first_line
 from gaudi_models.layers.step import visible_keys
@@ -47,7 +50,7 @@ def try_ops(options: RunOptions) -> DeviceReport:
     plain, results, notes = CpuBackend(RunOptions()), [], []
     for dtype in LIMITS:
         backend = open_backend(replace(options, dtype=dtype, attention="flash_causal"))
-        results += [_compare(trial, backend, plain) for trial in _trials()]
+        results += [_compare(trial, backend, plain) for trial in _trials(backend.fp8_card in FP8_LIMITS)]
         notes += backend.notes()
     return DeviceReport(backend.describe(), backend.memory().total, list(dict.fromkeys(notes)), results)
 
@@ -63,7 +66,7 @@ def _compare(trial: _Trial, backend: Backend, plain: Backend) -> OpResult:
     return OpResult(trial.name, dtype, error, "", "")
 
 
-def _trials() -> Iterator[_Trial]:
+def _trials(has_fp8: bool) -> Iterator[_Trial]:
     no_flash = "leave out --use_flash_attention"
     yield _Trial("RMSNorm", "pass --plain_ops rms_norm", lambda backend: _rms_norm(backend, 0))
     yield _Trial("RMSNorm with 1 + w", "pass --plain_ops rms_norm", lambda backend: _rms_norm(backend, 1))
@@ -77,6 +80,9 @@ def _trials() -> Iterator[_Trial]:
         "leave out --flash_attention_causal_mask",
         lambda backend: _attention(backend, causal=True),
     )
+    yield _Trial("4-bit weights", "use a checkpoint that is not GPTQ", _packed_linear)
+    if has_fp8:
+        yield _Trial("FP8 cast and matmul", "unset QUANT_CONFIG", _fp8_linear)
 
 
 def _put(backend: Backend, *tensors: Tensor) -> list[Tensor]:
@@ -100,6 +106,20 @@ def _experts(backend: Backend) -> Tensor:
     x, gate, up, down = _put(backend, draw("x", 6, 256), *stacked)
     experts = ExpertWeights(gate, up, down, "silu")
     return backend.experts(x, chosen.to(backend.device), shares.to(backend.device), experts)
+
+
+def _packed_linear(backend: Backend) -> Tensor:
+    codes, zeros = ((draw(name, rows, 64) * 3 + 8).clamp(0, 15).byte() for name, rows in (("codes", 256), ("zeros", 2)))
+    weight = backend.pack(Codes(codes, zeros, draw("scales", 2, 64).abs(), bits=4))
+    return backend.packed_linear(_put(backend, draw("x", 3, 256))[0], weight)
+
+
+def _fp8_linear(backend: Backend) -> Tensor:
+    scale = torch.tensor(2.0**-4).to(backend.device)
+    x, weight = (
+        Scaled(backend.to_fp8(each, scale), scale) for each in _put(backend, draw("x", 3, 256), draw("w", 64, 256))
+    )
+    return backend.fp8_linear(x, weight, None)
 
 
 def _attention(backend: Backend, queries: int = _LENGTH, causal: bool = False, lift: float = 0) -> Tensor:

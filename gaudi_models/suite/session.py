@@ -1,38 +1,34 @@
 """One run of the suite: its device, its pool and its references. pytest and `check` both drive this."""
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gaudi_models.backends.fp8 import FP8_LIMITS
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.devices import require_devices
 from gaudi_models.engines.protocol import Setup
 from gaudi_models.engines.registry import Declaration, declare
 from gaudi_models.errors import DeviceError, GaudiModelsError, OptionError, UnavailableError
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import EMULATED, RunOptions
-from gaudi_models.quant.measurements import measurements_path, read_measurements, write_measurements
+from gaudi_models.options import RunOptions
 from gaudi_models.suite import jobs
-from gaudi_models.suite.baseline import STORED_PRECISIONS, OutputBaseline, ReferenceRequest
+from gaudi_models.suite.baseline import OutputBaseline
 from gaudi_models.suite.capacity import require_memory
 from gaudi_models.suite.case import Case, Rig
 from gaudi_models.suite.cost_case import CostCase
+from gaudi_models.suite.expectations import Expectations, needs_variant
 from gaudi_models.suite.gates.scores import ScoreBaseline, judge_scores
 from gaudi_models.suite.outcome import NotRun, Outcome, Status
 from gaudi_models.suite.output_case import Call, OutputCase
 from gaudi_models.suite.pool import RankCrash, RankError, RankPool
-from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.references import References, record_command
 from gaudi_models.suite.selection import COST_ROWS, COST_WINDOWS, EVAL_TASKS, EvalCase
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import UNQUANTIZED, Subject
 from gaudi_models.suite.target import Target
 from gaudi_models.suite.throughput_case import ThroughputCase
-from gaudi_models.suite.workloads import LONG_WORKLOADS
 
 _DEADLINES = {"tiny": 600, "small": 1200}  # seconds for one job
 _LARGE_MODEL_DEADLINE = 3600
@@ -78,6 +74,7 @@ class Suite:
         self.references = References(
             self.store, settings.scratch, settings.update_references, settings.workloads, settings.computes_missing
         )
+        self.expectations = Expectations(self.references, settings.scratch, self.checkpoint, self._name_the_card)
         self._pool: RankPool | None = None
         self._declarer: RankPool | None = None
         self._checkpoints: dict[tuple[Subject, bool], Checkpoint | UnavailableError] = {}
@@ -110,9 +107,7 @@ class Suite:
         if not self.settings.target.native:
             return _OUTPUTS_ONLY
         if not (original := case.subject if case.fp8 else UNQUANTIZED.get(case.subject)):
-            return Outcome(
-                Status.NOT_RUN, "it is neither FP8 nor GPTQ with a known original; see `gaudi-models signoff`"
-            )
+            return Outcome(Status.NOT_RUN, "its unquantised original is not known; use `gaudi-models signoff`")
         fresh = BaselineStore(self.settings.scratch) if self.settings.update_thresholds else None
         missing = f"record it with: pytest --gate cost --update-baselines {self.settings.target.selector(case)}"
         return CostCase(self.rig(case), original, COST_WINDOWS, COST_ROWS).run(self, fresh, missing, plant)
@@ -189,11 +184,8 @@ class Suite:
         return _outcome_of(check, require_room)
 
     def prepare(self, rig: Rig, plant: str | None = None) -> tuple[Checkpoint, jobs.Setup, Call]:
-        checkpoint, options, plant = (
-            self.checkpoint(rig.subject),
-            self.measured(rig).options,
-            plant or self.settings.plant,
-        )
+        checkpoint, options = self.checkpoint(rig.subject), self.expectations.measured(rig).options
+        plant = plant or self.settings.plant
         seconds = self.settings.deadline or _DEADLINES.get(rig.subject.tier, _LARGE_MODEL_DEADLINE)
 
         def call(job: Callable[[Any], Any], argument: Any) -> list[Any]:
@@ -201,43 +193,6 @@ class Suite:
 
         setup = jobs.Setup(str(checkpoint.folder), options, rig.world_size, self.settings.target.engine, plant)
         return checkpoint, setup, call
-
-    def measured(self, rig: Rig) -> Rig:
-        """A case's FP8 has no measurements of its own, so it gets the reference's."""
-        config = rig.options.quantizes
-        if not config or config.stats_path or not config.needs_measurements:
-            return rig
-        config = replace(config, stats_path=str(self.settings.scratch / f"{rig.subject.name}-{os.getpid()}"))
-        if not measurements_path(config).exists():
-            write_measurements(config, self.references.measurements(rig.subject, self.checkpoint(rig.subject)))
-        return replace(rig, options=replace(rig.options, fp8=config))
-
-    def rounding(self, rig: Rig) -> Fp8Rounding | None:
-        """What the reference does for this rig's FP8."""
-        if not rig.options.quantizes:
-            return None
-        checkpoint, setup, call = self.prepare(rig)
-        options, config = setup.options, setup.options.fp8
-        assert config
-        if options.device == "hpu":
-            card = call(jobs.name_the_card, self.settings.target.bare_options(options.hpu_mode))[0]
-            if card not in FP8_LIMITS:
-                raise NotRun(f"a {card} has no FP8")
-        else:
-            card = (
-                options.emulated_card if options.device == EMULATED else "gaudi2" if config.gaudi2_scales else "gaudi3"
-            )
-        maxabs = read_measurements(config, checkpoint).maxabs if config.needs_measurements else {}
-        return Fp8Rounding(options, card, maxabs, checkpoint.config.num_layers)
-
-    def expected(self, rig: Rig, workload: str) -> tuple[list[ReferenceRequest], dict[str, float]]:
-        """The reference's requests, none if it has no such workload, and its FP8 scales."""
-        subject, precision = rig.subject, rig.options.precision
-        if rig.options.quantizes or workload in LONG_WORKLOADS or precision not in STORED_PRECISIONS:
-            found = self.references.variant(subject, self.checkpoint(subject), workload, precision, self.rounding(rig))
-            return found.requests, found.fp8_scales
-        self.references.require(OutputBaseline, subject)
-        return self.references.outputs(subject, self.checkpoint(subject)).workloads.get(workload, []), {}
 
     def score(self, rig: Rig, rows: int, plant: str | None = None) -> Outcome:
         data_folder = self.settings.eval_data
@@ -252,15 +207,21 @@ class Suite:
             outcome, summary=f"{outcome.summary}, on {device}", evidence=replace(outcome.evidence, device=device)
         )
 
+    def _name_the_card(self, rig: Rig) -> str:
+        options = self.settings.target.bare_options(rig.options.hpu_mode)
+        pool = self.pool(rig.world_size, options.device, options.hpu_mode)
+        return pool.call(jobs.name_the_card, options, _DEADLINES["tiny"])[0]
+
     def _check_outputs(self, rig: Rig, workload: str, plant: str | None) -> Outcome:
-        self.references.require(OutputBaseline, rig.subject)
+        if not needs_variant(rig, workload):
+            self.references.require(OutputBaseline, rig.subject)
         engine = self.declaration(rig)
         if engine.cannot or (workload == "chat" and not engine.can_sample):
             return Outcome(
                 Status.NOT_RUN, f"{self.settings.target.engine.name}: {engine.cannot or 'it does not sample'}"
             )
         checkpoint, setup, call = self.prepare(rig, plant)
-        requests, fp8_scales = self.expected(rig, workload)
+        requests, fp8_scales = self.expectations.of(rig, workload)
         if requests:
             return OutputCase(checkpoint, setup, requests, call, engine, fp8_scales=fp8_scales).run()
         if workload == "chat" and not load_tokenizer(checkpoint).chat_template:
@@ -269,7 +230,7 @@ class Suite:
 
     def _time(self, case: Case, plant: str | None) -> Outcome:
         checkpoint, setup, call = self.prepare(self.rig(case), plant)
-        request = self.expected(self.rig(case), case.workload)[0][0].request()
+        request = self.expectations.of(self.rig(case), case.workload)[0][0].request()
         timed = ThroughputCase(case, checkpoint, setup, request, call)
         if case.emulated_card:
             return timed.count()

@@ -35,7 +35,7 @@ class Bench:
     def scenario_of(self, case: Case, eval_rows: int = 0) -> Scenario:
         rig, self._workloads = self.suite.rig(case), list(dict.fromkeys(["mixed", case.workload]))
         requests = [
-            trial.request for stored in self.suite.expected(rig, case.workload)[0] for trial in trials_of(stored)
+            trial.request for stored in self.suite.expectations.of(rig, case.workload)[0] for trial in trials_of(stored)
         ]
         return Scenario(rig, tuple(requests), eval_rows)
 
@@ -56,15 +56,18 @@ class Bench:
         case.trials = [Trial(request, []) for request in scenario.requests]
         if case.forces:
             case.stored, case.trials = self._with_references(scenario.requests, scenario.rig)
-            case.fp8_scales = self.suite.expected(scenario.rig, "mixed")[1]
+            case.fp8_scales = self.suite.expectations.of(scenario.rig, "mixed")[1]
         return case
 
     def sweeps(self, rig: Rig) -> Sweeps:
-        return Sweeps(self.suite.checkpoint(self._subject), "Reference", fp8=self.suite.rounding(rig))
+        return Sweeps(self.suite.checkpoint(self._subject), "Reference", fp8=self.suite.expectations.rounding(rig))
 
     def _with_references(self, requests: Sequence[Request], rig: Rig) -> tuple[list[ReferenceRequest], list[Trial]]:
         """Stored rows where they serve. Noise is pooled with a whole workload's, since a few steps may be quiet."""
-        workloads, fp8 = [self.suite.expected(rig, name)[0] for name in self._workloads], self.suite.rounding(rig)
+        workloads, fp8 = (
+            [self.suite.expectations.of(rig, name)[0] for name in self._workloads],
+            self.suite.expectations.rounding(rig),
+        )
         kind = rig.options.precision + (fp8.key if fp8 else "")
         prompts = {tuple(prompt) for request in requests for prompt in request.prompts}
 

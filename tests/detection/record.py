@@ -83,7 +83,7 @@ def _checks_that_see(suite, fault):
 
 def _output_case(suite, case, plant):
     checkpoint, setup, call = suite.prepare(suite.rig(case), plant)
-    stored, fp8_scales = suite.expected(suite.rig(case), case.workload)
+    stored, fp8_scales = suite.expectations.of(suite.rig(case), case.workload)
     return OutputCase(checkpoint, setup, stored, call, fp8_scales=fp8_scales)
 
 

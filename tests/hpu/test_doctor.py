@@ -10,7 +10,7 @@ def test_a_healthy_card_has_nothing_to_fix(capsys):
     assert main([*DOCTOR, "--emulated-card", "gaudi3"]) == 0
     output = capsys.readouterr().out
     assert "standing in for GAUDI3, release 1.22.0, lazy mode), 128 GB" in output
-    assert output.count(" ok ") == 16
+    assert output.count(" ok ") == 20
     assert "Nothing to fix" in output
 
 

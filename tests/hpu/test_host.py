@@ -163,3 +163,11 @@ def test_make_test_hpu_fails_at_once_with_no_card(gaudi_host, tmp_path):
     assert done.returncode == 2
     assert "make test_hpu DEVICE=hpu-emulated" in done.stderr
     assert not (tmp_path / "environment").exists()
+
+
+@pytest.mark.nightly
+def test_fp8_on_a_host_asks_the_card_for_its_generation(gaudi_host):
+    gaudi_host(FOUR_CARDS)
+    done = run_program("pytest", "--case", "gemma-tiny-flash-reuse-bucket_internal-tp1-bf16-fp8-flash_fp8-graphs")
+    assert done.returncode == 0, done.stdout
+    assert "device hpu," in done.stdout

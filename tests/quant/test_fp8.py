@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -19,7 +20,7 @@ from gaudi_models.suite.reference.fp8 import measure_activations, nearest_e4m3
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.subjects import TINY, TINY_GPTQ
 from gaudi_models.triage.bench import Bench, Scenario
-from tests.helpers import PROMPTS, load_engine
+from tests.helpers import PROMPTS, edit_json, load_engine, run_program
 
 nightly = pytest.mark.nightly
 EVERY_VALUE = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8).view(FP8)
@@ -163,3 +164,22 @@ def test_what_contradicts_is_refused(command, quant_config, subject, words, name
     status, output = generate(command, subject, "--quant_config", quant_config(scale_method="unit_scale"), *words)
     assert status == 2
     assert named in output
+
+
+@nightly
+def test_references_are_stored_on_request_then_used_listed_and_diffed(tmp_path, command):
+    kept, case = tmp_path / "kept", "gemma-tiny-flash-reuse-bucket_internal-tp1-bf16-fp8"
+    words = ["pytest", "--device", "cpu", f"--baselines={kept}", "--case", case]
+    assert run_program(*words, "--update-baselines").returncode == 0
+    listed = command("baselines", "list", "--baselines", kept)[1]
+    assert "variants/gemma-tiny-mixed-bfloat16-fp8_gaudi3_" in listed
+    assert "fp8_measurements/gemma-tiny" in listed
+    assert "stale" not in listed
+    assert run_program(*words).returncode == 0
+
+    shutil.copytree(kept, tmp_path / "before")
+    [path] = (kept / "variants").iterdir()
+    stored = json.loads(path.read_text())
+    edit_json(path, fp8_scales=stored["fp8_scales"] | {"lm_head": 3.0})
+    assert "the FP8 scale of lm_head" in run_program(*words).stdout
+    assert "lm_head" in command("baselines", "diff", "--baselines", kept, tmp_path / "before")[1]

@@ -51,7 +51,7 @@ def test_a_scale_that_is_off_by_two_goes_red_in_every_place(suite, family):
         faults.at("weight_twice", name.removesuffix(".weight"))
         if name.endswith(".weight")
         else faults.at("twice_on_both_sides", name)
-        for name in suite.expected(suite.rig(case), "mixed")[1]
+        for name in suite.expectations.of(suite.rig(case), "mixed")[1]
     ]
     assert len(plants) > 30
     assert [plant for plant in plants if suite.check_outputs(case, plant).status is not Status.REGRESSION] == []
@@ -124,4 +124,4 @@ def test_signoff_says_what_it_needs(command):
 def test_a_full_tier_variant_that_is_not_stored_is_not_computed_unasked(suite):
     subject = replace(TINY["llama"], tier="full", source=str(TINY["llama"].checkpoint().folder), label="stand_in")
     with pytest.raises(NotRun, match="--update-baselines"):
-        suite.expected(suite.rig(Case(subject, fp8="maxabs_hw")), "mixed")
+        suite.expectations.of(suite.rig(Case(subject, fp8="maxabs_hw")), "mixed")

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
 
-from gaudi_models.suite.baseline import Origin, OutputBaseline
+from gaudi_models.quant.measurements import Measurements
+from gaudi_models.suite.baseline import Origin, OutputBaseline, VariantBaseline
+from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.imported import ImportedBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline, drift
 from gaudi_models.suite.gates.throughput import PHASES, CaseThresholds, ThroughputBaseline
@@ -21,6 +23,9 @@ def folder_differences(old: BaselineStore, new: BaselineStore) -> Iterator[str]:
         ScoreBaseline: _scores,
         ThroughputBaseline: _thresholds,
         ImportedBaseline: _imported,
+        VariantBaseline: _variants,
+        Measurements: _measurements,
+        CostBaseline: _costs,
     }
     for kind, describe in kinds.items():
         before, after = old.all(kind), new.all(kind)
@@ -108,3 +113,23 @@ def _thresholds(old: ThroughputBaseline, new: ThroughputBaseline) -> Iterator[st
 def _imported(old: ImportedBaseline, new: ImportedBaseline) -> Iterator[str]:
     sides = ({f"{f.test} on {f.card}": f"{f.tokens_per_second:.1f}" for f in each.figures} for each in (old, new))
     yield from changed_values(*sides)
+
+
+def _variants(old: VariantBaseline, new: VariantBaseline) -> Iterator[str]:
+    yield from _outputs(*(OutputBaseline(each.origin, {"requests": each.requests}) for each in (old, new)))
+    yield from changed_values(*map(_in_words, (old.fp8_scales, new.fp8_scales)))
+
+
+def _measurements(old: Measurements, new: Measurements) -> Iterator[str]:
+    yield from changed_values(*({"fingerprint": each.fingerprint} | _in_words(each.maxabs) for each in (old, new)))
+
+
+def _costs(old: CostBaseline, new: CostBaseline) -> Iterator[str]:
+    yield from _origins(old.origin, new.origin)
+    figures = ({"KL": each.cost.kl, "perplexity": each.cost.perplexities[1]} for each in (old, new))
+    yield from changed_values(*map(_in_words, figures))
+    yield from _scores(*(ScoreBaseline(new.origin, each.cost.answers) for each in (old, new)))
+
+
+def _in_words(figures: dict[str, float]) -> dict[str, str]:
+    return {name: f"{value:.4g}" for name, value in figures.items()}
