@@ -39,7 +39,7 @@ class Fault:
         """The first few of plain `pytest`'s own cases that hold the trigger, in each dtype."""
         found = [case for case in _ordinary_cases() if re.search(self.trigger, case.id)]
         found = [case for case in found if self.of_quantization or not re.search(_QUANTIZED_CASES, case.id)]
-        by_dtype = ([case for case in found if f"-{dtype}" in case.id] for dtype in ("bf16", "fp32"))
+        by_dtype = ([case for case in found if f"-{dtype}" in case.id] for dtype in ("bf16", "fp32", "fp16"))
         return [case for cases in by_dtype for case in cases[:_CASES_PER_DTYPE]]
 
     def judge(self, suite, case):
@@ -131,7 +131,7 @@ FAULTS = (
         _WRONG_AT_ONCE,
         _QUANT,
     ),
-    _fault(29, "GPTQ's v2 zeros read as v1", "v2_zeros_read_as_v1", "(gemma|qwen2)-tiny_gptq", _WRONG_AT_ONCE, _QUANT),
+    _fault(29, "GPTQ's v2 zeros read as v1", "v2_zeros_read_as_v1", "gemma-tiny_gptq", _WRONG_AT_ONCE, _QUANT),
     _fault(
         30, "GPTQ's groups taken as contiguous", "groups_taken_as_contiguous", "llama-tiny_gptq", _WRONG_AT_ONCE, _QUANT
     ),

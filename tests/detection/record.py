@@ -22,22 +22,23 @@ from gaudi_models.suite.subjects import SMALL
 from gaudi_models.suite.target import Target
 from tests.detection import healthy
 from tests.detection.catalogue import FAULTS, LEFT_OUT, PLACES
+from tests.detection.fp8 import score_fp8
 from tests.detection.usual_checks import CHECKS, lm_eval_alarm, run_once
 from tests.helpers import ROOT
 
-PARTS = ("faults", "healthy")
+PARTS = ("faults", "healthy", "fp8")
 _LOCATED_SHARE = 0.9
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=PARTS, help="default: both")
+    parser.add_argument("--part", choices=PARTS, help="default: all")
     parser.add_argument("--eval-rows", type=int, default=EVAL_ROWS, help="for the lm-eval column; 0 leaves it out")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
         settings = SuiteSettings(Target(), Path(scratch), ROOT / "baselines", os.environ.get(DATA_VARIABLE))
         with contextlib.closing(Suite(settings)) as suite:
-            parts = {"faults": score_faults, "healthy": score_healthy}
+            parts = {"faults": score_faults, "healthy": score_healthy, "fp8": lambda suite, _: score_fp8(suite)}
             passed = [parts[part](suite, args.eval_rows) for part in PARTS if args.part in (None, part)]
     return 0 if all(passed) else 1
 

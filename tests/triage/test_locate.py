@@ -62,6 +62,7 @@ def test_the_rank_is_named(suite, fault, family, operation):
         pytest.param(Case(TINY["mistral"], "flash_causal", workload="long"), marks=nightly),
         pytest.param(replace(MOE, world_size=8), marks=nightly),
         pytest.param(replace(LLAMA, world_size=4, dtype="float32"), marks=nightly),
+        pytest.param(replace(MOE, fp8="maxabs_hw", flash_fp8=True), marks=nightly),
     ],
     ids=lambda case: case.id,
 )

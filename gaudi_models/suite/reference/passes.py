@@ -1,6 +1,7 @@
 """The two things asked of the reference model: to choose tokens, and to score them."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,8 +60,8 @@ def _in_pieces(model: Any, text: Tensor, positions: Tensor, kept: int, cache: An
     logits: list[Tensor] = []
     for piece, places in zip(text.split(_PIECE, 1), positions.split(_PIECE, 1), strict=True):
         seen = torch.ones(len(text), piece.shape[1] + (cache.get_seq_length() if cache else 0), dtype=torch.int64)
-        output = model(piece, seen, places, past_key_values=cache, use_cache=True, logits_to_keep=kept)
-        cache, logits = output.past_key_values, [torch.cat([*logits, output.logits], 1)[:, -kept:]]
+        new, cache = _through_the_cache(model, cache, kept, piece, seen, places)
+        logits = [torch.cat([*logits, new], 1)[:, -kept:]]
     return logits[0], cache
 
 
@@ -69,10 +70,15 @@ def _score_step_by_step(model: Any, text: Tensor, prompt_length: int) -> Tensor:
     _reset_rope(model)
     cache, logits = None, []
     for part in (text[:, :prompt_length], *text[:, prompt_length:, None].unbind(1)):
-        output = model(part, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        cache = output.past_key_values
-        logits.append(output.logits)
+        new, cache = _through_the_cache(model, cache, 1, part)
+        logits.append(new)
     return torch.cat(logits, dim=1).float().log_softmax(-1)
+
+
+def _through_the_cache(model: Any, cache: Any, kept: int, *inputs: Tensor) -> tuple[Tensor, Any]:
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # renamed in 5
+    output = model(*inputs, use_cache=True, logits_to_keep=kept, **{name: cache})
+    return output.logits, getattr(output, name)
 
 
 def _rope_is_dynamic(model: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from gaudi_models.triage.locate.recorder import Values
 from gaudi_models.triage.locate.reference import Expected
 
 NOISE_FACTOR = 4.0
+# Under FP8 the noisiest token is so noisy that its limit would hide a factor of two, so the median is judged too.
+_MEDIAN_FACTOR, _FEWEST_FOR_A_MEDIAN = 3.0, 8
 _FLOORS = {"float32": 1e-4, "bfloat16": 2**-7, "float16": 2**-10}
 
 
@@ -41,6 +44,7 @@ class Layout:
     dtype: str
     head_dim: int
     sums_are_partial: bool  # as in our engine; others may have completed them already
+    fp8: bool = False
 
 
 def compare(ranks: Sequence[dict[int, Values]], expected: dict[int, Expected], layout: Layout) -> list[Comparison]:
@@ -65,9 +69,12 @@ def _compare_point(
     noisy = torch.stack([torch.stack([copy[point][at] for copy in expected[row].noisy]) for row, at in tokens], 1)
     for rank, part, columns in _parts(found, exact, SPREADS[point.operation], layout):
         wanted = exact[:, columns]
-        limit = max(NOISE_FACTOR * _errors(noisy[..., columns], wanted).max().item(), _FLOORS[layout.dtype])
+        noise, floor = _errors(noisy[..., columns], wanted), _FLOORS[layout.dtype]
+        limit, usual = max(NOISE_FACTOR * noise.max().item(), floor), max(_MEDIAN_FACTOR * noise.median().item(), floor)
         fits = part.shape == wanted.shape
         errors = _errors(part, wanted).tolist() if fits else [NOT_FINITE] * len(tokens)
+        if layout.fp8 and len(errors) >= _FEWEST_FOR_A_MEDIAN and median(errors) > usual:
+            limit = usual
         misshapen = "" if fits else f"{part.shape[1]} values a token, where the reference has {exact.shape[1]}"
         for row in dict.fromkeys(row for row, _ in tokens):
             mine = {

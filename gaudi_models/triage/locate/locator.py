@@ -79,9 +79,12 @@ class _Locator:
         }
         found = expected_values(self._sweeps, list(texts.values()), self._options.precision)
         expected = dict(zip(texts, found, strict=True))
-        comparisons = compare(ranks, expected, Layout(self._options.dtype, self._config.head_dim, self._native))
+        fp8 = bool(self._options.quantizes)
+        comparisons = compare(ranks, expected, Layout(self._options.dtype, self._config.head_dim, self._native, fp8))
         by_layer = self._by_layer(comparisons)
         first = next((each.point for each in comparisons if each.departs), None)
+        if first is None and fp8:
+            return Location("no operation departs by more than FP8's noise, which can hide a fault", None, by_layer)
         if first is None:
             beyond = ": look after lm_head, at which position's logits are used and how" if self._failed else ""
             return Location(
@@ -129,10 +132,11 @@ class _Locator:
             (pair for pair in over if step_of(*pair) == step), key=lambda pair: pair[0].errors[pair[1]]
         )
         (layer, operation), ranks = worst.point, sorted({each.rank for each in departing if each.rank is not None})
-        error, dtype = worst.errors[position], self._options.dtype
-        facts = [worst.misshapen or f"relative error {spell(error)}, where {dtype} explains up to {worst.limit:.2g}"]
-        # An engine that runs free would choose other tokens once its values are replaced.
-        if operation == op.ATTENTION and not worst.misshapen and (self._case.forces or step == 0):
+        error, rounding = worst.errors[position], "FP8" if self._options.quantizes else self._options.dtype
+        facts = [worst.misshapen or f"relative error {spell(error)}, where {rounding} explains up to {worst.limit:.2g}"]
+        # An engine that runs free would choose other tokens once its values are replaced. FP8's weights are too noisy.
+        readable = (self._case.forces or step == 0) and not self._options.quantizes
+        if operation == op.ATTENTION and not worst.misshapen and readable:
             finite = error < NOT_FINITE  # rounding makes no NaN
             operation, shown = self._read_attention(worst, position, texts[worst.row])
             facts += [
