@@ -32,7 +32,6 @@ SCALE_METHODS = {
 _LINEAR_TYPES = ("LinearLayer", "LinearAllreduce", "ScopedLinearAllReduce", "LmHeadLinearAllreduce")
 # Each key's values, its default first. Those that are not stored change no result here.
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "method": ("hooks",),
     "mode": ("measure", "quantize"),
     "observer": ("maxabs", "maxabs_per_channel"),
     "scale_method": ("maxabs_hw", *(name for name in SCALE_METHODS if name != "maxabs_hw")),
@@ -45,9 +44,12 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "dynamic_quantization": ("false",),
     "fake_quant": ("false",),
     "use_qdq": ("false",),
+    "row_parallel_linear_allreduce_quantization": ("false",),
 }
 _LISTS = {"allowlist": "whitelist", "blocklist": "blacklist"}  # with their old names
-_OTHER_KEYS = ("dump_stats_path", "dump_stats_xlsx_path", *_LISTS, *_LISTS.values())
+# They say how Neural Compressor goes about its work, whatever their value.
+_IGNORED = "method dump_stats_xlsx_path recalc_scales measure_on_hpu seperate_measure_files calibration_sample_interval"
+_OTHER_KEYS = ("dump_stats_path", *_IGNORED.split(), *_LISTS, *_LISTS.values())
 
 
 @dataclass(frozen=True)
