@@ -99,6 +99,5 @@ def _declared(checkpoint: "Checkpoint") -> Settings | None:
 def _declared_version(declared: Settings) -> int:
     declared.choice("quant_method", ["gptq"], "gptq")
     declared.refuse("is_marlin_format", harmless=False)
-    return _VERSIONS[
-        declared.choice("checkpoint_format" if declared.has("checkpoint_format") else "format", _VERSIONS, "gptq")
-    ]
+    key = "checkpoint_format" if declared.has("checkpoint_format") else "format"
+    return _VERSIONS[declared.choice(key, _VERSIONS, "gptq")]

@@ -18,6 +18,10 @@ from gaudi_models.parallel.group import join_ranks
 from gaudi_models.transformers_compat import transformers_config
 
 
+def is_gptq(setup: Setup) -> bool:
+    return bool(Checkpoint(Path(setup.folder)).gptq)
+
+
 class GenerateEngine(Engine):
     forces_greedy = True  # a draw cannot be both seen and replaced from a logits processor
     package: str  # the distribution under test

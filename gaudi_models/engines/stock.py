@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gaudi_models.engines.huggingface import GenerateEngine
+from gaudi_models.engines.huggingface import GenerateEngine, is_gptq
 from gaudi_models.engines.opening import open_backend
 from gaudi_models.engines.protocol import Setup
 from gaudi_models.rules import first_broken
@@ -22,6 +22,7 @@ class StockEngine(GenerateEngine):
             (options.attention != "flash_causal", "it has no causal flag"),
             (not options.bucket_size, "it has no buckets"),
             (not (options.graphs or options.compile), "its graphs and compiled path are not driven"),
+            (not is_gptq(setup), "its GPTQ kernels are not driven"),
             (options.use_kv_cache, "it always uses a KV cache"),
             (options.trim_logits, "it always trims logits"),
             (not options.softmax_bf16, "it has no choice of softmax"),

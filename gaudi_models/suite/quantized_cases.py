@@ -40,19 +40,17 @@ def tiny(world_sizes: Sequence[int], nightly: bool) -> list[Case]:
     first = world_sizes[0]
     cases += cover(vary(cells(TINY.values(), [first]), fp8=_METHODS, flash_fp8=[False, True]))
     cases += cover(vary(cells(TINY_GPTQ.values(), world_sizes), dtype=_DTYPES))
-    served = [Case(TINY["qwen2_moe"], fp8=_USUAL, flash_fp8=True), Case(TINY["llama"], "eager", fp8=_PER_CHANNEL)]
-    served += [Case(TINY_GPTQ["llama"]), Case(TINY_GPTQ["qwen2_moe"], dtype="float16")]
-    cases += [
-        replace(case, fast_path=path)
-        for case, path in zip(served, ["decode_graphs", "compile", "graphs", "decode_graphs"], strict=True)
+    singles = [
+        Case(TINY["qwen2_moe"], fast_path="decode_graphs", fp8=_USUAL, flash_fp8=True),
+        Case(TINY["llama"], "eager", fast_path="compile", fp8=_PER_CHANNEL),
+        Case(TINY["gemma"], workload="chat", fp8=_USUAL),
+        Case(TINY_GPTQ["llama"], fast_path="graphs"),
+        Case(TINY_GPTQ["qwen2_moe"], dtype="float16", fast_path="decode_graphs"),
+        Case(TINY_GPTQ["gemma"], workload="chat"),
     ]
-    cases += [replace(case, workload="tiled") for case in one_each(list(TINY.values()), first)]
-    cases += [Case(TINY["llama"], world_size=world_sizes[-1], workload="tiled", fp8=_USUAL, flash_fp8=True)]
-    cases += [Case(TINY["gemma"], fp8=_USUAL, workload="chat"), Case(TINY_GPTQ["gemma"], workload="chat")]
-    return [
-        replace(case, world_size=first) if case.world_size not in world_sizes else case
-        for case in cases + _32k(TINY["mistral"], first)
-    ]
+    cases += vary(singles, world_size=[first]) + vary(one_each(list(TINY.values()), first), workload=["tiled"])
+    sharded = Case(TINY["llama"], world_size=world_sizes[-1], workload="tiled", fp8=_USUAL, flash_fp8=True)
+    return [*cases, sharded, *_32k(TINY["mistral"], first)]
 
 
 def small(world_sizes: Sequence[int]) -> list[Case]:
@@ -73,7 +71,7 @@ def full_long(world_size: int) -> list[Case]:
 
 
 def _32k(subject: Subject, world_size: int) -> list[Case]:
-    """As optimum-habana's documentation runs Mistral."""
+    """In FP8, without flash attention and with it."""
     case = Case(
         subject, "eager", True, "none", world_size, fast_path="graphs", workload="32k", softmax="bf16", fp8=_USUAL
     )

@@ -175,7 +175,10 @@ def check_cases(subject: Subject, ranks: int, chat: bool, target: Target = Targe
 
 def _for_engine(cases: list[Case], target: Target) -> list[Case]:
     """Another engine may lack what each case of a cover asks for, so it gets their plain forms too."""
-    return in_running_order(cases if target.native else cases + [case.plain() for case in cases])
+    plain = [] if target.native else [case.plain() for case in cases]
+    if target.engine.server and target.engine.server.dtype == "float16":  # which no cell of the matrix has
+        plain = [replace(case, dtype="float16") for case in plain]
+    return in_running_order(cases + plain)
 
 
 def _emulator_cover() -> list[Case]:

@@ -9,12 +9,12 @@ from dataclasses import replace
 import pytest
 
 from gaudi_models.cli.main import main
-from gaudi_models.engines.protocol import EngineChoice
+from gaudi_models.engines.protocol import EngineChoice, Server
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.outcome import Status
 from gaudi_models.suite.selection import EvalCase, check_cases
 from gaudi_models.suite.session import Suite
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.subjects import TINY, TINY_GPTQ
 from gaudi_models.suite.target import Target
 from tests.helpers import ROOT, run_program
 
@@ -46,6 +46,8 @@ def test_transformers_passes_forced_and_replayed_and_shows_its_rounded_scores(st
 def test_what_an_engine_cannot_do_is_not_run(stock):
     outcome = stock.check_outputs(Case(TINY["llama"]))
     assert (outcome.status, outcome.summary) == (Status.NOT_RUN, "transformers: it has no buckets")
+    assert "GPTQ" in stock.check_outputs(Case(TINY_GPTQ["llama"]).plain()).summary
+    assert "FP8" in stock.check_outputs(Case(TINY["llama"], fp8="maxabs_hw")).summary
     assert stock.check_scores(EvalCase(plain("gemma"), 16)).status is Status.NOT_RUN
 
 
@@ -99,3 +101,8 @@ def test_an_engine_that_is_not_there_is_one_error(capsys, tmp_path):
         assert main(["check", "--device", "cpu", "--model", str(TINY["llama"].checkpoint().folder), *flags]) == 2
         [error] = capsys.readouterr().err.splitlines()
         assert cause in error
+
+
+def test_a_server_in_float16_gets_cases_in_it():
+    target = Target(engine=EngineChoice("openai", server=Server("http://localhost", dtype="float16")))
+    assert replace(plain("llama"), dtype="float16") in check_cases(TINY["llama"], 1, False, target)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.engines.huggingface import GenerateEngine
+from gaudi_models.engines.huggingface import GenerateEngine, is_gptq
 from gaudi_models.engines.opening import open_backend
 from gaudi_models.engines.optimum_habana.adaptations import import_optimum_habana
 from gaudi_models.engines.protocol import Setup
@@ -33,6 +33,7 @@ class OptimumHabanaEngine(GenerateEngine):
         return first_broken(
             (options.on_gaudi, "it needs --device hpu or hpu-emulated"),
             (not options.plain_ops, "it has no switch for all its fused ops"),
+            (not is_gptq(setup), "its GPTQ kernels are not driven"),
         )
 
     @classmethod

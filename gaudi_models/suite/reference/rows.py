@@ -108,6 +108,9 @@ class Sweeps:
 
     def measure(self, rows: Sequence[Row], shifts: Shifts) -> None:
         self.run("scoring", Row.score_exactly, rows)
+        for row in rows if self._fp8 else ():
+            # Under FP8 most choices of expert are near ties. Excusing them would blind the gate, so they are noise.
+            row.routing = Routing()
         for precision, each in shifts.items():
             work = partial(Row.measure_rounding, precision=precision, shifts=each)
             self.run(f"noise in {precision}", work, rows, PRECISIONS[precision])
