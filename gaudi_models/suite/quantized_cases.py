@@ -48,9 +48,14 @@ def tiny(world_sizes: Sequence[int], nightly: bool) -> list[Case]:
         Case(TINY_GPTQ["qwen2_moe"], dtype="float16", fast_path="decode_graphs"),
         Case(TINY_GPTQ["gemma"], workload="chat"),
     ]
-    cases += vary(singles, world_size=[first]) + vary(one_each(list(TINY.values()), first), workload=["tiled"])
-    sharded = Case(TINY["llama"], world_size=world_sizes[-1], workload="tiled", fp8=_USUAL, flash_fp8=True)
-    return [*cases, sharded, *_32k(TINY["mistral"], first)]
+    cases += vary(singles, world_size=[first])
+    tiled = [
+        *one_each(list(TINY.values()), first),
+        Case(TINY["llama"], world_size=world_sizes[-1], fp8=_USUAL, flash_fp8=True),
+    ]
+    # A Gaudi warms up every bucket below a prompt's, so only Mistral, whose window makes that cheap, has buckets.
+    tiled = [case if case.subject.family == "mistral" else replace(case, bucketing="none") for case in tiled]
+    return cases + vary(tiled, workload=["tiled"]) + _32k(TINY["mistral"], first)
 
 
 def small(world_sizes: Sequence[int]) -> list[Case]:
