@@ -8,7 +8,7 @@ from gaudi_models.options import HPU_MODES
 from gaudi_models.suite.case import AXES, WORLD_SIZES, Case, parse_case
 from gaudi_models.suite.matrix import cells, vary
 from gaudi_models.suite.selection import Selection, check_cases
-from gaudi_models.suite.subjects import SMALL, SUBJECTS, TINY
+from gaudi_models.suite.subjects import NAMED, SMALL, SUBJECTS, TINY
 from gaudi_models.suite.target import Target
 
 MAIN_AXES = ("subject", "attention", "reuse_cache", "bucketing", "world_size", "dtype")
@@ -66,7 +66,7 @@ def test_plain_pytest_covers_the_emulated_card():
     for axis in ("attention", "softmax", "recompute", "fused_ops", "fast_path"):
         assert {getattr(case, axis) for case in cases} == set(AXES[axis]), axis
     assert {(case.hpu_mode, case.world_size) for case in cases} == set(itertools.product(HPU_MODES, (1, 4)))
-    assert [parse_case(case.id, SUBJECTS["tiny"]) for case in cases] == cases
+    assert [parse_case(case.id, NAMED.values()) for case in cases] == cases
 
 
 def test_on_a_gaudi_every_cell_runs_in_both_modes_with_that_modes_fast_path():
@@ -97,6 +97,8 @@ def test_only_a_case_that_asks_for_rounded_scores_gets_their_limit(axes, precisi
 
 def test_check_covers_each_path_cache_mode_and_dtype():
     cases = check_cases(SMALL["llama"], ranks=2, chat=True)
-    assert {(case.attention, case.dtype) for case in cases} == set(itertools.product(AXES["attention"], AXES["dtype"]))
+    assert {(case.attention, case.dtype) for case in cases} == set(
+        itertools.product(AXES["attention"], ("float32", "bfloat16"))
+    )
     assert len({(case.reuse_cache, case.bucketing) for case in cases}) == 5
     assert [case.world_size for case in cases].count(2) == 1

@@ -11,7 +11,7 @@ from gaudi_models.suite.selection import Selection
 from gaudi_models.suite.subjects import TINY
 from gaudi_models.suite.target import Target
 from gaudi_models.triage.bench import Scenario
-from gaudi_models.triage.command import generate_flags, read_requests, replay_command
+from gaudi_models.triage.command import generate_flags, read_requests, replay_command, with_fp8_files
 from tests.helpers import ROOT
 
 nightly = pytest.mark.nightly
@@ -121,10 +121,12 @@ def test_could_not_run_is_2_or_for_git_bisect_125(command, words, message):
     assert command("triage", "--bisect", *words)[0] == 125
 
 
-def test_the_flags_of_every_case_parse_back_to_its_options():
+def test_the_flags_of_every_case_parse_back_to_its_options(suite, tmp_path):
     parser = build_parser()
     for case in Selection().output_cases():
         rig = Target().rig(case)
+        if case.fp8:
+            rig = with_fp8_files(suite.expectations.measured(rig), suite.checkpoint(case.subject), tmp_path / case.id)
         args = parser.parse_args(["generate", *generate_flags(rig)])
         assert (run_options(args), args.world_size or 1) == (rig.options, rig.world_size)
 
