@@ -26,8 +26,6 @@ _TABLE = (
     _Row(Quirk.NO_FUSED_ATTENTION, generation="GAUDI"),
     _Row(Quirk.NO_FUSED_EXPERTS, generation="GAUDI"),
     _Row(Quirk.NO_INT4, generation="GAUDI"),
-    # They try fp32 and bf16 alone, so this holds for every release.
-    _Row(Quirk.NO_FP16_KERNELS, before=(99,)),
     # 1.19 takes the word "fp32" and ignores it. HabanaAI/vllm-hpu-extension#113 dates the mode to 1.20.
     _Row(Quirk.NO_FP32_SOFTMAX, before=(1, 20)),
     # HabanaAI/vllm-hpu-extension#113 and #130. On 1.22, optimum-habana passes both.

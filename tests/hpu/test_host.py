@@ -113,7 +113,7 @@ def test_a_mode_that_contradicts_the_fast_path_is_refused(monkeypatch):
 
 def test_quirks_by_release_and_generation():
     assert quirks_of("1.22.0.740", "GAUDI3") == frozenset()
-    assert quirks_of("1.24.1", "GAUDI") == {Quirk.NO_FUSED_ATTENTION, Quirk.NO_FUSED_EXPERTS}
+    assert quirks_of("1.24.1", "GAUDI") == {Quirk.NO_FUSED_ATTENTION, Quirk.NO_FUSED_EXPERTS, Quirk.NO_INT4}
     assert Quirk.NO_FP32_SOFTMAX in quirks_of("1.9.0", "GAUDI2") & quirks_of(None, "GAUDI2")
 
 
