@@ -13,14 +13,14 @@ from gaudi_models.options import EMULATED, EMULATED_CARDS, RunOptions
 _HEADROOM = 1.1  # caches, activations and graphs, for the suite's short requests
 
 
-def weight_bytes(config: ModelConfig, dtype: str) -> int:
+def _weight_count(config: ModelConfig) -> int:
     values = sum(parameter.numel() for parameter in Decoder(config).parameters())
-    return (values - config.tie_embeddings * config.vocab_size * config.hidden_size) * getattr(torch, dtype).itemsize
+    return values - config.tie_embeddings * config.vocab_size * config.hidden_size
 
 
 def require_memory(name: str, checkpoint: Checkpoint, options: RunOptions, ranks: int) -> None:
     bits = 8 if options.quantizes else _gptq_bits(checkpoint) or 8 * getattr(torch, options.dtype).itemsize
-    needed = _HEADROOM * weight_bytes(checkpoint.config, "uint8") * bits / 8
+    needed = _HEADROOM * _weight_count(checkpoint.config) * bits / 8
     on_host = options.device in ("cpu", EMULATED)
     limits = [("this host has", psutil.virtual_memory().total)] if on_host else []
     if options.device != "cpu":

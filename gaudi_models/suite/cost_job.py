@@ -16,7 +16,7 @@ from gaudi_models.generation.text import encode, load_tokenizer
 from gaudi_models.layers.step import StepInputs
 from gaudi_models.suite import jobs
 from gaudi_models.suite.distance import distances
-from gaudi_models.suite.evidence import brief
+from gaudi_models.suite.evidence import NOT_FINITE, brief
 from gaudi_models.suite.gates.cost import WINDOW, Cost, Window
 from gaudi_models.suite.gates.scores import Answers
 from gaudi_models.suite.selection import EVAL_TASKS
@@ -80,7 +80,7 @@ def _score(setup: jobs.Setup, texts: list[list[int]]) -> Iterator[tuple[float, T
             inputs = StepInputs(upload([text[:-1]]), upload([0]), upload([WINDOW - 1]))
             logprobs = engine.generator.runner.score(inputs, WINDOW)[0].cpu()
         loss = -logprobs[range(WINDOW), text[1:]].mean()
-        yield round(loss.nan_to_num(1e30).item(), 5), logprobs
+        yield round(loss.nan_to_num(NOT_FINITE).item(), 5), logprobs
 
 
 def _answers(setup: jobs.Setup, order: CostOrder) -> Answers:
