@@ -15,7 +15,8 @@ from tqdm import tqdm
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.native import NativeEngine
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import Request, RunOptions
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Request
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.workloads import prompt_text
 

@@ -6,7 +6,8 @@ write the same slot at each step.
 
 from dataclasses import dataclass
 
-from gaudi_models.options import Envelope, Request, RunOptions
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Envelope, Request
 
 
 def round_up(length: int, bucket_size: int) -> int:
@@ -32,10 +33,10 @@ class ShapePlan:
 def plan_shapes(request: Request, options: RunOptions, warmed: Envelope | None = None) -> ShapePlan:
     """A request inside the warmed envelope takes that envelope's shapes, so nothing is compiled anew."""
     width = request.prompt_width
-    total = width + request.max_new_tokens - 1  # the last token is never fed back
+    total = width + request.decode_steps
     bucket = options.bucket_size
     if warmed is not None and warmed.batch_size == len(request.prompts) and width <= warmed.prompt_width:
-        total = max(total, warmed.prompt_width + warmed.max_new_tokens - 1)
+        total = max(total, warmed.prompt_width + warmed.request(1, warmed.max_new_tokens).decode_steps)
         if not bucket:
             width = warmed.prompt_width
     if bucket:

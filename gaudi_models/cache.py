@@ -55,6 +55,13 @@ class KVCache:
             layer.values.fill_(value)
         self._backend.flush()
 
+    def reorder(self, rows: Tensor) -> None:
+        """Row i goes on from what was row `rows[i]`. In place, since graphs hold the cache's address."""
+        for layer in self.layers:
+            layer.keys.copy_(layer.keys.index_select(0, rows))
+            layer.values.copy_(layer.values.index_select(0, rows))
+        self._backend.flush()
+
     def copy_from(self, smaller: "KVCache") -> None:
         slots = torch.arange(smaller.capacity, device=self.layers[0].keys.device)
         for layer, source in zip(self.layers, smaller.layers, strict=True):

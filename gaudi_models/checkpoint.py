@@ -1,179 +1,81 @@
-"""A checkpoint folder: finding or fetching it, and reading its config and tensors."""
+"""A decoder's checkpoint. Its tensors go by the usual names, whatever the family's own are."""
 
-import contextlib
-import copy
-import hashlib
-import json
-import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError, safe_open
-
 from gaudi_models.config import ModelConfig
-from gaudi_models.errors import CheckpointError, UnavailableError, first_line
 from gaudi_models.files import read_json
 from gaudi_models.gptq_format import GptqFormat, read_gptq_format
+from gaudi_models.model_folder import ModelFolder
 from gaudi_models.models import read_config
+from gaudi_models.models.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "*.tiktoken"]
-_OTHER_FORMATS = ["*/*", "consolidated*"]  # hub repositories often hold the same weights again
-_FINGERPRINT_BYTES = 4096
+_QKV = ("q_proj", "k_proj", "v_proj")
 
 
-class Checkpoint:
+class Checkpoint(ModelFolder):
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        if not (folder / "config.json").is_file():
-            raise CheckpointError(f"{folder} has no config.json")
-        self._settings: dict[str, Any] = read_json(folder / "config.json")
+        super().__init__(folder)
         self.config: ModelConfig = read_config(self.settings, str(folder / "config.json"))
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """config.json, as a copy: transformers edits the rope settings in place, which would move the fingerprint."""
-        return copy.deepcopy(self._settings)
+    def override(self, changes: dict[str, Any]) -> None:
+        """As if config.json said so."""
+        self.config = read_config(self.settings | changes, f"{self.folder / 'config.json'} with the keywords given")
+        self._settings |= changes
 
-    @classmethod
-    def find(
-        cls,
-        name_or_path: str,
-        revision: str | None = None,
-        token: str | None = None,
-        weights: bool = True,
-        code: bool = False,
-    ) -> "Checkpoint":
-        """A folder as it is, or a hub name through the hub's cache."""
-        path = Path(name_or_path).expanduser()
-        if path.is_dir():
-            return cls(path)
-        if path.exists() or path.is_absolute() or name_or_path.startswith(".") or name_or_path.count("/") > 1:
-            raise CheckpointError(f"{name_or_path} is not a folder")
-        patterns = _SMALL_FILES + (["*.py"] if code else [])
-        checkpoint = cls(_download(name_or_path, revision, token, patterns, quiet=True))  # refuse before the gigabytes
-        if weights:
-            _download(name_or_path, revision, token, ["*.safetensors"], quiet=checkpoint._has_weights())
-        return checkpoint
+    @cached_property
+    def generation_settings(self) -> Settings:
+        path = self.folder / "generation_config.json"
+        return Settings(read_json(path) if path.is_file() else {}, str(path))
 
     @cached_property
     def eos_token_ids(self) -> tuple[int, ...]:
-        path = self.folder / "generation_config.json"
-        generation = read_json(path) if path.is_file() else {}
-        for settings in (generation, self.settings):
-            if isinstance(settings, dict) and (ids := settings.get("eos_token_id")) is not None:
-                return tuple(ids) if isinstance(ids, list) else (ids,)
+        for settings in (self.generation_settings, Settings(self.settings, str(self.folder / "config.json"))):
+            if settings.has("eos_token_id"):
+                return settings.token_ids("eos_token_id")
         return ()
-
-    @cached_property
-    def tensor_files(self) -> dict[str, Path]:
-        """Each tensor's name, and the file that really holds it."""
-        files: dict[str, Path] = {}
-        for path in self._weight_files():
-            names = _open(path).keys()
-            if (twice := files.keys() & names) and not (self.folder / _INDEX).is_file():
-                other = files[min(twice)].name
-                raise CheckpointError(
-                    f"{self.folder}: {other} and {path.name} both hold {min(twice)}; keep one of them"
-                )
-            files |= dict.fromkeys(names, path)
-        return files
 
     @cached_property
     def gptq(self) -> GptqFormat | None:
         return read_gptq_format(self)
 
+    @cached_property
+    def tensor_files(self) -> dict[str, Path]:
+        return {name: self._stored_files[stored] for name, (stored, _) in self._places.items()}
+
+    @property
+    def stores_fused_qkv(self) -> bool:
+        return any(rows for _, rows in self._places.values())
+
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._slice(name).get_shape())
+        stored, rows = self._place(name)
+        shape = super().shape(stored)
+        return (len(range(shape[0])[rows]), *shape[1:]) if rows else shape
 
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> "Tensor":
-        """Only the indexed part is copied into memory."""
-        return self._slice(name)[index].clone()
+        stored, rows = self._place(name)
+        return super().read(stored, (rows,))[index].clone() if rows else super().read(stored, index)
 
-    def fingerprint(self) -> str:
-        """Tells checkpoints apart in seconds: the config, and the two ends of every tensor."""
-        digest = hashlib.sha256(json.dumps(self._settings_that_matter(), sort_keys=True).encode())
-        samples = {}
-        for path in set(self.tensor_files.values()):
-            with path.open("rb") as stream:
-                header_size = int.from_bytes(stream.read(8), "little")
-                header = json.loads(stream.read(header_size))
-                header.pop("__metadata__", None)
-                for name, entry in header.items():
-                    start, end = entry["data_offsets"]
-                    size = min(_FINGERPRINT_BYTES, end - start)
-                    samples[name] = hashlib.sha256(f"{name} {entry['dtype']} {entry['shape']}".encode())
-                    for offset in (start, end - size):
-                        stream.seek(8 + header_size + offset)
-                        samples[name].update(stream.read(size))
-        for name in sorted(samples):
-            digest.update(samples[name].digest())
-        return digest.hexdigest()[:16]
+    def _place(self, name: str) -> tuple[str, slice | None]:
+        return self._places.get(name) or (self.config.own_name(name), None)
 
-    def _settings_that_matter(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in self.settings.items() if key not in ("_name_or_path", "transformers_version")
-        }
-
-    def _slice(self, name: str) -> Any:
-        if name not in self.tensor_files:
-            raise CheckpointError(f"{self.folder}: the weight {name} is missing")
-        # Opened anew each time: a mapping kept open would keep every page read so far in this process.
-        return _open(self.tensor_files[name]).get_slice(name)
-
-    def _has_weights(self) -> bool:
-        try:
-            return all(path.is_file() for path in self._weight_files())
-        except CheckpointError:
-            return False
-
-    def _weight_files(self) -> list[Path]:
-        if (self.folder / "model.safetensors").is_file():
-            return [self.folder / "model.safetensors"]
-        if (self.folder / _INDEX).is_file():
-            index = read_json(self.folder / _INDEX)
-            if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
-                raise CheckpointError(f"{self.folder / _INDEX} has no weight_map")
-            return [self.folder / name for name in sorted(set(index["weight_map"].values()))]
-        if files := sorted(self.folder.glob("*.safetensors")):
-            return files
-        pickled = any(self.folder.glob("*.bin"))
-        hint = "; .bin files are pickles, which are never loaded, so convert them" if pickled else ""
-        raise CheckpointError(f"{self.folder} has no .safetensors weights{hint}")
-
-
-def _open(path: Path) -> Any:
-    if not path.is_file():
-        raise CheckpointError(f"{path} is missing, though {_INDEX} names it")
-    try:
-        return safe_open(path, framework="pt")
-    except (SafetensorError, OSError) as error:
-        with path.open("rb") as stream:
-            if stream.read(32).startswith(b"version https://git-lfs"):
-                raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`") from error
-        raise CheckpointError(f"{path} is truncated or not safetensors ({first_line(error)})") from error
-
-
-def _download(name: str, revision: str | None, token: str | None, patterns: list[str], quiet: bool) -> Path:
-    from huggingface_hub import snapshot_download, utils
-
-    quiet = quiet and not utils.are_progress_bars_disabled()
-    try:
-        with warnings.catch_warnings(), contextlib.ExitStack() as restore:
-            if quiet:
-                warnings.filterwarnings("ignore", "Cannot (dis|en)able progress bars")  # the user's variable wins
-                utils.disable_progress_bars()
-                restore.callback(utils.enable_progress_bars)
-            folder = snapshot_download(
-                name, revision=revision, token=token, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
-            )
-    except Exception as error:  # the hub's client has raised the errors of three HTTP libraries
-        raise UnavailableError(
-            f"{name} is not a folder, and the hub did not serve it: is it misspelt, gated (set HF_TOKEN), "
-            f"or is there no network? ({first_line(error)})"
-        ) from error
-    return Path(str(folder))
+    @cached_property
+    def _places(self) -> dict[str, tuple[str, slice | None]]:
+        """Each tensor's stored name, and its rows there if optimum-habana saved q, k and v as one."""
+        config = self.config
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        parts = slice(queries), slice(queries, queries + keys), slice(queries + keys, None)
+        places: dict[str, tuple[str, slice | None]] = {}
+        for stored in self._stored_files:
+            name = config.usual_name(stored)
+            if name.endswith((".qkv_proj.weight", ".qkv_proj.bias")):
+                places |= {
+                    name.replace("qkv_proj", each): (stored, rows) for each, rows in zip(_QKV, parts, strict=True)
+                }
+            else:
+                places[name] = stored, None
+        return places

@@ -69,14 +69,14 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Afterwards `path` holds the old text or the new, whatever happens on the way."""
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Afterwards `path` holds the old content or the new, whatever happens on the way."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("w", encoding="utf-8", newline="\n") as stream:
-                stream.write(text)
+            with partial.open("wb") as stream:
+                stream.write(content.encode() if isinstance(content, str) else content)
                 stream.flush()
                 os.fsync(stream.fileno())
             partial.replace(path)

@@ -2,10 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from gaudi_models.adapters.files import LORA, PREFIX, Adapter
+from gaudi_models.adapters.lora import LoraCheckpoint
+from gaudi_models.adapters.prefix import attach_prefix
 from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.models.decoder import Decoder
@@ -22,7 +26,10 @@ def load_decoder(
     checkpoint: Checkpoint, backend: Backend, group: RankGroup, see: Callable[[str, Tensor], None] | None = None
 ) -> Decoder:
     """`see` gets each weight once it is on the device. Quantising happens on the way, one module at a time."""
-    model = Decoder(checkpoint.config)
+    model, options = Decoder(checkpoint.config), backend.options
+    adapter = Adapter(Path(options.adapter)) if options.adapter else None
+    if adapter and adapter.kind == LORA:
+        checkpoint = LoraCheckpoint(checkpoint, adapter)
     reader = WeightReader(checkpoint, shard(model, group))
     quantizing = choose_pass(reader, backend, group)
     quiet = None if group.rank == 0 and not see else True  # None: only on a terminal
@@ -38,6 +45,11 @@ def load_decoder(
             see(f"{name}.{attribute}", tensor)  # type: ignore[misc]
     for name, buffer in model.rotary.named_buffers():
         setattr(model.rotary, name, buffer.to(backend.device))
+    if adapter and adapter.kind == PREFIX:
+        attach_prefix(model, adapter, backend, group)
+    if checkpoint.config.fused_qkv and not (options.fp8 or checkpoint.gptq):  # each of theirs has its own scales
+        for block in model.attention_blocks:
+            block.fuse_qkv()
     backend.flush()
     if group.rank == 0 and (unused := reader.unused()):
         logger.warning("%d weights have no place under this config.json, such as %s", len(unused), unused[0])

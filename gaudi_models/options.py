@@ -1,7 +1,7 @@
 """One run's options. They travel as one record, and are checked once, here."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gaudi_models.errors import OptionError
 from gaudi_models.fp8_config import Fp8Config
@@ -40,10 +40,17 @@ class RunOptions:
     emulated_release: str = "1.22.0"
     fp8: Fp8Config | None = None
     flash_fp8: bool = False  # whether flash attention multiplies in FP8 too
+    adapter: str = ""  # a folder that PEFT saved
+    input_embeds: bool = False  # prompts enter the model as embeddings
+    batch_split: int = 1  # parts of the batch in prefill's attention
+    decode_batch_split: int = 1
 
     @property
     def quantizes(self) -> Fp8Config | None:
         return None if self.fp8 is None or self.fp8.measures else self.fp8
+
+    def with_plain_ops(self, more: tuple[str, ...]) -> "RunOptions":
+        return replace(self, plain_ops=tuple(op for op in FUSED_OPS if op in (*self.plain_ops, *more)))
 
     def rounds_attention(self, module: str) -> bool:
         """Whether this attention's two products take FP8. The lists name its parts as optimum-habana does."""
@@ -75,6 +82,7 @@ class RunOptions:
             (self.dtype in DTYPES, f"dtype {self.dtype!r} is not one of {DTYPES}"),
             (self.attention in ATTENTION_PATHS, f"attention {self.attention!r} is not one of {ATTENTION_PATHS}"),
             (self.bucket_size >= 0, "--bucket_size must be positive"),
+            (min(self.batch_split, self.decode_batch_split) >= 1, "--attn_batch_split must be at least 1"),
             (self.dtype == "bfloat16" or not self.softmax_bf16, "--attn_softmax_bf16 needs --bf16"),
             (self.use_kv_cache or not self.reuse_cache, "--reuse_cache needs --use_kv_cache"),
             (self.use_kv_cache or not self.bucket_internal, "--bucket_internal needs --use_kv_cache"),
@@ -109,60 +117,3 @@ class RunOptions:
             (self.emulated_card in EMULATED_CARDS, f"--emulated_card must be {' or '.join(EMULATED_CARDS)}"),
             (bool(re.fullmatch(r"\d+(\.\d+)+", self.emulated_release)), "--emulated_release must be like 1.22.0"),
         ]
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    seed: int = 27
-
-    @property
-    def reshapes(self) -> bool:
-        """Whether draws come from anything but the model's own distribution."""
-        return self != Sampling(seed=self.seed)
-
-    def __post_init__(self) -> None:
-        if not 0 < self.temperature < float("inf"):
-            raise OptionError("--temperature must be positive; leave out --do_sample for greedy decoding")
-        if self.top_k is not None and self.top_k < 1:
-            raise OptionError("--top_k must be at least 1")
-        if not 0 < self.top_p <= 1:
-            raise OptionError("--top_p must be above 0 and at most 1")
-
-
-@dataclass(frozen=True)
-class Request:
-    """A batch of prompts, as token ids without padding, and how to continue them."""
-
-    prompts: list[list[int]]
-    max_new_tokens: int
-    pad_to: int = 0  # pad on the left to at least this width
-    pad_token_id: int = 0
-    stop_token_ids: tuple[int, ...] = ()
-    sampling: Sampling | None = None  # None: greedy
-
-    def __post_init__(self) -> None:
-        if not self.prompts or not all(self.prompts):
-            raise OptionError("a prompt is empty: there is nothing to continue")
-        if self.max_new_tokens < 1:
-            raise OptionError("--max_new_tokens must be at least 1")
-
-    def require_vocabulary(self, size: int) -> None:
-        for prompt in (*self.prompts, [self.pad_token_id]):
-            if not 0 <= min(prompt) <= max(prompt) < size:
-                raise OptionError(f"a token id is outside this model's vocabulary of {size}")
-
-    @property
-    def prompt_width(self) -> int:
-        return max(self.pad_to, *map(len, self.prompts))
-
-
-@dataclass(frozen=True)
-class Envelope:
-    """The largest request that a warm-up prepares for. It says nothing of any request's tokens."""
-
-    batch_size: int
-    prompt_width: int
-    max_new_tokens: int

@@ -28,8 +28,11 @@ def transformers_config(checkpoint: Checkpoint) -> Any:
     return AutoConfig.for_model(**settings)
 
 
+def dtype_argument(dtype: Any) -> dict[str, Any]:
+    return {"torch_dtype" if is_version_4() else "dtype": dtype}
+
+
 def loading_arguments(dtype: Any, attention: str) -> dict[str, Any]:
-    if is_version_4():
-        return {"torch_dtype": dtype, "attn_implementation": attention}
     # Version 5's default route through the experts refuses widths that are not multiples of 8.
-    return {"dtype": dtype, "attn_implementation": attention, "experts_implementation": "eager"}
+    experts = {} if is_version_4() else {"experts_implementation": "eager"}
+    return dtype_argument(dtype) | {"attn_implementation": attention} | experts

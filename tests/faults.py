@@ -22,15 +22,15 @@ def wrapping(owner, name, wrapper):
 
 
 def scores_rounded_to_bf16():
-    def attend(self, q, k, v, visibility, scale):
-        return eager_attention(q, k, v, visibility.mask, scale, fp32=False)
+    def attend(self, q, k, v, visibility, scoring):
+        return eager_attention(q, k, v, visibility.mask, scoring, fp32=False)
 
     return patch.object(Backend, "attend", attend)
 
 
 def causal_flag_forgets_padding():
-    def attend(original, self, q, k, v, visibility, scale):
-        return original(self, q, k, v, replace(visibility, padding=visibility.padding * 0), scale)
+    def attend(original, self, q, k, v, visibility, scoring):
+        return original(self, q, k, v, replace(visibility, padding=visibility.padding * 0), scoring)
 
     return wrapping(Backend, "attend", attend)
 

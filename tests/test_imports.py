@@ -7,18 +7,19 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "gaudi_models"
 # A module imports from its own row and from those before it.
 ROWS = (
-    "__init__ errors rules files records config fp8_config options buckets",
+    "errors rules files records config fp8_config options request buckets",
     "gaudi devices",
     "backends",
     "cache layers",
-    "models checkpoint gptq_format transformers_compat",
-    "parallel weights quant",
-    "loading generation evaluation",
+    "models model_folder checkpoint gptq_format transformers_compat",
+    "parallel weights quant adapters",
+    "loading generation evaluation training segmentation",
     "emulator",
     "engines",
+    "api",
     "suite",
     "triage",
-    "plugin cli __main__",
+    "plugin cli __init__ __main__",
 )
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names.split()}
 

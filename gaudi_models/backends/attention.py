@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,25 @@ class Visibility:
     window: int | None = None  # of those masks
     gathered: bool = False  # the span is a window of the cache, and not its start
 
+    def of_rows(self, rows: slice) -> "Visibility":
+        mask = None if self.mask is None else self.mask[rows]
+        return Visibility(self.span, self.padding[rows], mask, self.tiled, self.window, self.gathered)
+
+
+class Scoring(NamedTuple):
+    """From the product of a query and a key to the key's weight."""
+
+    scale: float
+    cap: float | None = None  # no fused kernel has one
+    dropout: float = 0.0
+
+    def scores(self, products: Tensor) -> Tensor:
+        return soft_capped(products * self.scale, self.cap)
+
+
+def soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else (x / cap).tanh() * cap
+
 
 def mask_of(queries: Tensor, keys: Tensor, padding: Tensor, window: int | None) -> Tensor:
     """From slots [T] and [S]."""
@@ -30,34 +50,43 @@ def mask_of(queries: Tensor, keys: Tensor, padding: Tensor, window: int | None) 
     return ((seen & (keys >= padding[:, None, None])) | (ahead == keys))[:, None]
 
 
-def eager_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, fp32: bool) -> Tensor:
+def attention_weights(q: Tensor, k: Tensor, mask: Tensor, scoring: Scoring, fp32: bool = True) -> Tensor:
+    """[B, H, T, S], before any dropout."""
     batch, heads, length, head_dim = q.shape
-    kv_heads = k.shape[1]
     # Qwen2's scores pass 2,000, where bf16 values are 8 apart: the product itself must be fp32.
     if fp32:
         q, k = q.float(), k.float()
-    grouped = q.reshape(batch, kv_heads, -1, head_dim)  # heads that share a key share one matmul
-    weights = masked_softmax((grouped @ k.transpose(2, 3)).view(batch, heads, length, -1) * scale, mask).to(v.dtype)
-    return (weights.view(batch, kv_heads, -1, k.shape[2]) @ v).view(batch, heads, length, head_dim)
+    grouped = q.reshape(batch, k.shape[1], -1, head_dim)  # heads that share a key share one matmul
+    return masked_softmax(scoring.scores((grouped @ k.transpose(2, 3)).view(batch, heads, length, -1)), mask)
+
+
+def eager_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring, fp32: bool) -> Tensor:
+    weights = attention_weights(q, k, mask, scoring, fp32).to(v.dtype)
+    weights = F.dropout(weights, scoring.dropout) if scoring.dropout else weights
+    return (weights.view(*k.shape[:2], -1, k.shape[2]) @ v).view(q.shape)
 
 
 def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
     return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
 
 
-def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     batch, heads, length, head_dim = q.shape
     if length == 1:
         # Heads that share a key pose as several queries, so the cache is read once and not copied.
         grouped = q.reshape(batch, k.shape[1], -1, head_dim)
-        return F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale).reshape(q.shape)
-    return F.scaled_dot_product_attention(q, _repeat(k, heads), _repeat(v, heads), mask, scale=scale)
+        return F.scaled_dot_product_attention(grouped, k, v, mask, scoring.dropout, scale=scoring.scale).reshape(
+            q.shape
+        )
+    return F.scaled_dot_product_attention(
+        q, repeat_heads(k, heads), repeat_heads(v, heads), mask, scoring.dropout, scale=scoring.scale
+    )
 
 
-def causal_sdpa(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+def causal_sdpa(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
     def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        heads = q.shape[1]
-        return F.scaled_dot_product_attention(q, _repeat(k, heads), _repeat(v, heads), is_causal=True, scale=scale)
+        k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+        return F.scaled_dot_product_attention(q, k, v, None, scoring.dropout, is_causal=True, scale=scoring.scale)
 
     return with_padding_last(kernel, q, k, v, visibility)
 
@@ -73,7 +102,7 @@ def _reorder(states: Tensor, order: Tensor) -> Tensor:
     return states.gather(2, order.long()[:, None, :, None].expand_as(states))
 
 
-def _repeat(states: Tensor, heads: int) -> Tensor:
+def repeat_heads(states: Tensor, heads: int) -> Tensor:
     # Not enable_gqa: together with a mask, CUDA then falls back to its slowest kernel.
     batch, kv_heads, length, head_dim = states.shape
     return states[:, :, None].expand(-1, -1, heads // kv_heads, -1, -1).reshape(batch, heads, length, head_dim)

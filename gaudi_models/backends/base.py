@@ -9,7 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gaudi_models.backends.attention import Visibility, causal_sdpa, eager_attention, masked_sdpa, masked_softmax
+from gaudi_models.backends.attention import (
+    Scoring,
+    Visibility,
+    causal_sdpa,
+    eager_attention,
+    masked_sdpa,
+    masked_softmax,
+)
 from gaudi_models.backends.compiler import RegionCompiler
 from gaudi_models.backends.experts import ExpertWeights, dense_experts, gathered_experts, looped_experts
 from gaudi_models.backends.fp8 import FP8_LIMITS, Scaled, rounded
@@ -17,7 +24,7 @@ from gaudi_models.backends.int4 import Int4Weight
 from gaudi_models.backends.packed import Codes, PackedWeight
 from gaudi_models.options import RunOptions
 
-StepFunction = Callable[..., Tensor]
+StepFunction = Callable[..., tuple[Tensor, ...]]
 Packed = PackedWeight | Int4Weight
 
 
@@ -60,12 +67,12 @@ class Backend(ABC):
         first, second = x.chunk(2, dim=-1)
         return (x * cos + torch.cat((-second, first), dim=-1) * sin).to(x.dtype)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
         if visibility.mask is None:
-            return causal_sdpa(q, k, v, visibility, scale)
-        if self.attention_path == "eager":
-            return eager_attention(q, k, v, visibility.mask, scale, fp32=self.options.precision != "bfloat16_scores")
-        return masked_sdpa(q, k, v, visibility.mask, scale)
+            return causal_sdpa(q, k, v, visibility, scoring)
+        if self.attention_path == "eager" or scoring.cap:
+            return eager_attention(q, k, v, visibility.mask, scoring, fp32=self.options.precision != "bfloat16_scores")
+        return masked_sdpa(q, k, v, visibility.mask, scoring)
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         if chosen.numel() <= experts.gate.shape[0]:
@@ -94,14 +101,14 @@ class Backend(ABC):
         return (out if bias is None else out + bias).to(self.dtype)
 
     def attend_fp8(
-        self, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scale: float
+        self, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scoring: Scoring
     ) -> Tensor:
         """`share_scale` is that of the softmax's result, which is rounded too."""
         assert visibility.mask is not None
         shape, (batch, kv_heads, span, head_dim) = q.values.shape, k.values.shape
         grouped = Scaled(q.values.reshape(batch, kv_heads, -1, head_dim), q.scale)
         dtype = self.dtype if self.options.precision == "bfloat16_scores" else torch.float32
-        scores = self.fp8_matmul(grouped, k, True, dtype).view(*shape[:3], span) * scale
+        scores = scoring.scores(self.fp8_matmul(grouped, k, True, dtype).view(*shape[:3], span))
         shares = self.to_fp8(masked_softmax(scores, visibility.mask).view(batch, kv_heads, -1, span), share_scale)
         return self.fp8_matmul(Scaled(shares, share_scale), v, False, self.dtype).view(shape)
 
@@ -120,7 +127,7 @@ class Backend(ABC):
         return torch.tensor(values, dtype=dtype).to(self.device)
 
     def record(self, step: StepFunction, inputs: Sequence[Tensor]) -> StepFunction:
-        """`step` as a graph that replays on new inputs of these shapes. Each replay reuses one output."""
+        """`step` as a graph that replays on new inputs of these shapes. Each replay reuses the same outputs."""
         raise NotImplementedError(f"{type(self).__name__} records no graphs")
 
     @property

@@ -65,7 +65,7 @@ class CudaBackend(Backend):
             self._recording = False
         self.recorded_graphs += 1
 
-        def replay(*new_inputs: Tensor) -> Tensor:
+        def replay(*new_inputs: Tensor) -> tuple[Tensor, ...]:
             for buffer, new in zip(buffers, new_inputs, strict=True):
                 buffer.copy_(new)
             graph.replay()

@@ -23,6 +23,9 @@ _GENERATE_ONLY = (
     *("prompt", "use_chat_template", "chat_template", "max_input_tokens", "max_new_tokens", "ignore_eos"),
     *("no-ignore_eos", "do_sample", "temperature", "top_k", "top_p", "num_return_sequences", "warmup"),
     *("n_iterations", "clear_hpu_graphs_cache", "show_graphs_count", "output_dir", "max_graphs"),
+    *("num_beams", "penalty_alpha", "bad_words", "input_embeds", "simulate_dyn_prompt", "dataset_name"),
+    *("column_name", "dataset_max_samples", "run_partial_dataset", "profiling_warmup_steps", "profiling_steps"),
+    *("profiling_record_shapes", "profile_whole_sequences"),
 )
 
 
@@ -84,6 +87,9 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         if engine.group.rank > 0:
             return 0
         _report(args, results | {"duration": time.perf_counter() - started})
+        if options.adapter:
+            print("Not judged: the stored references are of models without adapters.")
+            return 0
         if options.quantizes:
             print("Not judged: FP8 moves the scores. `gaudi-models signoff` pairs them with bf16's.")
             return 0

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli import trace
@@ -17,11 +17,13 @@ from gaudi_models.engines.recording import recorded_rows, write_recording
 from gaudi_models.errors import OptionError
 from gaudi_models.files import prepare_file, prepare_folder, write_atomically
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 
 if TYPE_CHECKING:
     from gaudi_models.engines.native import NativeEngine
-    from gaudi_models.generation.measure import Measurement
+    from gaudi_models.generation.measure import Measurement, TextJob
+
+_PROFILES = "hpu_profile"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,19 +38,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(group, "--output_dir", metavar="DIR", help="where results.json goes")
     add_flag(group, "--record", metavar="FILE", help="one more, untimed run, recorded for `check --recorded`")
     add_switch(group, "--debug", "first trace the loading, the prefill and one decode step, as `trace` does")
+    group = parser.add_argument_group("profiling, in one more run, into --output_dir or hpu_profile/")
+    add_flag(group, "--profiling_steps", type=at_least(0), default=0, metavar="N", help="steps to record")
+    add_flag(group, "--profiling_warmup_steps", type=at_least(0), default=0, metavar="N", help="steps to skip first")
+    add_switch(group, "--profiling_record_shapes", "record each op's shapes")
+    add_switch(group, "--profile_whole_sequences", "a step is a whole generation, and not one token")
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     options, prompts = run_options(args), Prompts(args)
     if args.clear_hpu_graphs_cache and not options.graphs:
         raise OptionError("--clear_hpu_graphs_cache needs --use_hpu_graphs")
-    if args.output_dir:
-        prepare_folder(Path(args.output_dir))
+    for name in ("profiling_warmup_steps", "profiling_record_shapes", "profile_whole_sequences"):
+        if getattr(args, name) and not args.profiling_steps:
+            raise OptionError(f"--{name} needs --profiling_steps")
+    if args.output_dir or args.profiling_steps:
+        prepare_folder(Path(args.output_dir or _PROFILES))
     if args.record is not None:
         if options.quantizes:
             raise OptionError(
                 "--record: a recording holds no FP8 scales; judge this run with `triage --replay -- FLAGS`"
             )
+        if options.adapter:
+            raise OptionError("--record: a recording names no adapter; judge this run with `triage --replay -- FLAGS`")
         prepare_file(Path(args.record), "--record")
 
     def work(checkpoint: Checkpoint, load: Load) -> int:
@@ -59,11 +71,14 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         engine = _load_traced(args, load, next(batch_requests(tokenizer, job))[0]) if args.debug else load(None)
         result = measure(engine.generator, tokenizer, job, args.warmup, args.n_iterations)
         if engine.group.rank == 0 or args.verbose_workers:
-            print(_outputs_block(job.prompts, result, job.copies) + _stats_block(result, engine), flush=True)
+            outputs = _outputs_block(job.prompts, result, job.strategy.answers_per_prompt)
+            print(outputs + _stats_block(result, engine), flush=True)
         if engine.group.rank == 0 and args.output_dir:
             _write_results(Path(args.output_dir), job.prompts, result, engine)
         if args.record:
             _record(Path(args.record), engine, batch_requests(tokenizer, job))
+        if args.profiling_steps:
+            _profile(args, engine, tokenizer, job)
         return 0
 
     return run_on_ranks(args, words, options, work)
@@ -78,6 +93,17 @@ def _load_traced(args: argparse.Namespace, load: Load, request: Request) -> "Nat
     first_steps = replace(request, max_new_tokens=min(request.max_new_tokens, trace.PASSES))
     tracer.run(engine, first_steps, args.model_name_or_path, path)
     return engine
+
+
+def _profile(args: argparse.Namespace, engine: "NativeEngine", tokenizer: Any, job: "TextJob") -> None:
+    from gaudi_models.generation.profiling import ProfilePlan, profile
+
+    path = Path(args.output_dir or _PROFILES) / f"rank{engine.group.rank}.pt.trace.json"
+    plan = ProfilePlan(
+        args.profiling_warmup_steps, args.profiling_steps, args.profile_whole_sequences, args.profiling_record_shapes
+    )
+    profile(engine.generator, tokenizer, job, plan, path)
+    print(f"Profile: {path}", flush=True)
 
 
 def _outputs_block(prompts: list[str], result: "Measurement", copies: int) -> str:

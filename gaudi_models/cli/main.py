@@ -5,13 +5,26 @@ import sys
 from collections.abc import Sequence
 
 from gaudi_models import __version__
-from gaudi_models.cli import baselines, check, compare, doctor, evaluate, generate, report, signoff, trace, triage
+from gaudi_models.cli import (
+    baselines,
+    check,
+    compare,
+    doctor,
+    evaluate,
+    generate,
+    report,
+    segment,
+    signoff,
+    trace,
+    triage,
+)
 from gaudi_models.errors import GaudiModelsError
 
 _COMMANDS = {
     "check": check,
     "generate": generate,
     "eval": evaluate,
+    "segment": segment,
     "signoff": signoff,
     "baselines": baselines,
     "doctor": doctor,

@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from gaudi_models.adapters.files import Adapter
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, add_switch, at_least, emulation
 from gaudi_models.cli.refused import add_refused, refuse_unsupported
@@ -21,6 +22,7 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     add_flag(group, "--token", help="a hub token; HF_TOKEN works too")
     add_switch(group, "--trust_remote_code", "let the tokenizer run its own code; model code is never run")
     add_switch(group, "--trust_remote_code_tokenizer", "the same")
+    add_flag(group, "--peft_model", metavar="ADAPTER", help="LoRA or prefix tuning, as PEFT saved it")
     add_device(group)
     add_switch(group, "--bf16", "bfloat16 in place of float32")
     add_flag(group, "--dtype", choices=DTYPES, help="default: float32, or bfloat16 with --bf16")
@@ -78,6 +80,9 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
         help="under a launcher, none joins the ranks through DeepSpeed and tp through torch.distributed",
     )
     add_flag(group, "--local_rank", type=int, default=0, help="set by launchers; LOCAL_RANK overrides it")
+    for name, phase in (("--attn_batch_split", "prefill"), ("--decode_attn_batch_split", "decode")):
+        text = f"in {phase}, run attention on N parts of the batch, each beside the last one's all-reduce"
+        add_flag(group, name, type=at_least(1), default=1, metavar="N", help=text)
     add_switch(group, "--verbose_workers", "print on every rank")
     add_refused(parser)
 
@@ -120,6 +125,10 @@ def run_options(args: argparse.Namespace) -> RunOptions:
         hpu_mode=args.hpu_mode or "",
         fp8=read_fp8_config(Path(quant_config).expanduser()) if quant_config else None,
         flash_fp8=args.flash_attention_fp8,
+        adapter=str(Adapter.find(args.peft_model, args.token).folder) if args.peft_model else "",
+        input_embeds=getattr(args, "input_embeds", False) is True,
+        batch_split=args.attn_batch_split,
+        decode_batch_split=args.decode_attn_batch_split,
         **emulation(args, device),
     )
 

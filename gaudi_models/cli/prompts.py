@@ -1,14 +1,16 @@
-"""The prompt and decoding flags of `generate`, which `trace` and `triage` read too."""
+"""The prompt flags of `generate`, which `trace` and `triage` read too."""
 
 import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.cli.decoding_flags import add_decoding_flags, check_decoding_flags, flagged_strategy
 from gaudi_models.cli.parsing import add_flag, add_switch, at_least
 from gaudi_models.errors import OptionError
+from gaudi_models.generation.prompt_sources import prompts_from_dataset, prompts_from_file
 from gaudi_models.generation.text import pad_token_id, read_conversation, render_chat, stop_token_ids
-from gaudi_models.options import Sampling
+from gaudi_models.rules import first_broken
 
 if TYPE_CHECKING:
     from gaudi_models.generation.measure import TextJob
@@ -31,27 +33,25 @@ def add_prompt_flags(parser: argparse.ArgumentParser, max_new_tokens: int) -> No
     add_switch(group, "--use_chat_template", "wrap each prompt as a user's turn")
     add_flag(group, "--chat_template", metavar="FILE", help='a JSON list of {"role", "content"} messages')
     add_flag(group, "--max_input_tokens", type=int, default=0, help="if positive, pad or cut prompts to this")
-
-    group = parser.add_argument_group("decoding")
-    add_flag(group, "--max_new_tokens", type=at_least(1), default=max_new_tokens, help="default: %(default)s")
-    add_flag(group, "--ignore_eos", action=argparse.BooleanOptionalAction, default=True, help="run past EOS")
-    add_switch(group, "--do_sample", "sample, in place of greedy decoding")
-    add_flag(group, "--temperature", type=float, default=1.0)
-    add_flag(group, "--top_k", type=int)
-    add_flag(group, "--top_p", type=float, default=1.0)
-    add_flag(group, "--num_return_sequences", type=at_least(1), default=1, help="samples for each prompt")
+    add_flag(group, "--simulate_dyn_prompt", type=at_least(1), nargs="+", metavar="N", help="such lengths, in turn")
+    add_switch(group, "--input_embeds", "give the model the prompts' embeddings, and not their ids")
+    add_flag(group, "--prompt_file", metavar="FILE", help="a prompt a line, or .jsonl, .json, .csv, .tsv or .parquet")
+    add_flag(group, "--dataset_name", metavar="NAME", help="a hub dataset, a folder or such a file")
+    add_flag(group, "--column_name", help="default: the first that holds text")
+    add_flag(group, "--dataset_max_samples", type=at_least(-1), default=-1, metavar="N", help="default: all")
+    add_switch(group, "--run_partial_dataset", "stop after --n_iterations batches")
+    add_decoding_flags(parser, max_new_tokens)
 
 
 class Prompts:
     """Refuses bad flags when it is made, which is before any model is fetched."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args, self._sampling = args, _sampling(args)
-        if args.chat_template and (args.prompt or args.use_chat_template):
-            raise OptionError("--chat_template holds the whole prompt; leave out --prompt and --use_chat_template")
-        if args.prompt and not all(args.prompt):
-            raise OptionError("--prompt is empty: there is nothing to continue")
+        self._args = args
+        _check(args)
+        check_decoding_flags(args)
         self._conversation = read_conversation(Path(args.chat_template)) if args.chat_template else None
+        self._listed = _listed_prompts(args)
 
     def job(self, tokenizer: Any, checkpoint: Checkpoint, drop_graphs: bool = False) -> "TextJob":
         from gaudi_models.generation.measure import TextJob
@@ -61,29 +61,52 @@ class Prompts:
             prompts=self._texts(tokenizer),
             templated=bool(self._conversation or args.use_chat_template),
             batch_size=args.batch_size,
-            copies=args.num_return_sequences,
-            max_input_tokens=max(args.max_input_tokens, 0),
+            widths=tuple(args.simulate_dyn_prompt or [max(args.max_input_tokens, 0)]),
             max_new_tokens=args.max_new_tokens,
             pad_token_id=pad_token_id(tokenizer, checkpoint),
             stop_token_ids=() if args.ignore_eos else stop_token_ids(tokenizer, checkpoint),
-            sampling=self._sampling,
+            strategy=flagged_strategy(args, tokenizer, checkpoint),
             drop_graphs=drop_graphs,
+            one_pass=bool(self._listed),
         )
 
     def _texts(self, tokenizer: Any) -> list[str]:
         args = self._args
-        texts = args.prompt or list(DEFAULT_PROMPTS[: args.batch_size])
+        texts = self._listed or args.prompt or list(DEFAULT_PROMPTS[: args.batch_size])
         if self._conversation:
             texts = [render_chat(tokenizer, self._conversation)]
         elif args.use_chat_template:
             texts = [render_chat(tokenizer, [{"role": "user", "content": text}]) for text in texts]
-        return [texts[index % len(texts)] for index in range(max(args.batch_size, len(texts)))]
+        count = len(texts) if self._listed else max(args.batch_size, len(texts))
+        return [texts[index % len(texts)] for index in range(count)]
 
 
-def _sampling(args: argparse.Namespace) -> Sampling | None:
-    if args.do_sample:
-        return Sampling(args.temperature, args.top_k, args.top_p, args.seed)
-    for name, default in (("temperature", 1.0), ("top_k", None), ("top_p", 1.0), ("num_return_sequences", 1)):
-        if getattr(args, name) != default:
-            raise OptionError(f"--{name} needs --do_sample")
-    return None
+def _check(args: argparse.Namespace) -> None:
+    sources = [
+        f"--{name}" for name in ("chat_template", "prompt", "prompt_file", "dataset_name") if getattr(args, name)
+    ]
+    listed, lengths = bool(args.prompt_file or args.dataset_name), args.simulate_dyn_prompt
+    of_a_list = args.column_name or args.dataset_max_samples != -1 or args.run_partial_dataset
+    rules = (
+        (len(sources) <= 1, f"{' and '.join(sources)} each give the prompts; keep one"),
+        (not (args.chat_template and args.use_chat_template), "--chat_template needs no --use_chat_template"),
+        (all(args.prompt or ()), "--prompt is empty: there is nothing to continue"),
+        ("" not in (args.prompt_file, args.dataset_name), "--prompt_file or --dataset_name is empty"),
+        (listed or not of_a_list, "the dataset flags need --dataset_name or --prompt_file"),
+        (args.dataset_max_samples != 0, "--dataset_max_samples 0 leaves no prompt"),
+        (not (lengths and listed), "--simulate_dyn_prompt goes with neither a dataset nor a file"),
+        (
+            not (lengths and args.max_input_tokens > 0),
+            "--simulate_dyn_prompt and --max_input_tokens both set the length",
+        ),
+    )
+    if message := first_broken(*rules):
+        raise OptionError(message)
+
+
+def _listed_prompts(args: argparse.Namespace) -> list[str]:
+    limits = [args.dataset_max_samples, args.run_partial_dataset * getattr(args, "n_iterations", 1) * args.batch_size]
+    most = min((limit for limit in limits if limit > 0), default=None)
+    if args.prompt_file:
+        return prompts_from_file(Path(args.prompt_file).expanduser(), args.column_name, most)
+    return prompts_from_dataset(args.dataset_name, args.column_name, most, args.token) if args.dataset_name else []

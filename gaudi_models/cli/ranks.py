@@ -83,7 +83,7 @@ def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Checkp
         deepspeed = args.parallel_strategy == "none" and RENDEZVOUS_VARIABLE not in os.environ
         measures = bool(options.fp8 and options.fp8.measures)
         engine = NativeEngine(checkpoint, watchable(options) if measures else options, None, deepspeed, watcher)
-        notes = engine.backend.notes()
+        notes = engine.notes()
         if checkpoint.gptq and engine.group.rank == 0:
             print(checkpoint.gptq, file=sys.stderr)
         if measures:

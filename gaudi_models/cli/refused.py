@@ -23,49 +23,17 @@ class Refusal(NamedTuple):
 
 
 REFUSALS = (
-    Refusal(
-        "decoding is greedy or sampled; other searches and word lists are not implemented",
-        {
-            "num_beams": _number(1),
-            "penalty_alpha": {"type": float, "default": None},
-            "bad_words": _WORDS,
-            "force_words": _WORDS,
-            "assistant_model": _TEXT,
-        },
-    ),
-    Refusal("adapters are not loaded; merge the adapter into the weights", {"peft_model": _TEXT}),
-    Refusal(
-        "prompts come from --prompt or --chat_template",
-        {
-            "book_source": _SWITCH,
-            "input_embeds": _SWITCH,
-            "dataset_name": _TEXT,
-            "column_name": _TEXT,
-            "dataset_max_samples": _number(-1),
-            "run_partial_dataset": _SWITCH,
-            "simulate_dyn_prompt": _WORDS,
-        },
-    ),
+    Refusal("constrained beam search is not implemented", {"force_words": _WORDS}),
+    Refusal("assisted decoding is not implemented", {"assistant_model": _TEXT}),
+    Refusal("no book is downloaded; give a long text with --prompt_file", {"book_source": _SWITCH}),
     Refusal("that file is a pickle, and pickles are never loaded", {"mlcommons_dataset": _TEXT}),
     Refusal("there is no flex attention; use --use_flash_attention", {"use_flex_attention": _SWITCH}),
-    Refusal(
-        "attention runs on the whole batch", {"attn_batch_split": _number(1), "decode_attn_batch_split": _number(1)}
-    ),
     Refusal(
         "the compiler's limits and specialisation are set for these models",
         {
             "cache_size_limit": _number(None),
             "dynamo_specialize_float": _SWITCH,
             "dynamo_allow_unspec_int_on_nn_module": {"action": "store_true", "default": True},
-        },
-    ),
-    Refusal(
-        "there is no built-in profiler",
-        {
-            "profiling_warmup_steps": _number(0),
-            "profiling_steps": _number(0),
-            "profiling_record_shapes": _SWITCH,
-            "profile_whole_sequences": _SWITCH,
         },
     ),
     Refusal(

@@ -17,7 +17,8 @@ from gaudi_models.engines.protocol import EngineChoice
 from gaudi_models.errors import OptionError
 from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import Request, RunOptions
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Request
 from gaudi_models.suite.case import Case, Rig, parse_case
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.selection import EvalCase, recorded_rows

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gaudi_models.emulator.card import CARD, CardError, require
+from gaudi_models.emulator.gradients import differentiable
 from gaudi_models.emulator.quantized import FP8, narrow, widen
 
 _FP32_SOFTMAX_SINCE = (1, 20)  # the wrapper's checks changed at some point after 1.19; taken to be then too
@@ -60,16 +61,15 @@ def _forward(
     if attn_mask is not None and attn_mask.dim() == 3 and q.dim() == 4 and k.shape[1] not in (1, q.shape[1]):
         raise ValueError("with grouped heads the mask must be 4-D")
 
-    if training or return_dropout_mask or return_attn_probs or sink is not None:
-        raise CardError("FusedSDPA: gradients, sinks and the extra results are not emulated")
+    if return_dropout_mask or return_attn_probs or sink is not None:
+        raise CardError("FusedSDPA: sinks and the extra results are not emulated")
     _refuse_the_unconfirmed(q, k, v, attn_mask, is_causal, valid_seq_len, padding)
     if softmax not in ("fast", "fp32") or (softmax == "fp32" and not later):
         softmax = "none"  # an unknown word selects the default, with no error
     window = list(window_size) if recompute else [-1, -1]  # dropped with no error
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return torch.ops.hpu.emulated_sdpa(
-        q, k, v, attn_mask, dropout_p, is_causal, scale, softmax, valid_seq_len, padding == "left", window, []
-    )
+    settings = (dropout_p, is_causal, scale, softmax, valid_seq_len, padding == "left", window)
+    return differentiable(torch.ops.hpu.emulated_sdpa, attend, q, k, v, attn_mask, *settings, [])
 
 
 def fp8_fused_sdpa(

@@ -45,6 +45,9 @@ def _get_property(getter: Any, tensor: Tensor) -> Any:
     name = getter.__self__.__name__
     if name in ("device", "is_cpu") and on_card(tensor):
         return HPU if name == "device" else False
+    if name == "grad" and on_card(tensor) and (gradient := getter(tensor)) is not None:
+        place(gradient)  # autograd's engine made it, out of our sight
+        return gradient
     return _compute(getter, name, (tensor,), {}) if name in _VIEW_PROPERTIES else getter(tensor)
 
 
@@ -64,6 +67,8 @@ def _compute(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str,
     if CARD.tape is not None and not CARD.guest and in_place and view_history(tensors[0]) is not None:
         raise CardError(f"{name} changes a view in place while a graph is captured, which HPU graphs do not support")
 
+    if name == "mixture_of_experts" and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        raise CardError("mixture_of_experts is not known to have a backward")
     result = func(*args, **kwargs)
     outputs = tensors_in(result)
     fresh = [place(output) for output in outputs]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gaudi_models.emulator.card import CARD, require
+from gaudi_models.emulator.gradients import differentiable
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
 
@@ -34,9 +35,8 @@ def apply_rotary_pos_emb(
     /,
 ) -> Tensor:
     dtype = torch.float32 if torch.float32 in (p.dtype, cos.dtype, sin.dtype) else p.dtype
-    return torch.ops.hpu.rotary_pos_embedding(
-        p.to(dtype), sin.to(dtype), cos.to(dtype), position_ids, offset, mode.value
-    )
+    tensors = p.to(dtype), sin.to(dtype), cos.to(dtype), position_ids
+    return differentiable(torch.ops.hpu.rotary_pos_embedding, rotate, *tensors, offset, mode.value)
 
 
 def rotate(x: Tensor, sin: Tensor, cos: Tensor, positions: Tensor | None, offset: int, mode: int) -> Tensor:
@@ -74,7 +74,7 @@ class FusedRMSNorm:
         )
         if x.dtype != gamma.dtype:
             x, gamma = x.float(), gamma.float()
-        return torch.ops.hpu.emulated_rms_norm(x, gamma, eps)
+        return differentiable(torch.ops.hpu.emulated_rms_norm, rms_norm, x, gamma, eps)
 
 
 def rms_norm(x: Tensor, gamma: Tensor, eps: float) -> Tensor:

@@ -13,8 +13,8 @@ from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.protocol import Engine, ForcedRequest, GeneratedRow, Observation, Setup
 from gaudi_models.engines.steps import Ending, generated_rows, observed_rows
-from gaudi_models.options import Request
 from gaudi_models.parallel.group import join_ranks
+from gaudi_models.request import Request
 from gaudi_models.transformers_compat import transformers_config
 
 

@@ -13,8 +13,9 @@ from gaudi_models.engines.steps import generated_rows, observed_rows
 from gaudi_models.generation.generator import Generator
 from gaudi_models.loading import load_decoder
 from gaudi_models.models.decoder import Decoder
-from gaudi_models.options import Envelope, Request, RunOptions, Sampling
+from gaudi_models.options import RunOptions
 from gaudi_models.parallel.group import RankGroup, join_ranks
+from gaudi_models.request import Envelope, Request, Sampling
 
 # Is told of the device and the ranks, and returns what is to see each weight as it loads.
 LoadWatcher = Callable[[Backend, RankGroup], Callable[[str, Tensor], None]]
@@ -33,7 +34,7 @@ class NativeEngine(Engine):
     ) -> None:
         """`model` spares loading: one that an earlier engine loaded for this checkpoint, dtype and device."""
         self.checkpoint = checkpoint
-        self.backend = open_backend(options)
+        self.backend = open_backend(options.with_plain_ops(checkpoint.config.plain_ops))
         self.group = join_ranks(self.backend, deepspeed)
         see = watcher(self.backend, self.group) if watcher else None
         self.model = model or load_decoder(checkpoint, self.backend, self.group, see)
@@ -47,20 +48,27 @@ class NativeEngine(Engine):
         return self.backend.describe()
 
     def notes(self) -> list[str]:
-        return self.backend.notes()
+        capped = self.model.config.attention_cap and self.backend.attention_path != "eager"
+        return self.backend.notes() + ["no fused kernel has a soft cap, so attention is plain torch"] * bool(capped)
 
     def warm_up(self, envelope: Envelope, samplings: Sequence[Sampling | None]) -> None:
         self.generator.warm_up(envelope, samplings)
 
     def generate(self, request: Request) -> list[GeneratedRow]:
+        return self.generate_counted(request)[0]
+
+    def generate_counted(self, request: Request) -> tuple[list[GeneratedRow], Observation]:
+        """The observation has only steps and counts."""
         seen: list[Tensor] = []
 
         def watch(logits: Tensor, chosen: Tensor) -> Tensor:
-            seen.append(logits.cpu())
+            seen.append(logits)
             return chosen
 
+        before = self._counts()
         generation = self.generator.generate(request, watch)
-        return generated_rows(seen, generation.endings)
+        counted = Observation([], generation.steps, self._counts().since(before))
+        return generated_rows(seen, generation.endings, [answer.origins for answer in generation.answers]), counted
 
     def observe(self, forced: ForcedRequest) -> Observation:
         seen: list[Tensor] = []

@@ -11,8 +11,9 @@ from pydantic import Field, StrictFloat, StrictInt, ValidationError
 from gaudi_models.engines.protocol import GeneratedRow
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.files import numbered_json_lines, write_atomically
-from gaudi_models.options import Request, RunOptions, Sampling
+from gaudi_models.options import RunOptions
 from gaudi_models.records import first_problem, from_plain, to_plain
+from gaudi_models.request import Request, Sampling
 from gaudi_models.rules import first_broken
 
 VERSION = 1
@@ -32,6 +33,7 @@ class RecordedRow:
     sampling: Sampling | None = None  # None: greedy
     rounded_scores: bool = False  # whether the run asked for them
     device: str = ""
+    searched: bool = False  # whether a search or a penalty chose the tokens, so that they need not be the likeliest
 
     @property
     def precision(self) -> str:
@@ -62,8 +64,10 @@ def recorded_rows(
         "sampling": request.sampling,
         "rounded_scores": options.precision == "bfloat16_scores",
         "device": device,
+        "searched": not request.follows_the_model,
     }
-    return [RecordedRow(prompt, **vars(row), **shared) for prompt, row in zip(request.prompts, rows, strict=True)]
+    prompts = request.answered_prompts
+    return [RecordedRow(prompt, **vars(row), **shared) for prompt, row in zip(prompts, rows, strict=True)]
 
 
 def write_recording(path: Path, rows: Iterable[RecordedRow]) -> None:

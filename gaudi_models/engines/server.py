@@ -10,7 +10,8 @@ from requests.adapters import HTTPAdapter, Retry
 from gaudi_models.engines.completions import read_completion
 from gaudi_models.engines.protocol import TOP_TOKENS, Engine, GeneratedRow, Server, Setup
 from gaudi_models.errors import GaudiModelsError, OptionError, first_line
-from gaudi_models.options import Request, RunOptions, Sampling
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Request, Sampling
 from gaudi_models.rules import first_broken
 
 KEY_VARIABLE = "OPENAI_API_KEY"

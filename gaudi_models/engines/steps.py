@@ -9,16 +9,22 @@ from gaudi_models.engines.protocol import TOP_TOKENS, ForcedRequest, GeneratedRo
 Ending = tuple[list[int], str]  # a row's new tokens, and why it ended
 
 
-def generated_rows(logits: Sequence[Tensor], endings: Sequence[Ending]) -> list[GeneratedRow]:
-    """`logits` has one [B, V] for each step."""
+def generated_rows(
+    logits: Sequence[Tensor], endings: Sequence[Ending], origins: Sequence[list[int]] = ()
+) -> list[GeneratedRow]:
+    """`logits` has one [B, V] for each step. `origins` has each answer's row at each step, if that changes."""
+    origins = origins or [[row] * len(tokens) for row, (tokens, _) in enumerate(endings)]
     tops = [_logprobs(step).topk(min(TOP_TOKENS, step.shape[-1])) for step in logits]
     return [
         GeneratedRow(
             tokens,
-            [dict(zip(ids[row].tolist(), values[row].tolist(), strict=True)) for values, ids in tops[: len(tokens)]],
+            [
+                dict(zip(ids[row].tolist(), values[row].tolist(), strict=True))
+                for row, (values, ids) in zip(rows, tops, strict=False)
+            ],
             reason,
         )
-        for row, (tokens, reason) in enumerate(endings)
+        for rows, (tokens, reason) in zip(origins, endings, strict=True)
     ]
 
 

@@ -1,14 +1,16 @@
 """transformers' own models; on several ranks, under DeepSpeed's AutoTP."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.huggingface import GenerateEngine, is_gptq
 from gaudi_models.engines.opening import open_backend
 from gaudi_models.engines.protocol import Setup
 from gaudi_models.rules import first_broken
-from gaudi_models.transformers_compat import loading_arguments
+from gaudi_models.transformers_compat import is_version_4, loading_arguments
 
 
 class StockEngine(GenerateEngine):
@@ -17,12 +19,15 @@ class StockEngine(GenerateEngine):
     @classmethod
     def cannot(cls, setup: Setup) -> str | None:
         options = setup.options
+        # Version 4 drops the cap unasked, which is a fault to report.
+        refuses_cap = Checkpoint(Path(setup.folder)).config.attention_cap and not is_version_4()
         return first_broken(
             (not options.on_gaudi, "on a Gaudi, use --engine optimum-habana"),
             (options.attention != "flash_causal", "it has no causal flag"),
             (not options.bucket_size, "it has no buckets"),
             (not (options.graphs or options.compile), "its graphs and compiled path are not driven"),
             (not is_gptq(setup), "its GPTQ kernels are not driven"),
+            (options.attention == "eager" or not refuses_cap, "its SDPA has no soft cap"),
             (options.use_kv_cache, "it always uses a KV cache"),
             (options.trim_logits, "it always trims logits"),
             (not options.softmax_bf16, "it has no choice of softmax"),

@@ -16,7 +16,7 @@ from gaudi_models.evaluation import DEFAULT_BUCKETS
 from gaudi_models.evaluation.scoring import Pair, bucket_for, score_pairs
 from gaudi_models.generation.generator import Generator
 from gaudi_models.generation.text import pad_token_id
-from gaudi_models.options import Request, Sampling
+from gaudi_models.request import Request, Sampling
 
 _DEFAULT_NEW_TOKENS = 256
 

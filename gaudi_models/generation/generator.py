@@ -3,25 +3,26 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.buckets import plan_shapes
-from gaudi_models.generation.rows import Rows
+from gaudi_models.generation.beams import Beams
+from gaudi_models.generation.contrastive import Contrastive
+from gaudi_models.generation.decoding import Answer, Decoding, Steer, TokenByToken
+from gaudi_models.generation.penalties import Penalizer
 from gaudi_models.generation.runner import StepRunner
 from gaudi_models.generation.sampling import Sampler, greedy
 from gaudi_models.generation.sequences import Sequences
 from gaudi_models.models.decoder import Decoder
-from gaudi_models.options import Envelope, Request, Sampling
 from gaudi_models.parallel.group import RankGroup
+from gaudi_models.request import BeamSearch, Envelope, Request, Sampling
 
 logger = logging.getLogger(__name__)
 
-# Sees each step's logits [B, V] and chosen tokens [B], and returns the tokens to go on with.
-Steer = Callable[[Tensor, Tensor], Tensor]
 # Sees the rows so far, and says whether to end the request.
 Enough = Callable[[list[list[int]]], bool]
 
@@ -33,6 +34,7 @@ class Generation:
     steps: int
     first_token_seconds: float
     decode_seconds: float  # all the other steps
+    answers: list[Answer]
 
     @property
     def endings(self) -> list[tuple[list[int], str]]:
@@ -47,58 +49,67 @@ class Generator:
         self._warned_of_length = False
 
     @torch.no_grad()
-    def generate(self, request: Request, steer: Steer | None = None, enough: Enough | None = None) -> Generation:
+    def generate(
+        self,
+        request: Request,
+        steer: Steer | None = None,
+        enough: Enough | None = None,
+        embeddings: Tensor | None = None,
+    ) -> Generation:
+        """With `embeddings` [B, T, H], left-padded, the request's prompts give only their lengths."""
         self._check(request)
-        backend = self.backend
-        choose = Sampler(request.sampling, backend, self.group) if request.sampling else greedy
-        rows = Rows(len(request.prompts), request.stop_token_ids)
+        backend, steer = self.backend, steer or (lambda logits, tokens: tokens)
         may_stop = bool(request.stop_token_ids or enough)
-
-        def take(logits: Tensor) -> Tensor:
-            tokens = choose(logits)
-            backend.flush()
-            tokens = steer(logits, tokens) if steer else tokens
-            rows.append(tokens)
-            return tokens
-
         started = time.perf_counter()
-        sequences = Sequences(request, plan_shapes(request, backend.options, self._warmed), self.runner)
-        tokens = take(sequences.start())
+        decoding = self._decoding(request, embeddings)
+        decoding.advance(steer)
         backend.synchronize()
         first_token = time.perf_counter()
         steps = 1
         while steps < request.max_new_tokens:
-            if may_stop and steps % backend.stop_check_interval == 0:
-                rows.read()
-                if all(rows.stopped) or (enough and enough(rows.token_ids)):
-                    break
-            tokens = take(sequences.extend(tokens))
+            looks = may_stop and steps % backend.stop_check_interval == 0
+            if looks and (decoding.read() or (enough and enough([each.token_ids for each in decoding.answers()]))):
+                break
+            decoding.advance(steer)
             steps += 1
-        rows.read()
-        reasons = ["stop" if stopped else "length" for stopped in rows.stopped]
-        return Generation(rows.token_ids, reasons, steps, first_token - started, time.perf_counter() - first_token)
+        decoding.read()
+        answers, seconds = decoding.answers(), time.perf_counter() - first_token
+        reasons = ["stop" if answer.stopped else "length" for answer in answers]
+        return Generation([each.token_ids for each in answers], reasons, steps, first_token - started, seconds, answers)
 
     def warm_up(self, envelope: Envelope, samplings: Sequence[Sampling | None] = (None,)) -> None:
         """Runs every shape that a request inside `envelope` can meet, so that none compiles later."""
-        self._warmed = envelope
-        batch_size, widest, budget = envelope.batch_size, envelope.prompt_width, envelope.max_new_tokens
+        widest, budget, virtual = envelope.prompt_width, envelope.max_new_tokens, self.model.virtual_tokens
+        self._warmed = replace(envelope, prompt_width=widest + virtual)
         options = self.backend.options
         if not self.backend.compiles_shapes:  # then the only thing to prepare is the reused cache
             if options.reuse_cache:
-                plan = plan_shapes(Request([[0] * widest] * batch_size, budget), options)
-                self.runner.empty_cache(batch_size, plan.total)
+                largest = envelope.request(widest + virtual, budget)
+                self.runner.empty_cache(len(largest.running_prompts), plan_shapes(largest, options).total)
             return
         for index, sampling in enumerate(samplings):
-            self.generate(Request([[0] * widest] * batch_size, min(budget, 3) if index else budget, sampling=sampling))
+            self.generate(envelope.request(widest, min(budget, 3) if index else budget, sampling))
         if bucket := options.bucket_size:
             # From one below each edge, three tokens decode in that bucket and then cross into the next.
-            for edge in range(bucket, widest + bucket, bucket):
-                self.generate(Request([[0] * max(1, min(edge - 1, widest))] * batch_size, min(budget, 3)))
+            for edge in range(bucket, widest + virtual + bucket, bucket):
+                self.generate(envelope.request(max(1, min(edge - 1 - virtual, widest)), min(budget, 3)))
+
+    def _decoding(self, request: Request, embeddings: Tensor | None) -> Decoding:
+        backend, laid_out = self.backend, request.after_virtual(self.model.virtual_tokens)
+        sequences = Sequences(laid_out, plan_shapes(laid_out, backend.options, self._warmed), self.runner, embeddings)
+        texts = request.running_prompts if isinstance(request.search, BeamSearch) else request.prompts
+        texts = texts if embeddings is None else [[] for _ in texts]
+        parts = request, sequences, Penalizer(request, texts, self.model.config.vocab_size, backend), backend
+        if request.search:
+            return Beams(*parts) if isinstance(request.search, BeamSearch) else Contrastive(*parts)
+        return TokenByToken(*parts, Sampler(request.sampling, backend, self.group) if request.sampling else greedy)
 
     def _check(self, request: Request) -> None:
-        config = self.model.config
-        request.require_vocabulary(config.vocab_size)
-        length = max(map(len, request.prompts)) + request.max_new_tokens
-        if length > config.max_positions and not self._warned_of_length and self.group.rank == 0:
+        request.require_vocabulary(self.model.config.vocab_size)
+        self.warn_of_length(max(map(len, request.prompts)) + request.max_new_tokens)
+
+    def warn_of_length(self, length: int) -> None:
+        limit = self.model.config.max_positions
+        if length > limit and not self._warned_of_length and self.group.rank == 0:
             self._warned_of_length = True
-            logger.warning("%d tokens pass max_position_embeddings = %d", length, config.max_positions)
+            logger.warning("%d tokens pass max_position_embeddings = %d", length, limit)

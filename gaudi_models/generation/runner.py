@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from gaudi_models.backends.attention import LONGEST_UNTILED
@@ -9,6 +10,8 @@ from gaudi_models.backends.base import Backend, StepFunction
 from gaudi_models.cache import KVCache
 from gaudi_models.layers.step import StepInputs
 from gaudi_models.models.decoder import Decoder, RunRegion, run_directly
+
+Outputs = tuple[Tensor, ...]
 
 
 class StepRunner:
@@ -48,38 +51,45 @@ class StepRunner:
         if not self.options.reuse_cache:
             self._kept.clear()
 
-    def prefill(self, inputs: StepInputs, cache: KVCache | None) -> Tensor:
-        """Logits [B, V] at slot `inputs.last`."""
+    def prefill(self, inputs: StepInputs, cache: KVCache | None, with_hidden: bool = False) -> Outputs:
+        """Logits [B, V] at slot `inputs.last`, and if wanted what the head reads at every slot, [B, T, H]."""
 
-        def step(inputs: StepInputs, run: RunRegion) -> Tensor:
+        def step(inputs: StepInputs, run: RunRegion) -> Outputs:
             hidden = self.model(inputs, self.backend, cache, None, run)
             if self.options.trim_logits:
-                return self.model.logits(hidden.index_select(1, inputs.last), self.backend, run).squeeze(1)
-            return self.model.logits(hidden, self.backend, run).index_select(1, inputs.last).squeeze(1)
+                logits = self.model.logits(hidden.index_select(1, inputs.last), self.backend, run)
+            else:
+                logits = self.model.logits(hidden, self.backend, run).index_select(1, inputs.last)
+            return self._outputs(logits, hidden if with_hidden else None)
 
-        return self._run(step, inputs, ("prefill", cache), capture=not self.options.limit_graphs)
+        return self._run(step, inputs, ("prefill", cache, with_hidden), capture=not self.options.limit_graphs)
 
-    def decode(self, inputs: StepInputs, cache: KVCache, span: int) -> Tensor:
-        """Logits [B, V] after one more token per row."""
+    def decode(self, inputs: StepInputs, cache: KVCache, span: int, with_hidden: bool = False) -> Outputs:
+        """As `prefill`, after one more token per row."""
 
-        def step(inputs: StepInputs, run: RunRegion) -> Tensor:
+        def step(inputs: StepInputs, run: RunRegion) -> Outputs:
             hidden = self.model(inputs, self.backend, cache, span, run)
-            return self.model.logits(hidden, self.backend, run).squeeze(1)
+            return self._outputs(self.model.logits(hidden, self.backend, run), hidden if with_hidden else None)
 
-        return self._run(step, inputs, ("decode", cache, span), capture=True)
+        return self._run(step, inputs, ("decode", cache, span, with_hidden), capture=True)
 
     def score(self, inputs: StepInputs, positions: int) -> Tensor:
         """Log-probabilities [B, positions, V] after the last tokens of left-padded rows, with no cache."""
 
-        def step(inputs: StepInputs, run: RunRegion) -> Tensor:
+        def step(inputs: StepInputs, run: RunRegion) -> Outputs:
+            if virtual := self.model.virtual_tokens:  # any tokens serve as their stand-ins
+                inputs = StepInputs(F.pad(inputs.tokens, (virtual, 0)), inputs.padding, inputs.last + virtual)
             hidden = self.model(inputs, self.backend, None, None, run)
-            return self.model.logits(hidden[:, -positions:].contiguous(), self.backend, run).log_softmax(-1)
+            return (self.model.logits(hidden[:, -positions:].contiguous(), self.backend, run).log_softmax(-1),)
 
-        return self._run(step, inputs, ("score", positions), capture=not self.options.limit_graphs)
+        return self._run(step, inputs, ("score", positions), capture=not self.options.limit_graphs)[0]
+
+    def _outputs(self, logits: Tensor, hidden: Tensor | None) -> Outputs:
+        return logits.squeeze(1), *([] if hidden is None else [self.model.norm(hidden, self.backend)])
 
     def _run(
-        self, step: Callable[[StepInputs, RunRegion], Tensor], inputs: StepInputs, key: Hashable, capture: bool
-    ) -> Tensor:
+        self, step: Callable[[StepInputs, RunRegion], Outputs], inputs: StepInputs, key: Hashable, capture: bool
+    ) -> Outputs:
         backend = self.backend
         self.positions += inputs.tokens.shape[1]
         # A tiled prefill gains nothing from a graph, which would keep the memory of all its tiles.
@@ -89,7 +99,7 @@ class StepRunner:
             key = (key, tuple(inputs.tokens.shape))
             if key not in self._graphs:
                 self._graphs[key] = backend.record(lambda *tensors: step(StepInputs(*tensors), run), inputs)
-            return self._graphs[key](*inputs).clone()  # the next replay overwrites the graph's own output
+            return tuple(each.clone() for each in self._graphs[key](*inputs))  # the next replay overwrites them
         result = step(inputs, run)
         backend.flush()  # or each sampler would be compiled together with each prompt width
         return result

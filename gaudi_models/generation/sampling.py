@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gaudi_models.backends.base import Backend
-from gaudi_models.options import Sampling
 from gaudi_models.parallel.group import RankGroup
+from gaudi_models.request import Sampling
 
 
 def greedy(logits: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from gaudi_models.backends.attention import Visibility, mask_of
+from gaudi_models.backends.attention import Scoring, Visibility, mask_of
 from gaudi_models.backends.base import Backend
 
 _MOST_QUERIES, _FEWEST_QUERIES = 1024, 16  # in a tile
@@ -19,18 +19,20 @@ class AttentionCore(nn.Module):
         return k, v
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float, backend: Backend
+        self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, backend: Backend
     ) -> Tensor:
         if not visibility.tiled:
-            return self.attend(q, k, v, visibility, scale, backend)
+            return self.attend(q, k, v, visibility, scoring, backend)
         parts = []
         for queries, keys, tile in tiles(visibility, q.shape[0] * q.shape[1], backend.scores_at_once):
-            parts.append(self.attend(q[:, :, queries], k[:, :, keys], v[:, :, keys], tile, scale, backend))
+            parts.append(self.attend(q[:, :, queries], k[:, :, keys], v[:, :, keys], tile, scoring, backend))
             backend.flush()  # or a lazy device would plan memory for all tiles at once
         return torch.cat(parts, 2)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float, backend: Backend) -> Tensor:
-        return backend.attend(q, k, v, visibility, scale)
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, backend: Backend
+    ) -> Tensor:
+        return backend.attend(q, k, v, visibility, scoring)
 
 
 def tiles(visibility: Visibility, heads: int, scores_at_once: int) -> Iterator[tuple[slice, slice, Visibility]]:

@@ -11,10 +11,16 @@ from gaudi_models.config import ModelConfig
 
 # Turns one rank's part of a result into the whole. The shard plan replaces `whole_already`.
 Combine = Callable[[Tensor], Tensor]
+# Starts to do so, and returns a function that waits for the result.
+StartCombining = Callable[[Tensor], Callable[[], Tensor]]
 
 
 def whole_already(x: Tensor) -> Tensor:
     return x
+
+
+def nothing_to_wait_for(x: Tensor) -> Callable[[], Tensor]:
+    return lambda: x
 
 
 def unloaded(*shape: int) -> nn.Parameter:
@@ -37,9 +43,9 @@ class Linear(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, width: int = 0) -> None:
         super().__init__()
-        self.weight = unloaded(config.hidden_size)
+        self.weight = unloaded(width or config.hidden_size)
         self.eps, self.offset = config.norm_eps, config.norm_offset
 
     def forward(self, x: Tensor, backend: Backend) -> Tensor:
@@ -50,13 +56,13 @@ class Embedding(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.weight = unloaded(config.vocab_size, config.hidden_size)
-        self.scale = config.embedding_scale
+        self.scale, self.pad_token_id = config.embedding_scale, config.pad_token_id
         self.first_token: int | None = None  # set when this rank holds only a range of the vocabulary
         self.combine: Combine = whole_already
 
     def forward(self, tokens: Tensor) -> Tensor:
         if self.first_token is None:
-            x = F.embedding(tokens, self.weight)
+            x = F.embedding(tokens, self.weight, self.pad_token_id)
         else:
             wanted = tokens - self.first_token
             held = wanted.clamp(0, self.weight.shape[0] - 1)

@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor, nn
 
 from gaudi_models.backends.base import Backend
@@ -22,26 +23,35 @@ class RoutedExperts(nn.Module):
         return backend.experts(tokens, chosen, weights, experts)
 
 
+class Router(Linear):
+    def forward(self, x: Tensor, backend: Backend) -> Tensor:
+        # In fp32: rounded logits would add ties, and a tie decides which expert runs.
+        return backend.linear(x.float(), self.weight.float())
+
+
 class MixtureOfExperts(nn.Module):
     def __init__(self, config: ModelConfig, moe: MoeConfig) -> None:
         super().__init__()
         self.experts_per_token, self.normalize_weights = moe.experts_per_token, moe.normalize_weights
-        self.gate = Linear(config.hidden_size, moe.num_experts)
+        self.jitter = moe.jitter
+        self.gate = Router(config.hidden_size, moe.num_experts)
         self.experts = RoutedExperts(config, moe)
-        self.shared_expert = GatedMLP(config, moe.shared_expert_size)
-        self.shared_expert_gate = Linear(config.hidden_size, 1)
+        self.shared_expert = GatedMLP(config, moe.shared_expert_size) if moe.shared_expert_size else None
+        if moe.shared_expert_size:
+            self.shared_expert_gate = Linear(config.hidden_size, 1)
         self.combine: Combine = whole_already
 
     def forward(self, x: Tensor, backend: Backend) -> Tensor:
+        if self.training and self.jitter:
+            x = x * torch.empty_like(x).uniform_(1 - self.jitter, 1 + self.jitter)
         tokens = x.flatten(0, 1)  # [N, H]
         chosen, weights = self.route(tokens, backend)
-        routed = self.experts(tokens, chosen, weights, backend)
-        shared = self.shared_expert(tokens, backend) * self.shared_expert_gate(tokens, backend).sigmoid()
+        out = self.experts(tokens, chosen, weights, backend)
+        if self.shared_expert is not None:
+            out = out + self.shared_expert(tokens, backend) * self.shared_expert_gate(tokens, backend).sigmoid()
         # Routed and shared experts are both partial sums, so one collective completes the two.
-        return self.combine(routed + shared).view(x.shape)
+        return self.combine(out).view(x.shape)
 
     def route(self, tokens: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
-        # In fp32: rounded logits would add ties, and a tie decides which expert runs.
-        logits = backend.linear(tokens.float(), self.gate.weight.float())
-        weights, chosen = logits.softmax(-1).topk(self.experts_per_token)
+        weights, chosen = self.gate(tokens, backend).softmax(-1).topk(self.experts_per_token)
         return chosen, weights / weights.sum(-1, keepdim=True) if self.normalize_weights else weights

@@ -1,6 +1,7 @@
 """Rotary angles, computed from the positions at each step: there is no table to outgrow."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,12 @@ class Rotary(nn.Module):
         angles = torch.cat((angles, angles), dim=-1)[:, None]
         factor = self.config.attention_factor
         return (angles.cos(), angles.sin()) if factor == 1 else (angles.cos() * factor, angles.sin() * factor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Rotary":
+        """Follows the model to another device, and stays in fp32."""
+        for name, buffer in self.named_buffers():
+            setattr(self, name, buffer.to(fn(buffer).device))
+        return self
 
     def _stretched(self, lengths: Tensor) -> Tensor:
         """Dynamic NTK, row by row, so that a row does not depend on its neighbours in the batch."""

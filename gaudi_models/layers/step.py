@@ -14,7 +14,7 @@ from gaudi_models.backends.compiler import RegionCompiler
 class StepInputs(NamedTuple):
     """int32 tensors. A position passed as a tensor lets one graph serve every step of a bucket."""
 
-    tokens: Tensor  # [B, T]
+    tokens: Tensor  # [B, T], or their embeddings [B, T, H]
     padding: Tensor  # [B], left padding of each row
     last: Tensor  # [1], the slot of the newest real token; a prefill has filler after it
 
@@ -27,6 +27,7 @@ class Step:
     cos: Tensor  # [B, 1, T, D]
     sin: Tensor
     visibility: Visibility
+    batch_parts: int = 1
 
     def mark_lengths(self, compiler: RegionCompiler) -> None:
         for tensor, dim in ((self.slots, 0), (self.cos, 2), (self.sin, 2), (self.visibility.span, 0)):

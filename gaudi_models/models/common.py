@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from gaudi_models.config import ModelConfig, RopeConfig
+from gaudi_models.config import ModelConfig, MoeConfig, RopeConfig
 from gaudi_models.models.settings import Settings
 
 _ACTIVATIONS = {
@@ -23,7 +23,7 @@ _ROPE_KEYS = {
 }
 
 
-def read_decoder(settings: Settings) -> ModelConfig:
+def read_decoder(settings: Settings, activation_key: str = "hidden_act") -> ModelConfig:
     """A decoder with no biases, windows or experts; a family adds those."""
     if settings.has("quantization_config"):
         source = f"{settings.source}, quantization_config"
@@ -36,7 +36,7 @@ def read_decoder(settings: Settings) -> ModelConfig:
     head_dim = settings.integer("head_dim", hidden_size // heads)
     if head_dim % 2:
         raise settings.error("head_dim" if settings.has("head_dim") else "hidden_size", "gives an odd head size")
-    num_layers = settings.integer("num_hidden_layers")
+    num_layers, pad = settings.integer("num_hidden_layers"), settings.values.get("pad_token_id")
     return ModelConfig(
         family=settings.values["model_type"],
         vocab_size=settings.integer("vocab_size"),
@@ -47,11 +47,36 @@ def read_decoder(settings: Settings) -> ModelConfig:
         num_kv_heads=kv_heads,
         head_dim=head_dim,
         max_positions=settings.integer("max_position_embeddings"),
-        activation=_ACTIVATIONS[settings.choice("hidden_act", _ACTIVATIONS, "silu")],
+        activation=_ACTIVATIONS[settings.choice(activation_key, _ACTIVATIONS, "silu")],
         norm_eps=settings.number("rms_norm_eps", 1e-6),
         rope=_read_rope(settings),
         windows=(None,) * num_layers,
         tie_embeddings=settings.flag("tie_word_embeddings"),
+        attention_dropout=settings.share("attention_dropout", 0.0),
+        pad_token_id=pad if type(pad) is int and 0 <= pad < settings.integer("vocab_size") else None,
+        fused_qkv=settings.flag("fused_qkv"),
+        plain_ops=tuple(op for op in ("rope", "rms_norm") if not settings.flag(f"use_fused_{op}", True)),
+    )
+
+
+def read_experts(settings: Settings, width_key: str, normalize_weights: bool) -> MoeConfig | None:
+    """Routed experts, and no shared one."""
+    count_key = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
+    count, per_token = settings.integer(count_key, minimum=0), settings.integer("num_experts_per_tok")
+    step, dense = settings.integer("decoder_sparse_step", 1), settings.integers("mlp_only_layers")
+    layers = frozenset(range(step - 1, settings.integer("num_hidden_layers"), step)).difference(dense)
+    if not (count and layers):
+        return None
+    if per_token > count:
+        raise settings.error(count_key, f"is less than num_experts_per_tok = {per_token}")
+    return MoeConfig(
+        layers=layers,
+        num_experts=count,
+        experts_per_token=per_token,
+        expert_size=settings.integer(width_key),
+        normalize_weights=normalize_weights,
+        balance_weight=settings.share("router_aux_loss_coef", MoeConfig.balance_weight),
+        jitter=settings.share("router_jitter_noise", 0.0),
     )
 
 

@@ -4,6 +4,14 @@ from gaudi_models.config import ModelConfig
 from gaudi_models.models.common import read_decoder
 from gaudi_models.models.settings import Settings
 
+SAMPLE = {
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "hidden_act": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+    "rope_theta": 3000.0,
+}
+
 
 def read_config(settings: Settings) -> ModelConfig:
     settings.refuse("use_bidirectional_attention", harmless=False)
@@ -13,6 +21,7 @@ def read_config(settings: Settings) -> ModelConfig:
         max_position_embeddings=8192,
         hidden_act="gelu_pytorch_tanh",
         tie_word_embeddings=True,
+        pad_token_id=0,
     )
     config = read_decoder(settings)
     bias = settings.flag("attention_bias")

@@ -4,6 +4,21 @@ from gaudi_models.config import ModelConfig
 from gaudi_models.models.common import read_decoder
 from gaudi_models.models.settings import Settings
 
+SAMPLE = {
+    "num_attention_heads": 12,
+    "num_key_value_heads": 3,
+    "attention_bias": True,
+    "mlp_bias": True,
+    "rope_theta": 5000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 4.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 64,
+    },
+}
+
 
 def read_config(settings: Settings) -> ModelConfig:
     config = read_decoder(settings.with_defaults(max_position_embeddings=2048))

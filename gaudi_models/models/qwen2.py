@@ -4,6 +4,16 @@ from gaudi_models.config import ModelConfig
 from gaudi_models.models.common import read_decoder, read_windows
 from gaudi_models.models.settings import Settings
 
+SAMPLE = {
+    "num_key_value_heads": 8,
+    "use_sliding_window": True,
+    "sliding_window": 24,
+    "max_window_layers": 1,
+    "tie_word_embeddings": True,
+    "rope_theta": 1e7,
+    "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192},
+}
+
 
 def read_config(settings: Settings) -> ModelConfig:
     settings = settings.with_defaults(num_key_value_heads=32, max_position_embeddings=32768, sliding_window=4096)

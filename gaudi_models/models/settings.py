@@ -38,6 +38,12 @@ class Settings:
             raise self.error(key, "must be a positive number")
         return float(value)
 
+    def share(self, key: str, default: float) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 <= value <= 1:
+            raise self.error(key, "must be a number from 0 to 1")
+        return float(value)
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):
@@ -55,6 +61,10 @@ class Settings:
         if not isinstance(value, list) or any(type(item) is not int for item in value):
             raise self.error(key, "must be a list of whole numbers")
         return value
+
+    def token_ids(self, key: str) -> tuple[int, ...]:
+        """One, or a list."""
+        return (self.values[key],) if type(self.values.get(key)) is int else tuple(self.integers(key))
 
     def refuse(self, key: str, harmless: Any = None) -> None:
         if self.has(key) and self.values[key] != harmless:

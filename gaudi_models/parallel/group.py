@@ -1,6 +1,7 @@
 """The ranks that hold one model, and the collectives between them."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,21 @@ class RankGroup:
         else:
             self.comm.all_reduce(total)
         return total
+
+    def start_sum(self, partial: Tensor) -> Callable[[], Tensor]:
+        """As `sum`, and the caller goes on until it asks for the result. A compiled region schedules for itself."""
+        if torch.compiler.is_compiling():
+            summed = _sum_over_ranks(partial)
+            return lambda: summed
+        self.collectives += 1
+        total = partial.contiguous()
+        work = self.comm.all_reduce(total, async_op=True)
+
+        def finish() -> Tensor:
+            work.wait()
+            return total
+
+        return finish
 
     def concatenate(self, part: Tensor, widths: list[int]) -> Tensor:
         """Joins the last axis, of which each rank has its `widths[rank]`."""
@@ -70,18 +86,20 @@ def _(partial: Tensor) -> Tensor:
 
 
 def join_ranks(backend: Backend, deepspeed: bool = False) -> RankGroup:
-    """The group that a launcher put this process in; alone, if there was none."""
-    size = launched_world_size()
-    if size > 1 and _world.size == 1:
-        rank = int(os.environ["RANK"])
-        rendezvous = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
-        if backend.collective_library == "gloo" or backend.emulated:
-            gloo.yield_to_the_sender()
-        if deepspeed:
-            _world.comm = _start_deepspeed(backend, rendezvous, rank, size)
-        else:
-            torch.distributed.init_process_group(backend.collective_library, rendezvous, rank=rank, world_size=size)
-        _world.rank, _world.size = rank, size
+    """The group that a launcher put this process in, or that the caller has set up; alone, if there is none."""
+    joined = torch.distributed.is_initialized()
+    size = torch.distributed.get_world_size() if joined else launched_world_size()
+    if size == 1:
+        return _world
+    rank = torch.distributed.get_rank() if joined else int(os.environ["RANK"])
+    if _world.size == 1 and (backend.collective_library == "gloo" or backend.emulated):
+        gloo.yield_to_the_sender()
+    if deepspeed:
+        comm = start_deepspeed(backend, rank, size)
+        _world.comm = _world.comm if joined else comm
+    elif not joined:
+        torch.distributed.init_process_group(backend.collective_library, _rendezvous(), rank=rank, world_size=size)
+    _world.rank, _world.size = rank, size
     return _world
 
 
@@ -93,7 +111,12 @@ def leave_ranks() -> None:
         _world.rank, _world.size = 0, 1
 
 
-def _start_deepspeed(backend: Backend, rendezvous: str, rank: int, size: int) -> Any:
+def _rendezvous() -> str:
+    return os.environ.get(RENDEZVOUS_VARIABLE, "env://")
+
+
+def start_deepspeed(backend: Backend, rank: int, size: int) -> Any:
+    """On top of torch's process group, if there is one already."""
     os.environ.setdefault("DS_ACCELERATOR", backend.device.type)  # or it takes any accelerator that it finds
     try:
         import deepspeed
@@ -102,6 +125,6 @@ def _start_deepspeed(backend: Backend, rendezvous: str, rank: int, size: int) ->
     # Its shared-memory all-reduce is not used, yet would be compiled at start-up and leave files in /dev/shm.
     getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(
-        backend.collective_library, auto_mpi_discovery=False, init_method=rendezvous, rank=rank, world_size=size
+        backend.collective_library, auto_mpi_discovery=False, init_method=_rendezvous(), rank=rank, world_size=size
     )
     return deepspeed.comm

@@ -80,7 +80,7 @@ class _Planner:
         self._by_output(block.k_proj, _scaled(kv_heads, block.head_dim))
         self._by_output(block.v_proj, _scaled(kv_heads, block.head_dim))
         self._by_input(block.o_proj, _scaled(heads, block.head_dim))
-        block.combine = self.group.sum
+        block.combine, block.start_combining = self.group.sum, self.group.start_sum
 
     def _mlp(self, block: GatedMLP) -> None:
         mine = self._mine(block.gate_proj.weight.shape[0])
@@ -94,7 +94,8 @@ class _Planner:
         mine = self._mine(experts.gate_proj.shape[1])
         self.shares[experts.gate_proj] = self.shares[experts.up_proj] = Share(1, mine)
         self.shares[experts.down_proj] = Share(2, mine)
-        self._mlp(block.shared_expert)
+        if block.shared_expert is not None:
+            self._mlp(block.shared_expert)
         block.combine = self.group.sum
 
     def _by_output(self, linear: Linear, indices: range) -> None:

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from gaudi_models.backends.attention import Visibility
+from gaudi_models.backends.attention import Scoring, Visibility
 from gaudi_models.backends.base import Backend
 from gaudi_models.backends.fp8 import FP8, Scaled
 from gaudi_models.layers.attention_core import AttentionCore
@@ -54,10 +54,10 @@ class Fp8CacheCore(AttentionCore):
         return self.keys(k, backend).values, self.values(v, backend).values
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float, backend: Backend
+        self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, backend: Backend
     ) -> Tensor:
         k, v = backend.from_fp8(Scaled(k, self.keys.scale)), backend.from_fp8(Scaled(v, self.values.scale))
-        return super().forward(q, k, v, visibility, scale, backend)
+        return super().forward(q, k, v, visibility, scoring, backend)
 
 
 class Fp8MatmulCore(AttentionCore):
@@ -72,14 +72,16 @@ class Fp8MatmulCore(AttentionCore):
         return self._rounded(k, v, backend) if self.cache_dtype else (k, v)
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float, backend: Backend
+        self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, backend: Backend
     ) -> Tensor:
         k, v = (k, v) if self.cache_dtype else self._rounded(k, v, backend)
-        return super().forward(self.queries(q, backend).values, k, v, visibility, scale, backend)
+        return super().forward(self.queries(q, backend).values, k, v, visibility, scoring, backend)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float, backend: Backend) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, backend: Backend
+    ) -> Tensor:
         states = Scaled(q, self.queries.scale), Scaled(k, self.keys.scale), Scaled(v, self.values.scale)
-        return backend.attend_fp8(*states, self.probabilities.scale, visibility, scale)
+        return backend.attend_fp8(*states, self.probabilities.scale, visibility, scoring)
 
     def _rounded(self, k: Tensor, v: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
         return self.keys(k, backend).values, self.values(v, backend).values

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 
 STORED_PRECISIONS = ("float32", "bfloat16", "bfloat16_scores")
 

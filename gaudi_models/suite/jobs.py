@@ -23,7 +23,8 @@ from gaudi_models.engines.opening import open_backend
 from gaudi_models.engines.protocol import NATIVE, Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation
 from gaudi_models.engines.registry import engine_class
 from gaudi_models.generation.text import encode, load_tokenizer, render_chat
-from gaudi_models.options import Envelope, Request, RunOptions
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Envelope, Request
 from gaudi_models.suite.gates.counts import Traffic
 from gaudi_models.suite.gates.scores import Answers, answers_from
 from gaudi_models.suite.gates.throughput import Timing

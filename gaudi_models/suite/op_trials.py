@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gaudi_models.backends.attention import Scoring
 from gaudi_models.backends.base import Backend
 from gaudi_models.backends.cpu import CpuBackend
 from gaudi_models.backends.experts import ExpertWeights
@@ -128,4 +129,6 @@ def _attention(backend: Backend, queries: int = _LENGTH, causal: bool = False, l
     slots, padding = backend.upload(range(_LENGTH - queries, _LENGTH)), backend.upload([0, _PADDING])
     visibility = visible_keys(slots, _LENGTH, padding, None, causal)
     q, k, v = _put(backend, q, k, v)
-    return backend.attend(q, k, v, visibility, 1 / 8)[:, :, _PADDING - _LENGTH :]  # padded rows may hold anything
+    return backend.attend(q, k, v, visibility, Scoring(1 / 8))[
+        :, :, _PADDING - _LENGTH :
+    ]  # padded rows may hold anything

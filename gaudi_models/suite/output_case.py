@@ -11,7 +11,7 @@ from gaudi_models.engines.recording import RecordedRow, recorded_rows
 from gaudi_models.engines.registry import Declaration
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.generation.text import load_tokenizer, stop_token_ids
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite import jobs
 from gaudi_models.suite.baseline import ReferenceRequest, ReferenceRow
 from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT, BadRow

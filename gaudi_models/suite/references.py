@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
+from gaudi_models.adapters.files import Adapter
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import GaudiModelsError, first_line
 from gaudi_models.quant.measurements import Measurements
@@ -67,12 +68,19 @@ class References:
         return self._get(ScoreBaseline, subject, checkpoint, lambda: record_scores(subject, checkpoint, data_folder))
 
     def variant(
-        self, subject: Subject, checkpoint: Checkpoint, workload: str, precision: str, fp8: "Fp8Rounding | None"
+        self,
+        subject: Subject,
+        checkpoint: Checkpoint,
+        workload: str,
+        precision: str,
+        fp8: "Fp8Rounding | None",
+        adapter: str = "",
     ) -> VariantBaseline:
         from gaudi_models.suite.reference.outputs import record_variant
 
-        name = "-".join([subject.name, workload, precision, *([fp8.key] if fp8 else [])])
-        record = partial(record_variant, subject, checkpoint, workload, precision, fp8)
+        keys = [fp8.key if fp8 else "", adapter and f"adapter_{Adapter(Path(adapter)).fingerprint()}"]
+        name = "-".join([subject.name, workload, precision, *filter(None, keys)])
+        record = partial(record_variant, subject, checkpoint, workload, precision, fp8, adapter)
         return self._stored_or_made(VariantBaseline, name, subject, checkpoint, record)
 
     def measurements(self, subject: Subject, checkpoint: Checkpoint) -> Measurements:

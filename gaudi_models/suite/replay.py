@@ -66,7 +66,7 @@ def _judge_alike(
     observed = [_as_observed(row, each) for each, row in zip(scored, rows.values(), strict=True)]
     bad = {}
     for (label, row), each, reference, seen in zip(rows.items(), scored, references, observed, strict=True):
-        limits, greedy = limits_for(reference, references, precision), row.sampling is None
+        limits, greedy = limits_for(reference, references, precision), not (row.sampling or row.searched)
         verdict = judge_row(reference, seen, limits, precision, greedy, each.watched_logprobs)
         if findings.add_row(label, verdict.with_finding(wrong_stop(row))):
             bad[label] = row
@@ -104,9 +104,9 @@ def _wrong_draws(
     rows: Sequence[RecordedRow], references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], vocab_size: int
 ) -> list[str]:
     problems = []
-    for sampling in dict.fromkeys(row.sampling for row in rows):
+    for sampling in dict.fromkeys(row.sampling for row in rows if not row.searched):
         if sampling and can_judge_draws(sampling):
-            mine = [index for index, row in enumerate(rows) if row.sampling == sampling]
+            mine = [index for index, row in enumerate(rows) if row.sampling == sampling and not row.searched]
             problems.append(
                 judge_draws([references[i] for i in mine], [observed[i] for i in mine], sampling, vocab_size)
             )

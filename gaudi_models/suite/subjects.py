@@ -78,6 +78,10 @@ FULL = (
     Subject("qwen2_moe", "full", "Qwen/Qwen1.5-MoE-A2.7B", "a2_7b"),
     Subject("qwen2_moe", "full", "Qwen/Qwen2-57B-A14B-Instruct", "57b_instruct"),
     Subject("gemma", "full", "google/gemma-1.1-2b-it", "2b_it"),
+    Subject("qwen3", "full", "Qwen/Qwen3-8B", "8b"),
+    Subject("qwen3_moe", "full", "Qwen/Qwen3-30B-A3B", "30b_a3b"),
+    Subject("mixtral", "full", "mistralai/Mixtral-8x7B-v0.1", "8x7b"),
+    Subject("gemma2", "full", "google/gemma-2-9b", "9b"),
 )
 SUBJECTS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": FULL}
 TINY_GPTQ = {family: Subject(family, "tiny", label="gptq") for family in FAMILIES}

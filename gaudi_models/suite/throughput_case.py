@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite import jobs
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.evidence import SPEED, Evidence, Speed

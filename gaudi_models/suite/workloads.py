@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gaudi_models.options import Sampling
+from gaudi_models.request import Sampling
 
 _PASSAGES = (
     "The lighthouse stood on a rock two miles from the harbour, and for forty years the same family kept its "

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite.baseline import ReferenceRequest, ReferenceRow
 from gaudi_models.suite.case import Case, Rig
 from gaudi_models.suite.outcome import Outcome, Status

@@ -12,9 +12,10 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import OptionError
 from gaudi_models.files import write_atomically
 from gaudi_models.generation.text import encode, load_tokenizer, pad_token_id
-from gaudi_models.options import EMULATED, Request, RunOptions
+from gaudi_models.options import EMULATED, RunOptions
 from gaudi_models.quant.measurements import read_measurements, write_measurements
 from gaudi_models.records import first_problem, from_plain, read_record, to_plain, write_record
+from gaudi_models.request import Request
 from gaudi_models.suite.case import Rig
 from gaudi_models.triage.bench import Scenario
 

@@ -14,8 +14,9 @@ from gaudi_models.options import RunOptions
 
 
 def watchable(options: RunOptions) -> RunOptions:
-    """A graph or a compiled region runs no hooks, so both go. Gaudi's mode stays."""
+    """A graph or a compiled region runs no hooks, and a split batch runs them in parts, so these go. The mode stays."""
     mode = choose_mode(options) if options.on_gaudi else ""
+    options = replace(options, batch_split=1, decode_batch_split=1)
     return replace(options, graphs=False, limit_graphs=False, compile=False, static_compile=False, hpu_mode=mode)
 
 

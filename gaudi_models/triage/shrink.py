@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gaudi_models.errors import OptionError
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite.evidence import NUMBERS
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.triage.bench import Scenario

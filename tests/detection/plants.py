@@ -15,26 +15,27 @@ from tests.faults import wrapping
 
 
 def decode_softmax_with_a_constant_maximum():
-    def attend(original, self, q, k, v, visibility, scale):
+    def attend(original, self, q, k, v, visibility, scoring):
         if q.shape[2] > 1:
-            return original(self, q, k, v, visibility, scale)
+            return original(self, q, k, v, visibility, scoring)
         k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1).float() for each in (k, v))
-        powers = (q.float() @ k.mT * scale - 10).exp() * visibility.mask
+        powers = (q.float() @ k.mT * scoring.scale - 10).exp() * visibility.mask
         return (powers / powers.sum(-1, keepdim=True) @ v).to(q.dtype)
 
     return wrapping(Backend, "attend", attend)
 
 
 def scale_applied_twice():
-    def attend(original, self, q, k, v, visibility, scale):
-        return original(self, q * scale, k, v, visibility, scale)
+    def attend(original, self, q, k, v, visibility, scoring):
+        return original(self, q * scoring.scale, k, v, visibility, scoring)
 
     return wrapping(Backend, "attend", attend)
 
 
 def flash_scale_six_percent_off():
-    def attend(original, self, q, k, v, visibility, scale):
-        return original(self, q, k, v, visibility, scale * (1 if self.attention_path == "eager" else 1.06))
+    def attend(original, self, q, k, v, visibility, scoring):
+        scale = scoring.scale * (1 if self.attention_path == "eager" else 1.06)
+        return original(self, q, k, v, visibility, scoring._replace(scale=scale))
 
     return wrapping(Backend, "attend", attend)
 
@@ -107,10 +108,10 @@ def warm_up_stops_below_the_top_bucket():
 
 
 def logits_of_the_last_position_only():
-    def prefill(original, self, inputs, kv_cache):
+    def prefill(original, self, inputs, *rest):
         if not self.options.trim_logits:
             inputs = inputs._replace(last=torch.full_like(inputs.last, inputs.tokens.shape[1] - 1))
-        return original(self, inputs, kv_cache)
+        return original(self, inputs, *rest)
 
     return wrapping(runner.StepRunner, "prefill", prefill)
 

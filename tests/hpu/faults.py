@@ -66,7 +66,7 @@ def graph_output_kept():
 
 def a_shape_for_each_prompt():
     def start(original, self):
-        torch.zeros(int(self._inputs.padding.sum()) + 1, device="hpu")
+        torch.zeros(int(self.inputs.padding.sum()) + 1, device="hpu")
         return original(self)
 
     return wrapping(Sequences, "start", start)

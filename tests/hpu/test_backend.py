@@ -11,7 +11,7 @@ from gaudi_models.cli.main import build_parser
 from gaudi_models.cli.model_flags import run_options
 from gaudi_models.engines.native import NativeEngine
 from gaudi_models.evaluation.scoring import score_pairs
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite import jobs
 from gaudi_models.suite.subjects import TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine

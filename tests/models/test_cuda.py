@@ -3,7 +3,8 @@
 import pytest
 
 from gaudi_models.devices import resolve_device
-from gaudi_models.options import Request, RunOptions
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Request
 from gaudi_models.suite import jobs
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.outcome import Status

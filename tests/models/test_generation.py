@@ -9,8 +9,9 @@ from gaudi_models.buckets import plan_shapes
 from gaudi_models.errors import OptionError
 from gaudi_models.generation.sampling import Sampler
 from gaudi_models.layers.step import StepInputs
-from gaudi_models.options import Envelope, Request, RunOptions, Sampling
+from gaudi_models.options import RunOptions
 from gaudi_models.parallel.group import RankGroup
+from gaudi_models.request import Envelope, Request, Sampling
 from gaudi_models.suite.subjects import TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine
 

@@ -5,7 +5,8 @@ import functools
 import pytest
 
 from gaudi_models.models import FAMILIES
-from gaudi_models.options import Request, RunOptions
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Request
 from gaudi_models.suite import jobs
 from gaudi_models.suite.subjects import TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine, transformers_tokens

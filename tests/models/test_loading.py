@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
 from gaudi_models.models import FAMILIES
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite.reference.model import load_reference
 from tests.helpers import PROMPTS, edit_json, load_engine
 

@@ -13,11 +13,11 @@ from tests.faults import wrapping
 
 
 def flash_bypasses_fp8():
-    def attend(original, self, q, k, v, visibility, scale, backend):
+    def attend(original, self, q, k, v, visibility, scoring, backend):
         if backend.attention_path == "eager":
-            return original(self, q, k, v, visibility, scale, backend)
+            return original(self, q, k, v, visibility, scoring, backend)
         pairs = ((q, self.queries), (k, self.keys), (v, self.values))
-        return backend.attend(*(backend.from_fp8(Scaled(x, each.scale)) for x, each in pairs), visibility, scale)
+        return backend.attend(*(backend.from_fp8(Scaled(x, each.scale)) for x, each in pairs), visibility, scoring)
 
     return wrapping(Fp8MatmulCore, "attend", attend)
 

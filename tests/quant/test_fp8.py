@@ -10,9 +10,10 @@ from gaudi_models.backends.cpu import CpuBackend
 from gaudi_models.backends.fp8 import FP8, Scaled, rounded, scaled_mm_linear
 from gaudi_models.fp8_config import Fp8Config, ModuleList, read_fp8_config
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import Request, RunOptions
+from gaudi_models.options import RunOptions
 from gaudi_models.quant.base import held_tensors
 from gaudi_models.quant.measurements import measurements_path
+from gaudi_models.request import Request
 from gaudi_models.suite.case import Case, Rig
 from gaudi_models.suite.checkpoints.weights import draw
 from gaudi_models.suite.outcome import Status

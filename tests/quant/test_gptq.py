@@ -15,10 +15,11 @@ from gaudi_models.backends.packed import Codes
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
 from gaudi_models.layers.basic import Linear
-from gaudi_models.options import Request, RunOptions
+from gaudi_models.options import RunOptions
 from gaudi_models.parallel.plan import Share
 from gaudi_models.quant.base import held_tensors
 from gaudi_models.quant.gptq import GptqPass
+from gaudi_models.request import Request
 from gaudi_models.suite.checkpoints.gptq import Packing, build_tiny_gptq, packed
 from gaudi_models.suite.checkpoints.weights import draw, save_json
 from gaudi_models.suite.reference.gptq import dequantized

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gaudi_models.fp8_config import Fp8Config
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite.subjects import TINY
 from tests.helpers import ROOT, load_engine, run_program
 

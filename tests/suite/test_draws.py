@@ -4,7 +4,7 @@ import numpy
 import pytest
 
 from gaudi_models.engines.protocol import ObservedRow
-from gaudi_models.options import Sampling
+from gaudi_models.request import Sampling
 from gaudi_models.suite.baseline import ReferenceRow
 from gaudi_models.suite.gates.draws import judge_draws
 

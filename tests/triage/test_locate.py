@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from gaudi_models.engines.protocol import EngineChoice
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.outcome import Status
 from gaudi_models.suite.session import Suite

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from gaudi_models.options import Request, RunOptions, Sampling
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Request, Sampling
 from gaudi_models.suite.case import Rig
 from gaudi_models.suite.evidence import ENDING, NUMBERS, Accuracy, Evidence
 from gaudi_models.suite.outcome import Outcome, Status

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite.subjects import TINY
 from gaudi_models.triage.trace.flags import score_flags, tensor_flags
 from gaudi_models.triage.trace.measures import describe

@@ -6,7 +6,7 @@ import pytest
 
 from gaudi_models.cli.main import build_parser
 from gaudi_models.cli.model_flags import run_options
-from gaudi_models.options import Request, Sampling
+from gaudi_models.request import Request, Sampling
 from gaudi_models.suite.selection import Selection
 from gaudi_models.suite.subjects import TINY
 from gaudi_models.suite.target import Target

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.backends.attention import Visibility, with_padding_last
+from gaudi_models.backends.attention import Scoring, Visibility, with_padding_last
 from gaudi_models.backends.fp8 import Scaled
 
 # Not -inf: the kernel works in slices, and a slice that is wholly -inf turns into NaN.
@@ -21,16 +21,23 @@ class FusedAttention:
     recompute: bool
     takes_lengths: bool
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
         if visibility.mask is not None:
-            return self.run(q, k, v, scale, bias=(~visibility.mask).to(q.dtype) * _MASKED)
+            return self.run(q, k, v, scoring, bias=(~visibility.mask).to(q.dtype) * _MASKED)
         # The causal flag replaces the mask, so the kernel has to learn of the padding in another way.
-        if not self.takes_lengths:
-            return with_padding_last(partial(self.run, scale=scale), q, k, v, visibility)
-        return _without_junk(self.run(q, k, v, scale, lengths=_lengths(visibility)), visibility)
+        if not self.takes_lengths or needs_gradients(q, k, v):  # the kernel takes lengths in inference only
+            return with_padding_last(partial(self.run, scoring=scoring), q, k, v, visibility)
+        return _without_junk(self.run(q, k, v, scoring, lengths=_lengths(visibility)), visibility)
 
     def in_fp8(
-        self, kernel: Any, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scale: float
+        self,
+        kernel: Any,
+        q: Scaled,
+        k: Scaled,
+        v: Scaled,
+        share_scale: Tensor,
+        visibility: Visibility,
+        scoring: Scoring,
     ) -> Tensor:
         """With no scale for the output, the kernel answers in bf16."""
         mask = visibility.mask
@@ -40,7 +47,7 @@ class FusedAttention:
             v.values,
             attn_mask=None if mask is None else (~mask).to(torch.bfloat16) * _MASKED,
             is_causal=mask is None,
-            scale=scale,
+            scale=scoring.scale,
             softmax_mode=self.softmax_mode,
             d_scale_q=q.scale,
             d_scale_k=k.scale,
@@ -53,11 +60,26 @@ class FusedAttention:
         return _without_junk(out, visibility) if mask is None else out
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scoring: Scoring,
+        bias: Tensor | None = None,
+        lengths: Tensor | None = None,
     ) -> Tensor:
         """Causal unless there is a bias. The kernel takes positional arguments only."""
-        dropout, causal, recompute = 0.0, bias is None, self.recompute and q.shape[2] > 1
-        return self.kernel.apply(q, k, v, bias, dropout, causal, scale, self.softmax_mode, recompute, lengths, "left")
+        causal, softmax = bias is None, self.softmax_mode
+        refused = softmax == "fast" and not causal and needs_gradients(q, k, v)
+        recompute = self.recompute and q.shape[2] > 1 and not refused
+        return self.kernel.apply(
+            q, k, v, bias, scoring.dropout, causal, scoring.scale, softmax, recompute, lengths, "left"
+        )
+
+
+def needs_gradients(*tensors: Tensor) -> bool:
+    """What the kernels take for training, whatever the module's mode."""
+    return any(tensor.requires_grad for tensor in tensors)
 
 
 def _lengths(visibility: Visibility) -> Tensor:

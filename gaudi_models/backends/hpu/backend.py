@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gaudi_models.backends.attention import LONGEST_UNTILED, Visibility
+from gaudi_models.backends.attention import LONGEST_UNTILED, Scoring, Visibility
 from gaudi_models.backends.base import Backend, Memory, Packed, StepFunction
 from gaudi_models.backends.compiler import RegionCompiler
 from gaudi_models.backends.experts import ExpertWeights
 from gaudi_models.backends.fp8 import FP8, FP8_LIMITS, Scaled
-from gaudi_models.backends.hpu.attention import FusedAttention
+from gaudi_models.backends.hpu.attention import FusedAttention, needs_gradients
 from gaudi_models.backends.hpu.bridge import Bridge
 from gaudi_models.backends.packed import PackedWeight
 from gaudi_models.errors import DeviceError
@@ -94,11 +94,13 @@ class HpuBackend(Backend):
         table = (1, 1, batch * length, head_dim)
         return self.bridge.rope.apply(x, cos.reshape(table), sin.reshape(table), rows).to(x.dtype)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
-        return (self.fused_attention or super().attend)(q, k, v, visibility, scale)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
+        fused = None if scoring.cap else self.fused_attention
+        return (fused or super().attend)(q, k, v, visibility, scoring)
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
-        if not (self._fuses_experts and experts.activation in _FUSED_ACTIVATIONS):
+        trains = torch.is_grad_enabled() and needs_gradients(x, weights, *experts.projections())
+        if trains or not (self._fuses_experts and experts.activation in _FUSED_ACTIVATIONS):  # the op has no backward
             return super().experts(x, chosen, weights, experts)
         gate, up, down = (list(stacked.unbind()) for stacked in experts.projections())
         linear_layout, first, last = True, 0, len(gate) - 1
@@ -135,11 +137,11 @@ class HpuBackend(Backend):
         return self.fp8_matmul(x, weight, True, self.dtype, bias)
 
     def attend_fp8(
-        self, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scale: float
+        self, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scoring: Scoring
     ) -> Tensor:
-        if self.fused_attention and self._fuses_fp8:
-            return self.fused_attention.in_fp8(self.bridge.fp8_attention, q, k, v, share_scale, visibility, scale)
-        return super().attend_fp8(q, k, v, share_scale, visibility, scale)
+        if self.fused_attention and self._fuses_fp8 and not scoring.cap:
+            return self.fused_attention.in_fp8(self.bridge.fp8_attention, q, k, v, share_scale, visibility, scoring)
+        return super().attend_fp8(q, k, v, share_scale, visibility, scoring)
 
     def packed_linear(self, x: Tensor, weight: Packed) -> Tensor:
         assert isinstance(weight, PackedWeight)
@@ -153,7 +155,7 @@ class HpuBackend(Backend):
     def record(self, step: StepFunction, inputs: Sequence[Tensor]) -> StepFunction:
         graph = self.bridge.hpu.wrap_in_hpu_graph_func(step)
 
-        def replay(*tensors: Tensor) -> Tensor:
+        def replay(*tensors: Tensor) -> tuple[Tensor, ...]:
             # Copies, since a graph overwrites the tensors of its first call, and a view would count as a new shape.
             return graph(*(tensor.clone() for tensor in tensors))
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from gaudi_models.models import FAMILIES
+
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gaudi-models"
@@ -17,6 +19,7 @@ def cache_folder() -> Path:
 def built(name: str, build: Callable[[Path], None]) -> Path:
     """Builds once per version of the recipes in this package. A half-built folder is never seen."""
     recipes = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    recipes += repr(getattr(FAMILIES.get(name.partition("-")[0]), "SAMPLE", "")).encode()
     folder = cache_folder() / hashlib.sha256(recipes).hexdigest()[:12] / name
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):

@@ -50,7 +50,7 @@ def build_tiny_gptq(family: str, folder: Path, packing: Packing | None = None) -
     plain = folder / "plain"
     plain.mkdir()
     build_tiny(family, plain, **_TINY_WIDTHS)
-    build_gptq(Checkpoint(plain), folder, packing or TINY_PACKINGS[family], with_a_zero_of_zero=True)
+    build_gptq(Checkpoint(plain), folder, packing or TINY_PACKINGS.get(family, Packing()), with_a_zero_of_zero=True)
     shutil.rmtree(plain)
 
 
@@ -67,7 +67,9 @@ def build_gptq(source: Checkpoint, folder: Path, packing: Packing, with_a_zero_o
     file = (
         "model.safetensors" if packing.declared_in else f"{source.config.family}-4bit-{packing.group_size}g.safetensors"
     )
-    save_file(tensors, folder / file, metadata={"format": "pt"})
+    save_file(
+        {source.config.own_name(name): each for name, each in tensors.items()}, folder / file, metadata={"format": "pt"}
+    )
     for path in source.folder.glob("*token*.json"):
         shutil.copyfile(path, folder / path.name)
     inside = {"quantization_config": packing.settings()} if packing.declared_in == "config.json" else {}

@@ -11,6 +11,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
 
+from gaudi_models.config import ModelConfig
+from gaudi_models.models import FAMILIES, read_config
 from gaudi_models.suite.checkpoints.weights import Weights, add_large_scores, draw, save_checkpoint, save_json
 
 _SPECIAL_TOKENS = ["<unk>", "<bos>", "<eos>"]
@@ -34,112 +36,64 @@ _SHARED: dict[str, Any] = {
     "eos_token_id": 2,
     "pad_token_id": 2,
 }
-CONFIGS: dict[str, dict[str, Any]] = {
-    "llama": {
-        "num_attention_heads": 12,
-        "num_key_value_heads": 3,
-        "attention_bias": True,
-        "mlp_bias": True,
-        "rope_theta": 5000.0,
-        "rope_scaling": {
-            "rope_type": "llama3",
-            "factor": 4.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 64,
-        },
-    },
-    "mistral": {
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "max_position_embeddings": 256,  # the long workload runs past it
-        "sliding_window": 40,
-        "rope_theta": 20000.0,
-        "rope_scaling": {"type": "linear", "factor": 2.0},
-    },
-    "qwen2": {
-        "num_key_value_heads": 8,
-        "use_sliding_window": True,
-        "sliding_window": 24,
-        "max_window_layers": 1,
-        "tie_word_embeddings": True,
-        "rope_theta": 1e7,
-        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192},
-    },
-    "qwen2_moe": {
-        "num_hidden_layers": 3,
-        "num_key_value_heads": 4,
-        "num_experts": 8,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 36,
-        "shared_expert_intermediate_size": 76,
-        "mlp_only_layers": [0],
-        "norm_topk_prob": False,
-        "rope_theta": 1e7,
-    },
-    "gemma": {
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "hidden_act": "gelu_pytorch_tanh",
-        "tie_word_embeddings": True,
-        "rope_theta": 3000.0,
-    },
-}
 
 
 def build_tiny(family: str, folder: Path, seed: int = 0, **overrides: Any) -> None:
-    config = _SHARED | CONFIGS[family] | {"model_type": family} | overrides
-    weights = _TinyWeights(config, seed).draw_all()
-    save_checkpoint(folder, config, weights, shards=3 if family in ("llama", "qwen2_moe") else 1)
-    _save_tokenizer(folder, adds_bos=not family.startswith("qwen2"))
+    settings = _SHARED | FAMILIES[family].SAMPLE | {"model_type": family} | overrides
+    weights = _TinyWeights(read_config(settings, f"the sample of {family}"), seed).draw_all()
+    save_checkpoint(folder, settings, weights, shards=3 if family in ("llama", "qwen2_moe") else 1)
+    _save_tokenizer(folder, adds_bos=not family.startswith("qwen"))
 
 
 class _TinyWeights:
-    """Written from the checkpoint format, not from our modules, so that a wrong name there cannot pass."""
+    """Written from the checkpoint format, not from our modules. The reference refuses a name that is missing."""
 
-    def __init__(self, config: dict[str, Any], seed: int) -> None:
+    def __init__(self, config: ModelConfig, seed: int) -> None:
         self.suffix = f" {seed}" if seed else ""
-        self.config, self.family, self.hidden = config, config["model_type"], config["hidden_size"]
-        self.head_dim = config.get("head_dim") or self.hidden // config["num_attention_heads"]
+        self.config, self.family, self.hidden = config, config.family, config.hidden_size
         self.embedding_spread = _LOGIT_SPREAD / self.hidden**0.5
         # What a block adds to the residual stream is about as large as what is already there.
-        self.stream = _LOGIT_SPREAD if self.family == "gemma" else self.embedding_spread
+        self.stream = self.embedding_spread if config.embedding_scale == 1 else _LOGIT_SPREAD
 
     def draw_all(self) -> Weights:
-        tables = ["model.embed_tokens.weight"] + ([] if self.config["tie_word_embeddings"] else ["lm_head.weight"])
-        vocab = self.config["vocab_size"]
-        weights = {name: self._draw(name, vocab, self.hidden) * self.embedding_spread for name in tables}
+        config = self.config
+        tables = ["model.embed_tokens.weight"] + ([] if config.tie_embeddings else ["lm_head.weight"])
+        weights = {name: self._draw(name, config.vocab_size, self.hidden) * self.embedding_spread for name in tables}
         # Mixed signs, or a tied head would only ever repeat the last token.
-        weights |= self._norm("model.norm", signs=self._draw("signs", self.hidden).sign())
-        for layer in range(self.config["num_hidden_layers"]):
+        weights |= self._norm("model.norm", gain=self._draw("signs", self.hidden).sign())
+        for layer in range(config.num_layers):
             for part in self._layer(layer):
                 weights |= part
-        if self.family.startswith("qwen2") and self.config.get("qkv_bias", True):
-            add_large_scores(weights, 0, self.head_dim)
+        if self.family.startswith("qwen2") and config.qkv_bias:
+            add_large_scores(weights, 0, config.head_dim)
         return weights
 
     def _layer(self, layer: int) -> Iterator[Weights]:
-        config, prefix = self.config, f"model.layers.{layer}"
-        queries, keys = (config[f"num_{kind}_heads"] * self.head_dim for kind in ("attention", "key_value"))
-        bias = config.get("attention_bias", False)
-        qkv_bias = config.get("qkv_bias", bias or self.family.startswith("qwen2"))
-        yield self._norm(f"{prefix}.input_layernorm") | self._norm(f"{prefix}.post_attention_layernorm")
-        yield self._linear(f"{prefix}.self_attn.q_proj", self.hidden, queries, 1.25, qkv_bias)
-        yield self._linear(f"{prefix}.self_attn.k_proj", self.hidden, keys, 1.25, qkv_bias)
-        yield self._linear(f"{prefix}.self_attn.v_proj", self.hidden, keys, 1.0, qkv_bias)
-        yield self._linear(f"{prefix}.self_attn.o_proj", queries, self.hidden, self.stream, bias)
-        sparse = (layer + 1) % config.get("decoder_sparse_step", 1) == 0
-        if not (config.get("num_experts") and sparse and layer not in config["mlp_only_layers"]):
-            yield self._mlp(f"{prefix}.mlp", config["intermediate_size"])
+        config, moe, prefix = self.config, self.config.moe, f"model.layers.{layer}"
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        yield self._norm(f"{prefix}.input_layernorm")
+        yield self._norm(f"{prefix}.post_attention_layernorm", gain=self.stream if config.sandwich_norms else 1)
+        if config.sandwich_norms:
+            yield self._norm(f"{prefix}.pre_feedforward_layernorm")
+            yield self._norm(f"{prefix}.post_feedforward_layernorm", gain=self.stream)
+        yield self._linear(f"{prefix}.self_attn.q_proj", self.hidden, queries, 1.25, config.qkv_bias)
+        yield self._linear(f"{prefix}.self_attn.k_proj", self.hidden, keys, 1.25, config.qkv_bias)
+        yield self._linear(f"{prefix}.self_attn.v_proj", self.hidden, keys, 1.0, config.qkv_bias)
+        yield self._linear(f"{prefix}.self_attn.o_proj", queries, self.hidden, self.stream, config.output_bias)
+        for name in ("q_norm", "k_norm") if config.head_norms else ():
+            yield self._norm(f"{prefix}.self_attn.{name}", config.head_dim, gain=1.25)
+        if not (moe and layer in moe.layers):
+            yield self._mlp(f"{prefix}.mlp", config.intermediate_size)
             return
-        yield self._linear(f"{prefix}.mlp.gate", self.hidden, config["num_experts"], 2.0)
-        yield self._linear(f"{prefix}.mlp.shared_expert_gate", self.hidden, 1, 1.0)
-        yield self._mlp(f"{prefix}.mlp.shared_expert", config["shared_expert_intermediate_size"])
-        for expert in range(config["num_experts"]):
-            yield self._mlp(f"{prefix}.mlp.experts.{expert}", config["moe_intermediate_size"])
+        yield self._linear(f"{prefix}.mlp.gate", self.hidden, moe.num_experts, 2.0)
+        if moe.shared_expert_size:
+            yield self._linear(f"{prefix}.mlp.shared_expert_gate", self.hidden, 1, 1.0)
+            yield self._mlp(f"{prefix}.mlp.shared_expert", moe.shared_expert_size)
+        for expert in range(moe.num_experts):
+            yield self._mlp(f"{prefix}.mlp.experts.{expert}", moe.expert_size)
 
     def _mlp(self, prefix: str, width: int) -> Weights:
-        bias = self.config.get("mlp_bias", False)
+        bias = self.config.mlp_bias
         return (
             self._linear(f"{prefix}.gate_proj", self.hidden, width, 1.0, bias)
             | self._linear(f"{prefix}.up_proj", self.hidden, width, 1.0, bias)
@@ -150,9 +104,8 @@ class _TinyWeights:
         weights = {f"{name}.weight": self._draw(f"{name}.weight", outputs, inputs) * (gain / inputs**0.5)}
         return weights | ({f"{name}.bias": self._draw(f"{name}.bias", outputs) * (gain / 4)} if bias else {})
 
-    def _norm(self, name: str, signs: Tensor | int = 1) -> Weights:
-        gain = (1 + self._draw(name, self.hidden) / 4) * signs
-        return {f"{name}.weight": gain - 1 if self.family == "gemma" else gain}
+    def _norm(self, name: str, width: int = 0, gain: Tensor | float = 1) -> Weights:
+        return {f"{name}.weight": (1 + self._draw(name, width or self.hidden) / 4) * gain - self.config.norm_offset}
 
     def _draw(self, name: str, *shape: int) -> Tensor:
         return draw(f"{self.family} {name}{self.suffix}", *shape)

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from gaudi_models.models import read_config
+
 Weights = dict[str, Tensor]
 
-_ARCHITECTURES = {"qwen2_moe": "Qwen2Moe"}
 _LARGE_SCORE = 2048
 
 
@@ -47,8 +48,9 @@ def add_large_scores(weights: Weights, layer: int, head_dim: int) -> None:
 
 def save_checkpoint(folder: Path, config: dict[str, Any], weights: Weights, shards: int = 1) -> None:
     """In bf16 and in transformers 4's spelling, as published checkpoints are, which every release reads."""
-    family = config["model_type"]
-    architecture = f"{_ARCHITECTURES.get(family, family.capitalize())}ForCausalLM"
+    architecture = "".join(map(str.capitalize, config["model_type"].split("_"))) + "ForCausalLM"
+    own_name = read_config(config, "config.json").own_name
+    weights = {own_name(name): weight for name, weight in weights.items()}
     save_json(folder / "config.json", config | {"architectures": [architecture], "torch_dtype": "bfloat16"})
     files: dict[str, str] = {}
     for shard in range(shards):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from gaudi_models.buckets import plan_shapes, round_up
 from gaudi_models.engines.protocol import Observation
-from gaudi_models.options import Request, RunOptions
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Request
 from gaudi_models.suite.evidence import COUNTS, Evidence
 from gaudi_models.suite.outcome import Outcome, Status
 

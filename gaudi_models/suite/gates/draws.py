@@ -11,7 +11,7 @@ import numpy
 from numpy.typing import NDArray
 
 from gaudi_models.engines.protocol import TOP_TOKENS, ObservedRow
-from gaudi_models.options import Sampling
+from gaudi_models.request import Sampling
 from gaudi_models.suite.baseline import ReferenceRow
 
 SIGNIFICANCE = 1e-5

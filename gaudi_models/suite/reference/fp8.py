@@ -51,7 +51,8 @@ class Fp8Rounding:
         self.key = f"{self.label}_{_digest(sorted(maxabs.items()))}"  # and with the same scales
 
     def install(self, model: Any, rounds_scores: bool) -> None:
-        self._num_experts, self._active = getattr(model.config, "num_experts", 0), dict[str, bool]()
+        self._num_experts = getattr(model.config, "num_experts", 0) or getattr(model.config, "num_local_experts", 0)
+        self._active: dict[str, bool] = {}
         visit_points(model, self._round_activation, rounds_scores)
         # Just before a layer runs, since it may have been read from disk only then.
         blocks = {f"model.layers.{index}": layer for index, layer in enumerate(model.model.layers)}

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import resource
+import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from gaudi_models.suite.reference.gptq import dequantized
 from gaudi_models.suite.subjects import Subject
 from gaudi_models.transformers_compat import loading_arguments, transformers_config
 
+_CAPPED = "capped"
 _HEADROOM = 1.5  # for loading, activations and logits
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -47,14 +50,26 @@ def _available_memory() -> int:
 
 
 def load_reference(
-    checkpoint: Checkpoint, dtype: torch.dtype = torch.float32, attention: str = "sdpa", by_layer: bool = False
+    checkpoint: Checkpoint,
+    dtype: torch.dtype = torch.float32,
+    attention: str = "sdpa",
+    by_layer: bool = False,
+    adapter: str = "",
 ) -> Any:
     transformers.utils.logging.disable_progress_bar()
-    arguments, config = loading_arguments(dtype, attention), transformers_config(checkpoint)
-    if by_layer or checkpoint.gptq:
+    config = transformers_config(checkpoint)
+    if attention == "sdpa" and getattr(config, "attn_logit_softcapping", None):
+        transformers.AttentionInterface.register(attention := _CAPPED, _capped_attention)
+        transformers.AttentionMaskInterface.register(_CAPPED, transformers.masking_utils.eager_mask)
+    arguments = loading_arguments(dtype, attention)
+    if by_layer and adapter:
+        raise CheckpointError(f"{checkpoint.folder} does not fit in memory in float32, which PEFT's reference needs")
+    if by_layer or checkpoint.gptq or checkpoint.stores_fused_qkv:
         with init_empty_weights(include_buffers=False):
             model = transformers.AutoModelForCausalLM.from_config(config, **arguments)
+        _respell(model, checkpoint)
         _read_weights(model, checkpoint, dtype, by_layer)
+        model = _adapted(model, adapter)
     else:
         # transformers would fill a missing weight with random numbers, and only warn.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -62,8 +77,35 @@ def load_reference(
         )
         if missing := sorted(report["missing_keys"]):
             raise CheckpointError(f"{checkpoint.folder}: the weight {missing[0]} is missing")
+        _respell(model := _adapted(model, adapter), checkpoint)
     model.generation_config = transformers.GenerationConfig()  # no penalties, sampling or EOS of the checkpoint's
     return model.eval().requires_grad_(False)
+
+
+def _capped_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **keywords: Any) -> tuple[torch.Tensor, None]:
+    """transformers' SDPA has no soft cap, so the family's eager attention stands in, with fp32 scores."""
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    return eager(module, q.float(), k.float(), v.float(), mask, **keywords)[0].to(q.dtype), None
+
+
+def _adapted(model: Any, adapter: str) -> Any:
+    if not adapter:
+        return model
+    import peft
+
+    model.generation_config = transformers.GenerationConfig()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    return adapted if adapted.active_peft_config.is_prompt_learning else adapted.merge_and_unload()
+
+
+def _respell(model: Any, checkpoint: Checkpoint) -> None:
+    """Lists each module under its usual name. transformers' code still finds it under the family's own."""
+    for module in list(model.modules()):
+        for own, usual in checkpoint.config.spellings:
+            if own in module._modules:
+                vars(module)[own] = module._modules[usual] = module._modules.pop(own)
 
 
 def _read_weights(model: Any, checkpoint: Checkpoint, dtype: torch.dtype, by_layer: bool) -> None:

@@ -48,11 +48,12 @@ def record_outputs(
 
 
 def record_variant(
-    subject: Subject, checkpoint: Checkpoint, workload: str, precision: str, fp8: Fp8Rounding | None
+    subject: Subject, checkpoint: Checkpoint, workload: str, precision: str, fp8: Fp8Rounding | None, adapter: str = ""
 ) -> VariantBaseline:
-    sweeps = Sweeps(checkpoint, f"Reference for {subject.name}, {workload}", fp8=fp8)
+    sweeps = Sweeps(checkpoint, f"Reference for {subject.name}, {workload}", fp8=fp8, adapter=adapter)
     recorded = record_requests(checkpoint, {workload: (WORKLOADS | LONG_WORKLOADS)[workload]}, sweeps, [precision])
-    method = f"transformers in float32 on the CPU{', rounding to FP8' if fp8 else ''}: greedy tokens, with no padding"
+    how = ", rounding to FP8" * bool(fp8) + ", with an adapter through PEFT" * bool(adapter)
+    method = f"transformers in float32 on the CPU{how}: greedy tokens, with no padding"
     return VariantBaseline(origin(subject, checkpoint, method), recorded.get(workload, []), fp8.scales if fp8 else {})
 
 

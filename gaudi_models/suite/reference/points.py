@@ -22,12 +22,14 @@ def point_of(linear: str) -> str:
 
 
 def visit_points(model: Any, visit: Visit, rounds_scores: bool = False) -> None:
-    """The model must use SDPA. Forwards are wrapped, so that hooks still see a module's input as it arrived."""
+    """Forwards are wrapped, so that hooks still see a module's input as it arrived."""
+    model.config._attn_implementation = "sdpa"  # which is the call that is replaced
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not name.endswith(ROUTERS):
             module.forward = partial(_linear, module.forward, partial(visit, point_of(name)))  # type: ignore[method-assign]
         elif name.endswith(".self_attn"):
-            attention = partial(_attention, name, visit, rounds_scores)
+            cap, module.attn_logit_softcapping = getattr(module, "attn_logit_softcapping", None), None  # applied here
+            attention = partial(_attention, name, visit, rounds_scores, cap)
             module.forward = _Replacing(F.scaled_dot_product_attention, attention).around(module.forward)
         elif name.endswith(".experts") and not isinstance(module, nn.ModuleList):  # transformers 5
             module.forward = _Replacing(F.linear, partial(_expert_linear, name, module, visit)).around(module.forward)
@@ -64,6 +66,7 @@ def _attention(
     name: str,
     visit: Visit,
     rounds_scores: bool,
+    cap: float | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -76,6 +79,8 @@ def _attention(
     q, k, v = (visit(f"{name}.{point}", x).float() for point, x in (("queries", q), ("keys", k), ("values", v)))
     scores, scale = q @ k.repeat_interleave(copies, 1).mT, scale or q.shape[-1] ** -0.5
     scores = (scores.to(dtype) * scale).float() if rounds_scores else scores * scale
+    if cap:
+        scores = cap * torch.tanh(scores / cap)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is not None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from gaudi_models.adapters.files import virtual_tokens
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.protocol import TOP_TOKENS
 from gaudi_models.suite.baseline import Noise, ReferenceRow
@@ -89,10 +90,15 @@ class Sweeps:
     """Passes over a list of items, with one model in memory at a time."""
 
     def __init__(
-        self, checkpoint: Checkpoint, label: str, by_layer: bool | None = None, fp8: Fp8Rounding | None = None
+        self,
+        checkpoint: Checkpoint,
+        label: str,
+        by_layer: bool | None = None,
+        fp8: Fp8Rounding | None = None,
+        adapter: str = "",
     ) -> None:
         """`by_layer` holds one layer at a time; left out, it is used when the model does not fit."""
-        self._checkpoint, self._fp8 = checkpoint, fp8
+        self._checkpoint, self._fp8, self._adapter = checkpoint, fp8, adapter
         self._by_layer = not fits_in_memory(checkpoint) if by_layer is None else by_layer
         self._label = label + (", layer by layer" if self._by_layer else "")
 
@@ -101,7 +107,9 @@ class Sweeps:
     ) -> list[Any]:
         gc.collect()
         dtype, attention = how
-        model = load_reference(self._checkpoint, dtype, "sdpa" if self._fp8 else attention, self._by_layer)
+        model = load_reference(
+            self._checkpoint, dtype, "sdpa" if self._fp8 else attention, self._by_layer, self._adapter
+        )
         if self._fp8:
             self._fp8.install(model, rounds_scores=attention == "eager")
         return [work(item, model) for item in tqdm(items, f"{self._label}: {what}", leave=False)]
@@ -111,6 +119,8 @@ class Sweeps:
         for row in rows if self._fp8 else ():
             # Under FP8 most choices of expert are near ties. Excusing them would blind the gate, so they are noise.
             row.routing = Routing()
+        if virtual_tokens(self._adapter):
+            shifts = dict.fromkeys(shifts, (0,))  # virtual keys have no positions, so a shift would be no rounding
         for precision, each in shifts.items():
             work = partial(Row.measure_rounding, precision=precision, shifts=each)
             self.run(f"noise in {precision}", work, rows, PRECISIONS[precision])

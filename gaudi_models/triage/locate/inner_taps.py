@@ -55,11 +55,11 @@ def _note_rotation(taps: Taps, layer: int) -> None:
     history: dict[str, list[Tensor]] = {op.CACHED_KEYS: [], op.CACHED_VALUES: []}
 
     def heads(name: str) -> Tensor:
-        return seen.pop(name).unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
+        return seen.pop(name).flatten(2).unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
 
     def see(v: Tensor) -> None:
         # Copies have their positions shifted, so all are turned by the first copy's angles.
-        q, k = rotate(heads("q_proj"), heads("k_proj"), *(each[:1] for each in seen.pop("angles")))
+        q, k = rotate(heads("q"), heads("k"), *(each[:1] for each in seen.pop("angles")))
         note(Point(layer, op.ROTATED_QUERIES), _by_token(q))
         note(Point(layer, op.ROTATED_KEYS), _by_token(k))
         for operation, new in ((op.CACHED_KEYS, _by_token(k)), (op.CACHED_VALUES, on_host(v))):
@@ -68,8 +68,8 @@ def _note_rotation(taps: Taps, layer: int) -> None:
             note(Point(layer, operation), (sums / torch.arange(1, sums.shape[1] + 1)[:, None])[:, -new.shape[1] :])
 
     taps.before(layer, "self_attn", lambda *_, **given: seen.update(angles=given["position_embeddings"]))
-    for name in ("q_proj", "k_proj"):
-        taps.after(layer, f"self_attn.{name}", partial(seen.__setitem__, name))
+    for name in ("q_proj", "q_norm", "k_proj", "k_norm"):  # a norm, if there is one, has the last word
+        taps.after(layer, f"self_attn.{name}", partial(seen.__setitem__, name[0]))
     taps.after(layer, "self_attn.v_proj", see)
 
 
@@ -80,11 +80,12 @@ def _note_listed_experts(taps: Taps, layer: int, config: Any) -> None:
     def see(total: Tensor) -> None:
         shares = on_host(seen.pop("gate")).softmax(-1)
         weights = shares.where(shares >= shares.topk(config.num_experts_per_tok).values[:, -1:], 0)
-        shared = on_host(seen.pop("shared_expert")) * on_host(seen.pop("shared_expert_gate")).sigmoid()
-        taps.recorder.note(
-            Point(layer, op.ROUTING), weights / weights.sum(-1, True) if config.norm_topk_prob else weights
-        )
-        taps.recorder.note(Point(layer, op.ROUTED_EXPERTS), on_host(total).flatten(0, 1) - shared)
+        routed = on_host(total).flatten(0, 1)
+        if seen:
+            routed -= on_host(seen.pop("shared_expert")) * on_host(seen.pop("shared_expert_gate")).sigmoid()
+        normalized = getattr(config, "norm_topk_prob", True)
+        taps.recorder.note(Point(layer, op.ROUTING), weights / weights.sum(-1, True) if normalized else weights)
+        taps.recorder.note(Point(layer, op.ROUTED_EXPERTS), routed)
 
     for name in ("gate", "shared_expert", "shared_expert_gate"):
         taps.after(layer, f"mlp.{name}", partial(seen.__setitem__, name))

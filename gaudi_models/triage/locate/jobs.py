@@ -13,7 +13,7 @@ from gaudi_models.engines.native import NativeEngine
 from gaudi_models.engines.protocol import Engine, ForcedRequest
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.layers.step import StepInputs
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.suite.jobs import Generated, Served, Setup, loaded, ours, warmed
 from gaudi_models.triage.hooks import Hooks
 from gaudi_models.triage.locate.alignment import RequestRows

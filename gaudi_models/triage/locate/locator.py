@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from gaudi_models.adapters.files import virtual_tokens
 from gaudi_models.errors import GaudiModelsError, first_line
 from gaudi_models.suite.evidence import CHOICE, NOT_FINITE, NUMBERS, SCORES, BadRow, brief, spell
 from gaudi_models.suite.outcome import Outcome
@@ -39,6 +40,12 @@ def locate(bench: Bench, scenario: Scenario, outcome: Outcome) -> Location:
         return Location(f"no layer is compared, since the fault shows as {symptoms[0]}")
     if bench.suite.settings.target.engine.server:
         return Location("a server's layers cannot be seen")
+    if any(request.search for request in scenario.requests):
+        return Location(
+            "no layer is compared, since a search moves rows about; if it is needed, suspect its reordering"
+        )
+    if virtual_tokens(bench.suite.expectations.measured(scenario.rig).options.adapter):
+        return Location("no layer is compared under a prefix-tuning adapter")
     try:
         with tempfile.TemporaryDirectory(prefix="gaudi-models-trace-") as folder:
             return _Locator(bench, scenario, outcome, folder).run()
@@ -135,7 +142,7 @@ class _Locator:
         error, rounding = worst.errors[position], "FP8" if self._options.quantizes else self._options.dtype
         facts = [worst.misshapen or f"relative error {spell(error)}, where {rounding} explains up to {worst.limit:.2g}"]
         # An engine that runs free would choose other tokens once its values are replaced. FP8's weights are too noisy.
-        readable = (self._case.forces or step == 0) and not self._options.quantizes
+        readable = (self._case.forces or step == 0) and not (self._options.quantizes or self._config.fused_qkv)
         if operation == op.ATTENTION and not worst.misshapen and readable:
             finite = error < NOT_FINITE  # rounding makes no NaN
             operation, shown = self._read_attention(worst, position, texts[worst.row])
@@ -178,5 +185,6 @@ class _Locator:
             torch.stack(list(exact[Point(layer, operation)].values())).unflatten(1, (-1, head_dim)).transpose(0, 1)
             for operation in (op.ROTATED_QUERIES, op.ROTATED_KEYS)
         )
-        largest = (q @ k.repeat_interleave(len(q) // len(k), 0).mT).tril().abs().max().item() / head_dim**0.5
+        largest = (q @ k.repeat_interleave(len(q) // len(k), 0).mT).tril().abs().max().item()
+        largest *= self._config.attention_scale or head_dim**-0.5
         return [f"they reach {largest:.0f}, {flag}" for flag in score_flags(largest, self._options.dtype)]

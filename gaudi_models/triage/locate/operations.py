@@ -20,6 +20,7 @@ class Point(NamedTuple):
 
 EMBEDDING, FINAL_NORM, HEAD = "embedding", "final norm", "lm_head"
 Q_PROJ, K_PROJ, V_PROJ = "q_proj", "k_proj", "v_proj"
+Q_NORM, K_NORM = "q_norm", "k_norm"
 ROTATED_QUERIES, ROTATED_KEYS = "RoPE on the queries", "RoPE on the keys"
 CACHED_KEYS, CACHED_VALUES = "cached keys", "cached values"
 ROUTER, ROUTING, ROUTED_EXPERTS = "router", "routing weights", "routed experts"
@@ -33,12 +34,15 @@ SPREADS = {
     Q_PROJ: Spread.SLICED,
     K_PROJ: Spread.KV_HEADS,
     V_PROJ: Spread.KV_HEADS,
+    Q_NORM: Spread.SLICED,
+    K_NORM: Spread.KV_HEADS,
     ROTATED_QUERIES: Spread.SLICED,
     ROTATED_KEYS: Spread.KV_HEADS,
     CACHED_KEYS: Spread.KV_HEADS,
     CACHED_VALUES: Spread.KV_HEADS,
     ATTENTION: Spread.SLICED,
     "o_proj": Spread.WHOLE,  # after its sum over the ranks
+    "norm of o_proj": Spread.WHOLE,
     "residual after attention": Spread.WHOLE,
     "post-attention norm": Spread.WHOLE,
     "gate_proj": Spread.SLICED,
@@ -49,6 +53,7 @@ SPREADS = {
     ROUTED_EXPERTS: Spread.SUMMED,
     "shared expert": Spread.SUMMED,
     "MLP output": Spread.WHOLE,  # likewise
+    "norm of the MLP output": Spread.WHOLE,
     "residual after MLP": Spread.WHOLE,
     FINAL_NORM: Spread.WHOLE,
     HEAD: Spread.SLICED,

@@ -36,6 +36,9 @@ _OUTPUTS = {
     "mlp": "MLP output",
     "": "residual after MLP",
 }
+# With norms after the blocks as well, `post_attention_layernorm` is one of those, and another comes before the MLP.
+_BEFORE_MLP = "pre_feedforward_layernorm"
+_AFTER_BLOCKS = {"post_attention_layernorm": "norm of o_proj", "post_feedforward_layernorm": "norm of the MLP output"}
 
 
 class Taps:
@@ -65,10 +68,16 @@ class Taps:
         note = self.recorder.note
         self.note_input(0, "input_layernorm", Point(-1, op.EMBEDDING))  # where every engine has scaled it
         for layer in self.layers:
+            sandwiched = self.module(layer, _BEFORE_MLP) is not None
+            moved = {"post_attention_layernorm": _BEFORE_MLP} if sandwiched else {}
             for name, operation in _INPUTS.items():
-                self.note_input(layer, name, Point(layer, operation))
+                self.note_input(layer, moved.get(name, name), Point(layer, operation))
             for name, operation in _OUTPUTS.items():
+                self.after(layer, moved.get(name, name), partial(note, Point(layer, operation)))
+            for name, operation in _AFTER_BLOCKS.items() if sandwiched else ():
                 self.after(layer, name, partial(note, Point(layer, operation)))
+            for name in (op.Q_NORM, op.K_NORM):
+                self.after(layer, f"self_attn.{name}", partial(self._note_heads, Point(layer, name)))
             if self.module(layer, "mlp.experts") is not None:
                 self._note_routing(layer)
         for name, operation in (("norm", op.FINAL_NORM), ("lm_head", op.HEAD)):
@@ -79,6 +88,9 @@ class Taps:
         """Where an engine calls its router as a module, what that gave replaces what was computed for it."""
         for layer in self.layers:
             self.after(layer, "mlp.gate", partial(self.recorder.note, Point(layer, op.ROUTER)))
+
+    def _note_heads(self, point: Point, states: Tensor) -> None:
+        self.recorder.note(point, states.flatten(2))
 
     def _note_routing(self, layer: int) -> None:
         note, gate = self.recorder.note, self.module(layer, "mlp.gate")

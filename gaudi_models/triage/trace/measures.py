@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gaudi_models.backends.attention import Visibility, mask_of
+from gaudi_models.backends.attention import Scoring, Visibility, mask_of
 from gaudi_models.suite.checkpoints.weights import draw
 from gaudi_models.triage.hooks import on_host
 from gaudi_models.triage.trace.record import TensorStats
@@ -35,7 +35,7 @@ def _sketch(rows: Tensor) -> list[float]:
     return [round(value, 5) for value in (sums / count**0.5).nan_to_num(0, 0, 0).tolist()]
 
 
-def largest_score(q: Tensor, k: Tensor, visibility: Visibility, scale: float, real: Tensor) -> float:
+def largest_score(q: Tensor, k: Tensor, visibility: Visibility, scoring: Scoring, real: Tensor) -> float:
     """By size, among the keys that the `real` queries [B, T] may see. A fused kernel shows none, so this is in fp32."""
     q, k = on_host(q), on_host(k).repeat_interleave(q.shape[1] // k.shape[1], 1)
     keys, padding = visibility.span.cpu(), visibility.padding.cpu()
@@ -43,7 +43,7 @@ def largest_score(q: Tensor, k: Tensor, visibility: Visibility, scale: float, re
     for start in range(0, q.shape[2], _QUERIES_AT_ONCE):
         part = slice(start, start + _QUERIES_AT_ONCE)
         seen = mask_of(keys[part], keys, padding, visibility.window) if mask is None else mask[:, :, part]
-        scores = (q[:, :, part] @ k.mT * scale).masked_fill(~(seen & real[:, None, part, None]), 0)
+        scores = scoring.scores(q[:, :, part] @ k.mT).masked_fill(~(seen & real[:, None, part, None]), 0)
         largest = max(largest, _brief(scores.nan_to_num(0).abs().max()))
     return largest
 

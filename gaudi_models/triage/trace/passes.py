@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.backends.attention import Visibility
+from gaudi_models.backends.attention import Scoring, Visibility
 from gaudi_models.cache import KVCache
 from gaudi_models.generation.generator import Generator
 from gaudi_models.layers.basic import RMSNorm
 from gaudi_models.layers.step import StepInputs
-from gaudi_models.options import Request
+from gaudi_models.request import Request
 from gaudi_models.triage.hooks import Hooks
 from gaudi_models.triage.trace.measures import describe, largest_score, mask_in_words
 from gaudi_models.triage.trace.record import AttentionFacts, LayerTrace, Norm, PassTrace, TensorStats
@@ -73,15 +73,16 @@ class _Watcher:
         self._embedding = describe("embedding", tensor, self._real)
 
     def _note_attention(
-        self, core: Any, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float, *_: Any
+        self, core: Any, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, *_: Any
     ) -> None:
-        scale *= core.keys.scale.item() if core.cache_dtype else 1  # FP8 keys stand for that many times their values
-        score = largest_score(q, k, visibility, scale, self._real)
+        if core.cache_dtype:  # FP8 keys stand for that many times their values
+            scoring = scoring._replace(scale=scoring.scale * core.keys.scale.item())
+        score = largest_score(q, k, visibility, scoring, self._real)
         self._attention = AttentionFacts(mask_in_words(visibility, self._real), *self._cache, score)
 
     def _end_layer(self, layer: Any, hidden: Tensor) -> None:
         self._note("hidden states", hidden)
-        norms = [_norm(name, getattr(layer, name)) for name in ("input_layernorm", "post_attention_layernorm")]
+        norms = [_norm(name, each) for name, each in layer.named_modules() if isinstance(each, RMSNorm)]
         self._layers.append(LayerTrace(norms, self._attention, self._tensors))
         self._tensors = []
 

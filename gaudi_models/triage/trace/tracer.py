@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.engines.native import NativeEngine
-from gaudi_models.options import Request
 from gaudi_models.parallel.group import RankGroup
 from gaudi_models.records import from_plain, to_plain
+from gaudi_models.request import Request
 from gaudi_models.triage.hooks import watchable
 from gaudi_models.triage.software import main_versions
 from gaudi_models.triage.trace import text
@@ -51,8 +51,8 @@ class Tracer:
 
     def run(self, loaded: NativeEngine, request: Request, model_name: str, path: Path) -> bool:
         """Whether every value on every rank was finite."""
-        options = loaded.backend.options
-        engine = NativeEngine(loaded.checkpoint, watchable(options), loaded.model)
+        options, request = loaded.backend.options, replace(request, search=None)  # a pass is then a step
+        engine = NativeEngine(loaded.checkpoint, replace(watchable(options), input_embeds=False), loaded.model)
         backend, generator = engine.backend, engine.generator
         generator.generate(request)  # a first run pays for setting libraries up
         timed, memory = generator.generate(request), backend.memory()

@@ -1,0 +1,84 @@
+"""From `from_pretrained`'s keywords to a loaded model."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gaudi_models.adapters.files import Adapter
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.devices import resolve_device
+from gaudi_models.errors import OptionError
+from gaudi_models.fp8_config import read_fp8_config
+from gaudi_models.gaudi.mode import set_mode
+from gaudi_models.options import RunOptions
+
+if TYPE_CHECKING:
+    from gaudi_models.api.model import CausalLM
+
+_ATTENTION = {"eager": "eager", "sdpa": "flash", "flash_attention_2": "flash"}
+# By the name of generate's flag.
+_OPTIONS = {
+    **{name: name for name in ("reuse_cache", "bucket_size", "bucket_internal", "trim_logits", "hpu_mode")},
+    **{name: name for name in ("emulated_card", "emulated_release")},
+    "use_hpu_graphs": "graphs",
+    "limit_hpu_graphs": "limit_graphs",
+    "torch_compile": "compile",
+    "attn_softmax_bf16": "softmax_bf16",
+    "flash_attention_recompute": "recompute",
+    "flash_attention_fast_softmax": "fast_softmax",
+    "flash_attention_fp8": "flash_fp8",
+    "attn_batch_split": "batch_split",
+    "decode_attn_batch_split": "decode_batch_split",
+}
+_OWN = (
+    *("device", "dtype", "torch_dtype", "attn_implementation", "use_flash_attention", "flash_attention_causal_mask"),
+    *("revision", "token", "peft_model", "quant_config", "tensor_parallel"),
+)
+# Those that a config.json often leaves out.
+_CONFIG_KEYS = (
+    *("fused_qkv", "use_fused_rope", "use_fused_rms_norm", "attention_dropout", "rope_scaling", "sliding_window"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "use_cache", "pad_token_id"),
+)
+
+
+def open_model(name_or_path: str, keywords: dict[str, Any]) -> "CausalLM":
+    checkpoint = Checkpoint.find(name_or_path, keywords.get("revision"), keywords.get("token"))
+    changes = {name: value for name, value in keywords.items() if name not in (*_OWN, *_OPTIONS)}
+    known = [*_OWN, *_OPTIONS, *_CONFIG_KEYS, *checkpoint.settings]
+    for name in sorted(changes.keys() - known):
+        hint = "".join(f"; is it {each}?" for each in difflib.get_close_matches(name, known, n=1))
+        raise OptionError(f"from_pretrained takes no keyword {name!r}{hint}")
+    checkpoint.override(changes)
+    options = _run_options(keywords, checkpoint).with_plain_ops(checkpoint.config.plain_ops)
+    if options.on_gaudi:
+        set_mode(options)  # before torch is imported, unless the caller has done that
+
+    from gaudi_models.api.model import CausalLM
+    from gaudi_models.engines.opening import open_backend
+    from gaudi_models.parallel.group import RankGroup, join_ranks
+
+    backend = open_backend(options)
+    return CausalLM(checkpoint, backend, join_ranks(backend) if keywords.get("tensor_parallel") else RankGroup())
+
+
+def _run_options(keywords: dict[str, Any], checkpoint: Checkpoint) -> RunOptions:
+    dtype, settings = keywords.get("dtype") or keywords.get("torch_dtype") or "float32", checkpoint.settings
+    dtype = settings.get("dtype") or settings.get("torch_dtype") or "float32" if dtype == "auto" else dtype
+    if (implementation := keywords.get("attn_implementation") or "eager") not in _ATTENTION:
+        raise OptionError(f"attn_implementation {implementation!r} is not one of {', '.join(_ATTENTION)}")
+    attention = "flash" if keywords.get("use_flash_attention") else _ATTENTION[implementation]
+    if keywords.get("flash_attention_causal_mask") and attention == "eager":
+        raise OptionError("flash_attention_causal_mask needs use_flash_attention")
+    adapter, quant_config = keywords.get("peft_model"), keywords.get("quant_config")
+    fp8 = read_fp8_config(Path(quant_config).expanduser()) if quant_config else None
+    if fp8 and fp8.measures:
+        raise OptionError(f"{quant_config} measures for FP8, which only `gaudi-models generate` and `eval` do")
+    return RunOptions(
+        device=resolve_device(str(keywords.get("device") or "auto").removesuffix(":0")),
+        dtype=str(dtype).removeprefix("torch."),
+        attention="flash_causal" if keywords.get("flash_attention_causal_mask") else attention,
+        adapter=str(Adapter.find(os.fspath(adapter), keywords.get("token")).folder) if adapter else "",
+        fp8=fp8,
+        **{field: keywords[name] for name, field in _OPTIONS.items() if name in keywords},
+    )

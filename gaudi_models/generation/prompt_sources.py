@@ -1,0 +1,83 @@
+"""Prompts from a file, or from a dataset on the hub."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gaudi_models.errors import GaudiModelsError, UnavailableError, first_line
+from gaudi_models.files import read_json, read_json_lines, read_text
+
+_SPLITS = ("test", "validation", "train")
+
+
+def prompts_from_file(path: Path, column: str | None, most: int | None) -> list[str]:
+    return _texts(_file_rows(path), str(path), column, most)
+
+
+def prompts_from_dataset(name: str, column: str | None, most: int | None, token: str | None) -> list[str]:
+    """A file, a folder that `datasets` reads, or a hub name."""
+    if (path := Path(name).expanduser()).is_file():
+        return prompts_from_file(path, column, most)
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(str(path) if path.is_dir() else name, token=token)
+    except Exception as error:  # datasets passes on whatever its HTTP library raises
+        raise UnavailableError(f"{name} is not a file, and datasets cannot load it ({first_line(error)})") from error
+    return _texts(splits[next(each for each in (*_SPLITS, *splits) if each in splits)], name, column, most)
+
+
+def _file_rows(path: Path) -> Iterable[Any]:
+    kind = path.suffix.lower()
+    if kind in (".jsonl", ".ndjson"):
+        return read_json_lines(path)
+    if kind == ".json":
+        if not isinstance(rows := read_json(path), list):
+            raise GaudiModelsError(f"{path}: expected a list of texts, or of objects")
+        return rows
+    if kind == ".parquet":
+        import pyarrow.parquet
+
+        try:
+            return pyarrow.parquet.read_table(path).to_pylist()
+        except (OSError, ValueError) as error:
+            raise GaudiModelsError(f"{path} cannot be read as Parquet ({first_line(error)})") from error
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    return _table_rows(text.lstrip("\n"), path) if kind in (".csv", ".tsv") else text.split("\n")
+
+
+def _table_rows(text: str, path: Path) -> list[dict[str, str]]:
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=text.partition("\n")[0].count)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, strict=delimiter != "\t")
+    try:
+        rows = list(reader)
+    except csv.Error as error:
+        raise GaudiModelsError(f"{path}, line {reader.line_num}: {error}") from error
+    if (wide := next((number for number, row in enumerate(rows, 1) if None in row), None)) is not None:
+        raise GaudiModelsError(f"{path}: row {wide} has more fields than the header; put its text in quotes")
+    return [row for row in rows if any(value and value.strip() for value in row.values())]
+
+
+def _texts(rows: Iterable[Any], source: str, column: str | None, most: int | None) -> list[str]:
+    def text_of(number: int, row: Any) -> str:
+        nonlocal column
+        if isinstance(row, dict):
+            column = column or next((name for name, value in row.items() if isinstance(value, str)), None)
+            if not isinstance(row.get(column), str):
+                wanted = f"the column {column!r}" if column else "any column"
+                raise GaudiModelsError(f"{source}: row {number} has no text in {wanted}; it has {list(row)}")
+            return row[column]
+        if not isinstance(row, str):
+            raise GaudiModelsError(f"{source}: row {number} is neither text nor an object")
+        if column and row.strip():
+            raise GaudiModelsError(f"{source}: row {number} is plain text, so it has no column {column!r}")
+        return row
+
+    texts = list(itertools.islice(filter(str.strip, itertools.starmap(text_of, enumerate(rows, 1))), most))
+    if not texts:
+        raise GaudiModelsError(f"{source} holds no prompt")
+    return texts

@@ -1,0 +1,175 @@
+"""Any model's folder: finding or fetching it, and reading its config and tensors."""
+
+import contextlib
+import copy
+import hashlib
+import json
+import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from safetensors import SafetensorError, safe_open
+
+from gaudi_models.errors import CheckpointError, UnavailableError, first_line
+from gaudi_models.files import read_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "*.tiktoken"]
+_OTHER_FORMATS = ["*/*", "consolidated*"]  # hub repositories often hold the same weights again
+_FINGERPRINT_BYTES = 4096
+
+_Folder = TypeVar("_Folder", bound="ModelFolder")
+
+
+class ModelFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / "config.json").is_file():
+            raise CheckpointError(f"{folder} has no config.json")
+        self._settings: dict[str, Any] = read_json(folder / "config.json")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """config.json, as a copy: transformers edits the rope settings in place, which would move the fingerprint."""
+        return copy.deepcopy(self._settings)
+
+    @classmethod
+    def find(
+        cls: type[_Folder],
+        name_or_path: str,
+        revision: str | None = None,
+        token: str | None = None,
+        weights: bool = True,
+        code: bool = False,
+    ) -> _Folder:
+        """A folder as it is, or a hub name through the hub's cache."""
+        if path := local_folder(name_or_path):
+            return cls(path)
+        patterns = _SMALL_FILES + (["*.py"] if code else [])
+        checkpoint = cls(download(name_or_path, revision, token, patterns, quiet=True))  # refuse before the gigabytes
+        if weights:
+            download(name_or_path, revision, token, ["*.safetensors"], quiet=checkpoint._has_weights())
+        return checkpoint
+
+    @cached_property
+    def tensor_files(self) -> dict[str, Path]:
+        """Each tensor's name, and the file that really holds it."""
+        return self._stored_files
+
+    @cached_property
+    def _stored_files(self) -> dict[str, Path]:
+        files: dict[str, Path] = {}
+        for path in self._weight_files():
+            names = open_tensors(path).keys()
+            if (twice := files.keys() & names) and not (self.folder / _INDEX).is_file():
+                other = files[min(twice)].name
+                raise CheckpointError(
+                    f"{self.folder}: {other} and {path.name} both hold {min(twice)}; keep one of them"
+                )
+            files |= dict.fromkeys(names, path)
+        return files
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._slice(name).get_shape())
+
+    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> "Tensor":
+        """Only the indexed part is copied into memory."""
+        return self._slice(name)[index].clone()
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart in seconds: the config, and the two ends of every tensor."""
+        digest = hashlib.sha256(json.dumps(self._settings_that_matter(), sort_keys=True).encode())
+        samples = {}
+        for path in set(self._stored_files.values()):
+            with path.open("rb") as stream:
+                header_size = int.from_bytes(stream.read(8), "little")
+                header = json.loads(stream.read(header_size))
+                header.pop("__metadata__", None)
+                for name, entry in header.items():
+                    start, end = entry["data_offsets"]
+                    size = min(_FINGERPRINT_BYTES, end - start)
+                    samples[name] = hashlib.sha256(f"{name} {entry['dtype']} {entry['shape']}".encode())
+                    for offset in (start, end - size):
+                        stream.seek(8 + header_size + offset)
+                        samples[name].update(stream.read(size))
+        for name in sorted(samples):
+            digest.update(samples[name].digest())
+        return digest.hexdigest()[:16]
+
+    def _settings_that_matter(self) -> dict[str, Any]:
+        return {
+            key: value for key, value in self.settings.items() if key not in ("_name_or_path", "transformers_version")
+        }
+
+    def _slice(self, name: str) -> Any:
+        if name not in self._stored_files:
+            raise CheckpointError(f"{self.folder}: the weight {name} is missing")
+        # Opened anew each time: a mapping kept open would keep every page read so far in this process.
+        return open_tensors(self._stored_files[name]).get_slice(name)
+
+    def _has_weights(self) -> bool:
+        try:
+            return all(path.is_file() for path in self._weight_files())
+        except CheckpointError:
+            return False
+
+    def _weight_files(self) -> list[Path]:
+        if (self.folder / "model.safetensors").is_file():
+            return [self.folder / "model.safetensors"]
+        if (self.folder / _INDEX).is_file():
+            index = read_json(self.folder / _INDEX)
+            if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
+                raise CheckpointError(f"{self.folder / _INDEX} has no weight_map")
+            return [self.folder / name for name in sorted(set(index["weight_map"].values()))]
+        if files := sorted(self.folder.glob("*.safetensors")):
+            return files
+        pickled = any(self.folder.glob("*.bin"))
+        hint = "; .bin files are pickles, which are never loaded, so convert them" if pickled else ""
+        raise CheckpointError(f"{self.folder} has no .safetensors weights{hint}")
+
+
+def local_folder(name_or_path: str) -> Path | None:
+    """None for a hub name."""
+    path = Path(name_or_path).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or path.is_absolute() or name_or_path.startswith(".") or name_or_path.count("/") > 1:
+        raise CheckpointError(f"{name_or_path} is not a folder")
+    return None
+
+
+def open_tensors(path: Path) -> Any:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing, though {_INDEX} names it")
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        with path.open("rb") as stream:
+            if stream.read(32).startswith(b"version https://git-lfs"):
+                raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`") from error
+        raise CheckpointError(f"{path} is truncated or not safetensors ({first_line(error)})") from error
+
+
+def download(name: str, revision: str | None, token: str | None, patterns: list[str], quiet: bool) -> Path:
+    from huggingface_hub import snapshot_download, utils
+
+    quiet = quiet and not utils.are_progress_bars_disabled()
+    try:
+        with warnings.catch_warnings(), contextlib.ExitStack() as restore:
+            if quiet:
+                warnings.filterwarnings("ignore", "Cannot (dis|en)able progress bars")  # the user's variable wins
+                utils.disable_progress_bars()
+                restore.callback(utils.enable_progress_bars)
+            folder = snapshot_download(
+                name, revision=revision, token=token, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+            )
+    except Exception as error:  # the hub's client has raised the errors of three HTTP libraries
+        raise UnavailableError(
+            f"{name} is not a folder, and the hub did not serve it: is it misspelt, gated (set HF_TOKEN), "
+            f"or is there no network? ({first_line(error)})"
+        ) from error
+    return Path(str(folder))

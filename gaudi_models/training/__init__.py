@@ -1,0 +1,1 @@
+"""Losses, and running one batch's tokens on several ranks."""
