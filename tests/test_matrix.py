@@ -15,3 +15,7 @@ def test_throughput(suite, throughput_case, expect_pass):
 
 def test_cost(suite, cost_case, expect_pass):
     expect_pass(suite.check_cost(cost_case))
+
+
+def test_training(suite, training_case, expect_pass):
+    expect_pass(suite.check_training(training_case))

@@ -14,7 +14,7 @@ from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.files import printable
 from gaudi_models.suite.known import KnownFailure, read_known, write_known
 from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import NAMED, TIERS, Subject, custom_subject
+from gaudi_models.suite.subjects import NAMED, TIERS, TINY, Subject, custom_subject
 from gaudi_models.triage.report.run import FILE, read_run
 from gaudi_models.triage.upkeep import importing
 from gaudi_models.triage.upkeep.accepting import accept
@@ -22,7 +22,8 @@ from gaudi_models.triage.upkeep.differences import folder_differences, run_diffe
 from gaudi_models.triage.upkeep.listing import known_in_words, list_baselines
 from gaudi_models.triage.upkeep.stale import find_stale, prune
 
-_GATES = ("outputs", "lm-eval")
+_GATES = ("outputs", "lm-eval", "training")
+_GATE_WORDS = {"-rows": "lm-eval", "-train": "training", "clipseg-": "segmentation"}
 _PATTERN = "a case id, or a quoted pattern with * and ?"
 
 Action = Callable[[argparse.Namespace, BaselineStore], int]
@@ -61,8 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(
         declare,
         "--gate",
-        choices=(*_GATES, "throughput", "cost"),
-        help="default: outputs, or lm-eval for an id with rows",
+        choices=(*_GATES, "throughput", "cost", "segmentation"),
+        help="default: by the id",
     )
     add_flag(declare, "--engine", default=NATIVE, metavar="NAME", help="default: %(default)s")
     add_flag(declare, "--device", choices=DEVICES[1:], default="", help="default: any")
@@ -117,7 +118,7 @@ def _import(args: argparse.Namespace, store: BaselineStore) -> int:
 
 
 def _add_known(args: argparse.Namespace, store: BaselineStore) -> int:
-    gate: Any = args.gate or ("lm-eval" if "-rows" in args.cases else "outputs")
+    gate: Any = args.gate or next((gate for word, gate in _GATE_WORDS.items() if word in args.cases), "outputs")
     new = KnownFailure(args.cases, args.reason, gate, args.engine, args.device, args.shows)
     if new.names_no_case:
         raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q` lists some")
@@ -134,18 +135,23 @@ def _remove_known(args: argparse.Namespace, store: BaselineStore) -> int:
 
 
 def _record(args: argparse.Namespace, store: BaselineStore) -> int:
-    from gaudi_models.suite.references import record_outputs, record_scores
+    from gaudi_models.suite.references import record_outputs, record_scores, record_training
     from gaudi_models.suite.selection import has_eval_case
 
     status = 0
     for subject in _subjects(args):
         try:
             checkpoint = subject.checkpoint()
-            if args.gate != "lm-eval":
+            if args.gate in (None, "outputs"):
                 print(f"wrote {store.write(subject.name, record_outputs(subject, checkpoint))}", flush=True)
             if args.gate == "lm-eval" or (args.gate is None and has_eval_case(subject)):
                 scores = record_scores(subject, checkpoint, args.eval_data)
                 print(f"wrote {store.write(subject.name, scores)}", flush=True)
+            if args.gate == "training" or (args.gate is None and subject in TINY.values()):
+                if checkpoint.gptq:
+                    print(f"left out {subject.name}: a quantised model is not trained")
+                else:
+                    print(f"wrote {store.write(subject.name, record_training(subject, checkpoint))}", flush=True)
         except GaudiModelsError as error:  # one gated checkpoint does not cost the others their baselines
             print(f"error: {subject.name}: {error}", file=sys.stderr)
             status = 2
@@ -157,7 +163,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
         if args.only:
             raise OptionError("--only chooses within a --tier")
         return [custom_subject(args.model)]
-    known = {subject.name: subject for subject in NAMED.values() if subject.tier == args.tier}
+    known = {subject.name: subject for subject in NAMED.values() if subject.tier == args.tier and not subject.segments}
     if unknown := [name for name in args.only or () if name not in known]:
         raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(known)}")
     return [known[name] for name in args.only or known]

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("case", nargs="?", metavar="CASE_ID", help="as pytest or `check` printed it")
     add_switch(parser, "--replay", "only judge it: no shrinking and no locating")
     add_switch(parser, "--bisect", f"for `git bisect run`: as --replay, and {GIT_BISECT_SKIP} if it could not run")
-    add_flag(parser, "--gate", choices=_GATES, help="default: outputs, or lm-eval for an id that ends in rowsN")
+    add_flag(parser, "--gate", choices=_GATES, help="default: by the id; outputs for generate's flags")
     add_flag(parser, "--rows", type=at_least(1), metavar="N", help="for lm-eval, the questions of each task")
     add_flag(parser, "--requests", metavar="JSON", help="token ids in place of the prompt flags, as triage prints them")
     add_flag(parser, "--model", metavar="M", help="the checkpoint of a custom case")
@@ -91,6 +91,9 @@ def _find_the_cause(args: argparse.Namespace, bench: "Bench", start: FromCase | 
     from gaudi_models.triage.shrink import shrink
 
     symptom = outcome.evidence.symptoms[0]
+    if not start.generates:
+        print("\nOnly generation is shrunk and traced; the findings above name the place, and --bisect the commit.")
+        return
     if symptom == PROMPT:
         print("\nThe prompt is wrong before the model runs, so no flag matters: look at the chat template's use.")
         return

@@ -24,6 +24,7 @@ from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.selection import EvalCase, recorded_rows
 from gaudi_models.suite.subjects import NAMED, Subject, custom_subject
 from gaudi_models.suite.target import Target
+from gaudi_models.suite.workloads import WORKLOADS
 
 if TYPE_CHECKING:
     from gaudi_models.triage.bench import Bench, Scenario
@@ -40,10 +41,13 @@ class FromCase:
         case_id, _, rows = args.case.partition("-rows")
         if rows and not rows.isdecimal():
             raise OptionError(f"{args.case} is not a case id")
-        self.gate, self.target = args.gate or ("lm-eval" if rows else "outputs"), read_target(args, engine)
+        self.target = read_target(args, engine)
         subjects = [*([custom_subject(args.model)] if args.model else []), *NAMED.values()]
         self._case: Case = self.target.named(parse_case(case_id, subjects))[0]
-        self.subject, self.workloads = self._case.subject, sorted({"mixed", self._case.workload})
+        self.gate, self.generates = args.gate or ("lm-eval" if rows else self._case.gate), self._case.gate == "outputs"
+        if not self.generates and self.gate not in (self._case.gate, "throughput"):
+            raise OptionError(f"{case_id} is a case of the {self._case.gate} gate")
+        self.subject, self.workloads = self._case.subject, sorted({"mixed", self._case.workload} & WORKLOADS.keys())
         self._rows = (args.rows or int(rows or 0) or recorded_rows(self.subject)) * (self.gate == "lm-eval")
 
     def judge(self, bench: "Bench") -> Outcome:
@@ -51,14 +55,14 @@ class FromCase:
         print(f"{self._case.id}, gate {self.gate}", flush=True)
         if self._rows:
             return suite.check_scores(EvalCase(self._case, self._rows))
-        return (suite.check_throughput if self.gate == "throughput" else suite.check_outputs)(self._case)
+        return (suite.check_throughput if self.gate == "throughput" else suite.check)(self._case)
 
     def scenario(self, bench: "Bench") -> "Scenario":
         return bench.scenario_of(self._case, self._rows)
 
 
 class FromFlags:
-    workloads = ("mixed",)
+    workloads, generates = ("mixed",), True
 
     def __init__(self, args: argparse.Namespace, engine: EngineChoice) -> None:
         if given := [name for name in _OF_CASES if getattr(args, name)] + ["device"] * (args.device != "auto"):

@@ -27,6 +27,8 @@ class Sequences:
             text = F.pad(copies, (0, 0, width - copies.shape[1], filled - width))
         elif runner.options.input_embeds:
             text = runner.model.embed_tokens(text)
+        if text.is_floating_point():
+            runner.backend.flush()  # or this would be compiled together with whatever came before it
         self.inputs = StepInputs(text, padding=upload([width - len(row) for row in prompts]), last=upload([width - 1]))
 
     def start(self) -> Outputs:

@@ -52,7 +52,7 @@ def read_strategy(settings: Settings, seed: int) -> Strategy:
     top_k, alpha, penalties = (
         settings.integer("top_k", 0, minimum=0),
         settings.share("penalty_alpha", 0),
-        _penalties(settings),
+        read_penalties(settings),
     )
     if beams > 1 and alpha:
         raise OptionError("num_beams and penalty_alpha ask for two different searches")
@@ -73,7 +73,7 @@ def read_strategy(settings: Settings, seed: int) -> Strategy:
     return Strategy(None, ContrastiveSearch(top_k, alpha) if alpha else None, penalties)
 
 
-def _penalties(settings: Settings) -> Penalties | None:
+def read_penalties(settings: Settings) -> Penalties | None:
     words = settings.values.get("bad_words_ids") or []
     if not (isinstance(words, list) and all(isinstance(w, list) and all(type(t) is int for t in w) for w in words)):
         raise settings.error("bad_words_ids", "must be a list of lists of token ids")

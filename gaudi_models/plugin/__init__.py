@@ -1,6 +1,6 @@
 """The suite as a pytest plugin. Load it with `pytest_plugins = ["gaudi_models.plugin"]`.
 
-A test that takes `output_case`, `eval_case` or `throughput_case` runs once for each selected case.
+A test that takes `output_case`, or the fixture of another gate, runs once for each selected case.
 """
 
 pytest_plugins = [

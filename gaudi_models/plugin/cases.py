@@ -1,6 +1,6 @@
 """Turning the selection into tests, and the fixtures that run them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import pytest
@@ -13,21 +13,35 @@ from gaudi_models.suite.selection import EvalCase, recorded_rows
 if TYPE_CHECKING:
     from gaudi_models.suite.session import Suite
 
-_GATES = {"output_case": "outputs", "eval_case": "lm-eval", "throughput_case": "throughput", "cost_case": "cost"}
+_GATES = {
+    "output_case": "outputs",
+    "eval_case": "lm-eval",
+    "throughput_case": "throughput",
+    "cost_case": "cost",
+    "training_case": "training",
+    "segmentation_case": "segmentation",
+    "segmentation_throughput_case": "throughput",
+}
 
 
-def _cases(plan: RunPlan, gate: str) -> Sequence[Case | EvalCase]:
+def _cases(plan: RunPlan, fixture: str) -> Sequence[Case | EvalCase]:
+    gate, selection = _GATES[fixture], plan.selection
     if gate not in plan.gates:
         return []
-    if gate == "lm-eval":
-        return [EvalCase(case, recorded_rows(case.subject)) for case in plan.named_cases] or plan.selection.eval_cases()
-    selection = plan.selection
-    selected = {
-        "outputs": selection.output_cases,
-        "throughput": selection.throughput_cases,
-        "cost": selection.cost_cases,
+    kind = "segmentation" if fixture.startswith("segmentation") else "training" if gate == "training" else "outputs"
+    if plan.named_cases:
+        named = [case for case in plan.named_cases if case.gate == kind]
+        return [EvalCase(case, recorded_rows(case.subject)) for case in named] if gate == "lm-eval" else named
+    selected: dict[str, Callable[[], Sequence[Case | EvalCase]]] = {
+        "output_case": selection.output_cases,
+        "eval_case": selection.eval_cases,
+        "throughput_case": selection.throughput_cases,
+        "cost_case": selection.cost_cases,
+        "training_case": selection.training_cases,
+        "segmentation_case": selection.segmentation_cases,
+        "segmentation_throughput_case": selection.segmentation_throughput_cases,
     }
-    return plan.named_cases or selected[gate]()
+    return selected[fixture]()
 
 
 def _parameters(item: pytest.Item) -> dict[str, object]:
@@ -44,7 +58,7 @@ def case_of(item: pytest.Item) -> tuple[str, Case | EvalCase] | None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for fixture in _GATES.keys() & metafunc.fixturenames:
-        cases = _cases(metafunc.config.stash[PLAN], _GATES[fixture])
+        cases = _cases(metafunc.config.stash[PLAN], fixture)
         metafunc.parametrize(fixture, cases, ids=[case.id for case in cases])
 
 

@@ -26,7 +26,7 @@ from gaudi_models.suite.subjects import NAMED, TIERS, custom_subject
 from gaudi_models.suite.target import Target
 from gaudi_models.triage.report.run import Run, read_run
 
-GATES = ("contract", "outputs", "throughput", "lm-eval", "cost")
+GATES = ("contract", "outputs", "throughput", "lm-eval", "cost", "training", "segmentation")
 REPORTS_VARIABLE = "GAUDI_MODELS_REPORTS"
 
 
@@ -144,11 +144,14 @@ def _read_plan(config: pytest.Config) -> RunPlan:
     target = Target(device, option.hpu_mode, option.emulated_card, option.emulated_release, engine)
     contract = ("contract",) if other_tests and (target.on_gaudi or not option.nightly) else ()
     cost = ("cost",) if other_tests and option.nightly and not target.on_gaudi else ()
-    usual_gates = ("outputs",) if narrowed else (*contract, "outputs", "lm-eval", *cost)
+    named = tuple(case for case_id in option.case for case in target.named(parse_case(case_id, subjects)))
+    usual_gates = (*contract, "outputs", "lm-eval", *cost, "training", "segmentation")
+    if narrowed:
+        usual_gates = tuple(dict.fromkeys(case.gate for case in named)) or ("outputs",)
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     return RunPlan(
         selection=Selection(tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly, target),
-        named_cases=tuple(case for case_id in option.case for case in target.named(parse_case(case_id, subjects))),
+        named_cases=named,
         gates=tuple(option.gate) or usual_gates,
         other_tests=other_tests,
         may_leave_out=not (in_ci or option.tier or option.model or option.case or option.gate or option.nightly),

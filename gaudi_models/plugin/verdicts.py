@@ -82,7 +82,7 @@ def _shared_words(config: pytest.Config, gate: str) -> list[str]:
     given = {
         "--baselines": option.baselines,
         "--plant": option.plant,
-        "--eval-data": gate == "lm-eval" and option.eval_data,
+        "--eval-data": gate in ("lm-eval", "segmentation") and option.eval_data,
     }
     return [word for flag, value in given.items() if value for word in (flag, value)]
 
@@ -94,6 +94,8 @@ def _locate(request: pytest.FixtureRequest, plan: RunPlan, each: Case | EvalCase
 
     case, rows = (each.case, each.rows) if isinstance(each, EvalCase) else (each, 0)
     done = request.config.stash.setdefault(_LOCATED, Counter())
+    if case.gate != "outputs":
+        return None
     if outcome.status is not Status.REGRESSION or not in_the_layers(outcome) or done[case.subject.name] >= plan.locate:
         return None
     done[case.subject.name] += 1

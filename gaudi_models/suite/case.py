@@ -8,9 +8,14 @@ from gaudi_models.errors import OptionError
 from gaudi_models.fp8_config import Fp8Config
 from gaudi_models.options import EMULATED, EMULATED_CARDS, FUSED_OPS, HPU_MODES, RunOptions
 from gaudi_models.suite.subjects import NAMED, Subject
+from gaudi_models.suite.workloads import FINETUNE, SEARCHES
 
 BUCKET_SIZE = 32
 WORLD_SIZES = (1, 2, 4, 8)
+SEEDED_ADAPTERS = ("lora", "prefix")
+SEEDED = "seeded:"  # starts the options' name for one, until `Expectations.measured` has built its folder
+_PARALLEL_TRAINING = ("zero1", "zero2", "zero3", "ulysses", "ulysses_zero3")
+_OF_SEGMENTATION = ("dtype", "fast_path", "hpu_mode", "emulated_card")
 
 # Each axis, with the word that each of its values puts in an id. An axis added later must
 # give its default no word, so that existing ids stay as they are.
@@ -30,7 +35,12 @@ AXES: dict[str, dict[Any, str]] = {
     "flash_fp8": {False: "", True: "flash_fp8"},
     "fast_path": {"": "", "graphs": "graphs", "decode_graphs": "decode_graphs", "compile": "compile"},
     "trim_logits": {True: "", False: "all_logits"},
-    "workload": {"mixed": "", "long": "long", "chat": "chat", "tiled": "tiled", "32k": "32k"},
+    "workload": {"mixed": ""} | {name: name for name in ("long", "chat", "tiled", "32k", *SEARCHES, FINETUNE)},
+    "adapter": {"": ""} | {kind: kind for kind in SEEDED_ADAPTERS},
+    "input_embeds": {False: "", True: "embeds"},
+    "batch_split": {False: "", True: "batch_split"},
+    "training": {"": "", "plain": "train"} | {way: f"train_{way}" for way in _PARALLEL_TRAINING},
+    "checkpointing": {False: "", True: "checkpointing"},
     "softmax": {"": "", "bf16": "softmax_bf16", "fast": "fast_softmax"},
     "recompute": {False: "", True: "recompute"},
     "fused_ops": {True: "", False: "plain_ops"},
@@ -66,11 +76,26 @@ class Case:
     emulated_card: str = ""  # if set, the case runs on the emulator, whatever the run's device
     fp8: str = ""  # the scale method
     flash_fp8: bool = False
+    adapter: str = ""
+    input_embeds: bool = False
+    batch_split: bool = False
+    training: str = ""  # if set, the ranks are those of ZeRO or Ulysses, and not of tensor parallelism
+    checkpointing: bool = False
+
+    @property
+    def gate(self) -> str:
+        """The one that judges whether its results are right."""
+        return "segmentation" if self.subject.segments else "training" if self.training else "outputs"
+
+    @property
+    def words(self) -> dict[str, str]:
+        """By axis."""
+        axes = _OF_SEGMENTATION if self.subject.segments else AXES
+        return {axis: word for axis in axes if (word := AXES[axis][getattr(self, axis)])}
 
     @property
     def id(self) -> str:
-        words = (words[getattr(self, axis)] for axis, words in AXES.items())
-        return "-".join([self.subject.name, *filter(None, words)])
+        return "-".join([self.subject.name, *self.words.values()])
 
     @property
     def valid(self) -> bool:
@@ -83,6 +108,21 @@ class Case:
             or (self.emulated_card and not self.hpu_mode)
             or (self.fp8 and (self.dtype == "float16" or self.subject.is_gptq))
             or (self.flash_fp8 and (self.attention == "eager" or not self.fp8))
+            or (self.fp8 and (self.adapter or self.workload in SEARCHES))
+            or (self.adapter == "lora" and self.subject.is_gptq)
+            or not (self._can_train if self.training else not self.checkpointing and self.workload != FINETUNE)
+        )
+
+    @property
+    def _can_train(self) -> bool:
+        of_generation = self.reuse_cache, self.bucketing != "none", self.fast_path, not self.trim_logits
+        return not (
+            any((*of_generation, self.fp8, self.subject.is_gptq, self.adapter, self.input_embeds, self.batch_split))
+            or self.workload not in ("mixed", FINETUNE)
+            or self.dtype == "float16"
+            or (self.training == "plain" and self.world_size > 1)
+            or (self.training.startswith("ulysses") and self.world_size == 1)
+            or ("zero" in self.training and self.emulated_card)  # DeepSpeed's own use of the card is not emulated
         )
 
     def device(self, run_device: str) -> str:
@@ -114,6 +154,10 @@ class Case:
             emulated_card=self.emulated_card or RunOptions.emulated_card,
             fp8=Fp8Config(self.fp8) if self.fp8 else None,
             flash_fp8=self.flash_fp8,
+            adapter=self.adapter and SEEDED + self.adapter,
+            input_embeds=self.input_embeds,
+            batch_split=1 + self.batch_split,
+            decode_batch_split=1 + self.batch_split,
         )
 
 

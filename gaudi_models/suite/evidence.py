@@ -15,6 +15,8 @@ COUNTS = "needless work"
 SCORES = "worse lm-eval results"
 FP8 = "a wrong use of FP8"
 COST = "a higher cost of quantisation"
+LOSS = "a wrong loss"
+GRADIENTS = "wrong gradients"
 SPEED = "a slowdown"
 CRASH = "a crash with"
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from gaudi_models.backends.fp8 import FP8_LIMITS
@@ -10,16 +11,19 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.options import EMULATED
 from gaudi_models.quant.measurements import measurements_path, read_measurements, write_measurements
 from gaudi_models.suite.baseline import STORED_PRECISIONS, OutputBaseline, ReferenceRequest
-from gaudi_models.suite.case import Rig
+from gaudi_models.suite.case import SEEDED, Rig
+from gaudi_models.suite.checkpoints import built
 from gaudi_models.suite.outcome import NotRun
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.references import References
 from gaudi_models.suite.subjects import Subject
-from gaudi_models.suite.workloads import LONG_WORKLOADS
+from gaudi_models.suite.workloads import LONG_WORKLOADS, SEARCHES
 
 
 def needs_variant(rig: Rig, workload: str) -> bool:
-    return bool(rig.options.quantizes) or workload in LONG_WORKLOADS or rig.options.precision not in STORED_PRECISIONS
+    options = rig.options
+    changed = bool(options.quantizes or options.adapter)
+    return changed or workload in LONG_WORKLOADS or options.precision not in STORED_PRECISIONS
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,22 @@ class Expectations:
 
     def of(self, rig: Rig, workload: str) -> tuple[list[ReferenceRequest], dict[str, float]]:
         """The reference's requests, none if it has no such workload, and its FP8 scales."""
-        subject, precision = rig.subject, rig.options.precision
+        subject, workload = rig.subject, "mixed" if workload in SEARCHES else workload
         if needs_variant(rig, workload):
-            found = self.references.variant(subject, self.checkpoint(subject), workload, precision, self.rounding(rig))
+            how = rig.options.precision, self.rounding(rig), self.measured(rig).options.adapter
+            found = self.references.variant(subject, self.checkpoint(subject), workload, *how)
             return found.requests, found.fp8_scales
         self.references.require(OutputBaseline, subject)
         return self.references.outputs(subject, self.checkpoint(subject)).workloads.get(workload, []), {}
 
     def measured(self, rig: Rig) -> Rig:
-        """A case's FP8 has no measurements of its own, so it gets the reference's."""
+        """With the files that a case lacks: its adapter, and for its FP8 the reference's measurements."""
+        if rig.options.adapter.startswith(SEEDED):
+            from gaudi_models.suite.checkpoints.adapters import build_adapter
+
+            kind, base = rig.options.adapter.removeprefix(SEEDED), self.checkpoint(rig.subject)
+            folder = built(f"{kind}-{base.fingerprint()}", partial(build_adapter, kind, base))
+            rig = replace(rig, options=replace(rig.options, adapter=str(folder)))
         config = rig.options.quantizes
         if not config or config.stats_path or not config.needs_measurements:
             return rig

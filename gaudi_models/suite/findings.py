@@ -26,6 +26,10 @@ class Findings:
     _symptoms: list[str] = field(default_factory=list)
     _shown: list[ShownRow] = field(default_factory=list)
 
+    @property
+    def is_clean(self) -> bool:
+        return not self._problems
+
     def add(self, symptom: str, problems: Iterable[str]) -> None:
         for problem in problems:
             self._problems.append(problem)

@@ -9,8 +9,9 @@ import pkgutil
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -56,6 +57,7 @@ class Generated:
     device: str
     notes: list[str]
     answers: list[list[GeneratedRow]]
+    counted: list[Observation] = field(default_factory=list)  # for each request, from an engine that counts
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ class _Loaded:
     def new_engine(self, setup: Setup) -> Engine:
         def weights(setup: Setup) -> tuple[object, ...]:
             options = setup.options
-            return setup.folder, options.dtype, setup.plant, options.quantizes and options  # many options shape FP8
+            fp8 = options.quantizes and options  # many options shape it
+            return setup.folder, options.dtype, options.adapter, setup.plant, fp8
 
         same = self.setup and weights(self.setup) == weights(setup)
         model = self.engine.model if same and isinstance(self.engine, NativeEngine) else None
@@ -110,8 +113,11 @@ def serve_forced(order: tuple[Setup, list[ForcedRequest]]) -> Served:
 def serve_unforced(order: tuple[Setup, list[Request]]) -> Generated:
     setup, requests = order
     engine = loaded.new_engine(setup)
-    answers = [engine.generate(requests[index]) for index in warmed(engine, requests)]
-    return Generated(engine.describe(), engine.notes(), answers)
+    if isinstance(engine, NativeEngine):
+        answers, counted = zip(*(engine.generate_counted(requests[i]) for i in warmed(engine, requests)), strict=True)
+        return Generated(engine.describe(), engine.notes(), list(answers), list(counted))
+    generated = [engine.generate(requests[index]) for index in warmed(engine, requests)]
+    return Generated(engine.describe(), engine.notes(), generated)
 
 
 def serve_freely(order: tuple[Setup, Request]) -> list[list[int]]:
@@ -133,7 +139,7 @@ def render_prompts(order: tuple[str, list[list[dict[str, str]]]]) -> list[list[i
 def time_runs(order: tuple[Setup, Request, int]) -> Timed:
     setup, request, count = order
     engine = ours(loaded.warm_engine(setup))
-    probe = _probe(engine.backend)
+    probe = machine_probe(engine.backend)
     runs = []
     for _ in range(count + 1):
         generation = engine.generator.generate(request)
@@ -187,19 +193,22 @@ def ours(engine: Engine) -> NativeEngine:
 
 def warmed(engine: Engine, requests: Sequence[Request]) -> Iterator[int]:
     """Each request's index, after its warm-up. The engine learns batch size and lengths, never the requests."""
-    for batch_size, group in itertools.groupby(enumerate(requests), lambda each: len(each[1].prompts)):
+
+    def kind(numbered: tuple[int, Request]) -> tuple[Any, ...]:
+        _, request = numbered
+        stop_count = 0 if request.follows_the_model else len(request.stop_token_ids)
+        return len(request.prompts), request.search, request.penalties, stop_count
+
+    for (batch_size, *way), group in itertools.groupby(enumerate(requests), kind):
         alike = dict(group)
-        envelope = Envelope(
-            batch_size,
-            prompt_width=max(request.prompt_width for request in alike.values()),
-            max_new_tokens=max(request.max_new_tokens for request in alike.values()),
-        )
+        widest = max(request.prompt_width for request in alike.values())
+        envelope = Envelope(batch_size, widest, max(request.max_new_tokens for request in alike.values()), *way)
         engine.warm_up(envelope, list(dict.fromkeys(request.sampling for request in alike.values())))
         yield from alike
 
 
 @functools.lru_cache(maxsize=1)
-def _probe(backend: Backend) -> Callable[[], float]:
+def machine_probe(backend: Backend) -> Callable[[], float]:
     """Times plain torch at the two things a model does: streaming weights, and multiplying matrices."""
     weights = [torch.full((2048, 2048), 1 / 2048, device=backend.device) for _ in range(16)]
     inputs = [torch.ones(rows, 2048, device=backend.device) for rows in (1, 1, 1, 1, 64)]

@@ -22,7 +22,7 @@ class KnownFailure:
 
     cases: str  # an id, or a pattern with * and ?
     reason: str
-    gate: Literal["outputs", "lm-eval", "throughput", "cost"] = "outputs"
+    gate: Literal["outputs", "lm-eval", "throughput", "cost", "training", "segmentation"] = "outputs"
     engine: str = NATIVE
     device: Literal["", "cpu", "cuda", "hpu", "hpu-emulated"] = ""  # empty: any
     shows: str = ""  # words that the verdict must hold, so that another fault cannot hide behind this one

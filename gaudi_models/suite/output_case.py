@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from gaudi_models.adapters.files import virtual_tokens
 from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.engines.protocol import NATIVE, ForcedRequest, GeneratedRow, Observation
+from gaudi_models.engines.protocol import NATIVE, GeneratedRow, Observation
 from gaudi_models.engines.recording import RecordedRow, recorded_rows
 from gaudi_models.engines.registry import Declaration
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.generation.text import load_tokenizer, stop_token_ids
 from gaudi_models.request import Request
 from gaudi_models.suite import jobs
-from gaudi_models.suite.baseline import ReferenceRequest, ReferenceRow
+from gaudi_models.suite.baseline import ReferenceRequest
 from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT, BadRow
 from gaudi_models.suite.findings import ROWS_SHOWN, Findings
 from gaudi_models.suite.gates.counts import judge_counts
@@ -21,30 +22,13 @@ from gaudi_models.suite.gates.draws import can_judge_draws, judge_draws
 from gaudi_models.suite.gates.fp8 import judge_fp8
 from gaudi_models.suite.gates.outputs import judge_row, limits_for
 from gaudi_models.suite.outcome import Outcome
-from gaudi_models.suite.workloads import CHAT_REPEATS, CHAT_SAMPLINGS
+from gaudi_models.suite.trials import Trial, trials_of
+
+if TYPE_CHECKING:
+    from gaudi_models.suite.reference.rows import Sweeps
 
 # Runs a job on every rank, and returns each rank's result.
 Call = Callable[[Callable[[Any], Any], Any], list[Any]]
-
-
-@dataclass(frozen=True)
-class Trial:
-    request: Request
-    rows: list[ReferenceRow]
-
-    def forced(self) -> ForcedRequest:
-        watched = [[list(step) for step in row.top_logprobs] for row in self.rows]
-        return ForcedRequest(self.request, [row.token_ids for row in self.rows], watched)
-
-
-def trials_of(stored: ReferenceRequest) -> list[Trial]:
-    if not stored.conversations:
-        return [Trial(stored.request(), stored.rows)]
-    trials = []
-    for turn, sampling in enumerate(CHAT_SAMPLINGS):
-        rows = (stored.rows[turn:] + stored.rows[:turn]) * CHAT_REPEATS
-        trials.append(Trial(replace(replace(stored, rows=rows).request(), sampling=sampling), rows))
-    return trials
 
 
 @dataclass
@@ -56,13 +40,16 @@ class OutputCase:
     engine: Declaration = Declaration()  # noqa: RUF009
     shows_texts: bool = True
     fp8_scales: dict[str, float] = field(default_factory=dict)  # the reference's
+    workload: str = ""
 
     @cached_property
     def trials(self) -> list[Trial]:
-        return [trial for request in self.stored for trial in trials_of(request)]
+        return trials_of(self.stored, self.workload)
 
     @property
     def forces(self) -> bool:
+        if not all(trial.request.follows_the_model for trial in self.trials):
+            return False
         sampled = any(trial.request.sampling for trial in self.trials)
         return self.engine.forces_sampled if sampled else self.engine.forces_greedy
 
@@ -107,6 +94,7 @@ class OutputCase:
         return requests
 
     def judge_free(self, ranks: Sequence[jobs.Generated]) -> Outcome:
+        from gaudi_models.suite.reference.rows import Sweeps
         from gaudi_models.suite.replay import judge_replayed
 
         findings = Findings(self.checkpoint, self.shows_texts)
@@ -118,15 +106,38 @@ class OutputCase:
             findings.add(CHOICE, [f"request {index + 1}: {each}" for each in parted])
         if not rows:
             raise GaudiModelsError(f"{self.setup.engine.name} reported no step that could be read")
-        judge_replayed(self.checkpoint, rows, findings)
+        sweeps = Sweeps(self.checkpoint, "Reference", adapter=self.setup.options.adapter)
+        judge_replayed(self.checkpoint, rows, findings, sweeps)
+        self._check_searches(ranks[0].answers, findings, sweeps)
+        for index, counted in enumerate(zip(*(rank.counted for rank in ranks), strict=True)):
+            problems = dict.fromkeys(self._needless_work(self.free_requests[index], counted))
+            findings.add(COUNTS, [f"request {index + 1}: {each}" for each in problems])
         return self._outcome(findings, self.free_requests, ranks[0])
+
+    def _check_searches(self, answers: list[list[GeneratedRow]], findings: Findings, sweeps: "Sweeps") -> None:
+        from gaudi_models.suite.gates.searches import broken_penalties, wrong_answers
+
+        tokens = [[row.token_ids for row in answer] for answer in answers]
+        requests = {index: each for index, each in enumerate(self.free_requests) if not each.follows_the_model}
+        for index, request in requests.items():
+            findings.add(CHOICE, (f"request {index + 1}: {each}" for each in broken_penalties(request, tokens[index])))
+        repeatable = [index for index, request in requests.items() if not request.sampling]
+        if repeatable and self.setup.options.precision == "float32" and findings.is_clean:
+            error = max(verdict.step_limit for verdict in findings.verdicts.values())
+
+            def compare(index: int, model: Any) -> None:
+                problems = wrong_answers(model, requests[index], tokens[index], error)
+                findings.add(CHOICE, (f"request {index + 1}: {each}" for each in problems))
+
+            sweeps.run("searching", compare, repeatable)
 
     def _outcome(self, findings: Findings, requests: list[Request], rank: jobs.Served | jobs.Generated) -> Outcome:
         bad, unpadded_are_right = [], []
         for index, request in enumerate(requests):
-            for row, prompt in enumerate(request.prompts):
+            answers_each = len(request.answered_prompts) // len(request.prompts)
+            for row, prompt in enumerate(request.answered_prompts):
                 if verdict := findings.verdicts.get(_label(index, row)):
-                    bad += [BadRow(index, row, verdict.finding.step)] if verdict.finding else []
+                    bad += [BadRow(index, row // answers_each, verdict.finding.step)] if verdict.finding else []
                     unpadded_are_right += [not verdict.finding] if len(prompt) == request.prompt_width else []
         outcome = findings.outcome(rank.device, rank.notes)
         only_padded = bool(bad and unpadded_are_right) and all(unpadded_are_right)
@@ -136,7 +147,7 @@ class OutputCase:
         self, index: int, request: Request, answer: list[GeneratedRow], device: str
     ) -> dict[str, RecordedRow]:
         name, rows = self.setup.engine.name, {}
-        if len(answer) != len(request.prompts):
+        if len(answer) != len(request.answered_prompts):
             raise GaudiModelsError(f"{name} answered {len(request.prompts)} prompts with {len(answer)} rows")
         for number, row in enumerate(recorded_rows(request, answer, self.setup.options, device)):
             if row.token_ids or row.finish_reason != "unknown":
@@ -147,16 +158,17 @@ class OutputCase:
 
     def _other_problems(self, trial: Trial, ranks: list[Observation]) -> Iterator[tuple[str, list[str]]]:
         """By symptom."""
-        request, setup, config = trial.request, self.setup, self.checkpoint.config
-        widest = max(each.request.prompt_width for each in self.trials)
-        counts = (
-            judge_counts(request, each, setup.options, setup.world_size, config.num_layers, widest) for each in ranks
-        )
-        yield COUNTS, [problem for problems in counts for problem in problems]
-        sampling = request.sampling
+        sampling, config = trial.request.sampling, self.checkpoint.config
+        yield COUNTS, self._needless_work(trial.request, ranks)
         if sampling and can_judge_draws(sampling):
             yield DRAWS, list(filter(None, [judge_draws(trial.rows, ranks[0].rows, sampling, config.vocab_size)]))
         yield CHOICE, _parted_ranks([[row.chosen for row in each.rows] for each in ranks])
+
+    def _needless_work(self, request: Request, ranks: Sequence[Observation]) -> list[str]:
+        setup, virtual = self.setup, virtual_tokens(self.setup.options.adapter)
+        widest = max(each.request.prompt_width for each in self.trials) + virtual
+        shared = setup.options, setup.world_size, self.checkpoint.config.num_layers, widest
+        return [problem for each in ranks for problem in judge_counts(request.after_virtual(virtual), each, *shared)]
 
     def _check_prompts(self, findings: Findings) -> None:
         for request in (request for request in self.stored if request.conversations):

@@ -14,6 +14,7 @@ from gaudi_models.errors import GaudiModelsError, first_line
 from gaudi_models.quant.measurements import Measurements
 from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
+from gaudi_models.suite.gates.training import TrainingBaseline
 from gaudi_models.suite.outcome import NotRun
 from gaudi_models.suite.selection import EVAL_TASKS, recorded_rows
 from gaudi_models.suite.store import Baseline, BaselineStore, Reference
@@ -43,6 +44,12 @@ def record_scores(subject: Subject, checkpoint: Checkpoint, data_folder: str | N
     return scores.record_scores(subject, checkpoint, list(EVAL_TASKS), recorded_rows(subject), data_folder)
 
 
+def record_training(subject: Subject, checkpoint: Checkpoint) -> TrainingBaseline:
+    from gaudi_models.suite.reference.training import record_finetune
+
+    return record_finetune(subject, checkpoint)
+
+
 class References:
     """References made during the run go to `scratch`, which the workers of one run share."""
 
@@ -66,6 +73,12 @@ class References:
 
     def scores(self, subject: Subject, checkpoint: Checkpoint, data_folder: str | None) -> ScoreBaseline:
         return self._get(ScoreBaseline, subject, checkpoint, lambda: record_scores(subject, checkpoint, data_folder))
+
+    def training(self, subject: Subject, checkpoint: Checkpoint) -> TrainingBaseline:
+        record = partial(record_training, subject, checkpoint)
+        if subject.tier == "tiny":
+            return self._get(TrainingBaseline, subject, checkpoint, record)
+        return self._stored_or_made(TrainingBaseline, subject.name, subject, checkpoint, record)
 
     def variant(
         self,

@@ -27,20 +27,21 @@ _MOST_SHIFTS = 64
 def judge_recording(checkpoint: Checkpoint, rows: Mapping[int, RecordedRow]) -> Outcome:
     """`rows` are keyed by their line."""
     findings = Findings(checkpoint)
-    judge_replayed(checkpoint, {f"line {number}": row for number, row in rows.items()}, findings)
+    judge_replayed(
+        checkpoint, {f"line {number}": row for number, row in rows.items()}, findings, Sweeps(checkpoint, "Reference")
+    )
     devices = [repr(device) for device in dict.fromkeys(row.device for row in rows.values()) if device]
     unjudged = any(row.sampling and not can_judge_draws(row.sampling) for row in rows.values())
     notes = [f"draws under a temperature or top_p are judged only with top_k <= {TOP_TOKENS}"] * unjudged
     return findings.outcome(f"a recording from {', '.join(devices) or 'an unnamed device'}", notes)
 
 
-def judge_replayed(checkpoint: Checkpoint, rows: Mapping[str, RecordedRow], findings: Findings) -> None:
+def judge_replayed(checkpoint: Checkpoint, rows: Mapping[str, RecordedRow], findings: Findings, sweeps: Sweeps) -> None:
     """`rows` are keyed by what to call them in a finding."""
     eos = stop_token_ids(load_tokenizer(checkpoint), checkpoint)
     rows = {
         label: replace(row, stop_token_ids=eos) if row.stop_token_ids is None else row for label, row in rows.items()
     }
-    sweeps = Sweeps(checkpoint, "Reference")
     bad: dict[str, RecordedRow] = {}
     try:
         for precision in dict.fromkeys(row.precision for row in rows.values()):
@@ -84,9 +85,9 @@ def _watched(row: RecordedRow) -> list[list[int]]:
 def _as_observed(row: RecordedRow, scored: Row) -> ObservedRow:
     steps = row.top_logprobs
     logprobs = [[step[token] for token in tokens] for step, tokens in zip(steps, scored.watched, strict=True)]
-    if row.sampling is None:
+    if row.sampling is None and not row.searched:
         unlisted = [-float("inf")] * len(steps)  # a greedy choice is always listed
-    elif row.sampling.reshapes:
+    elif row.sampling and row.sampling.reshapes:
         unlisted = [min(step) for step in logprobs]  # at best it ties with the last listed, which top_k allows
     else:
         unlisted = scored.token_logprobs

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from gaudi_models.options import EMULATED_CARDS, HPU_MODES
-from gaudi_models.suite import quantized_cases
+from gaudi_models.options import EMULATED, EMULATED_CARDS, HPU_MODES
+from gaudi_models.suite import feature_cases, quantized_cases
 from gaudi_models.suite.case import AXES, WORLD_SIZES, Case
 from gaudi_models.suite.matrix import cells, cover, in_running_order, one_each, vary
-from gaudi_models.suite.subjects import FULL, SMALL, SMALL_GPTQ, SUBJECTS, TINY, Subject
+from gaudi_models.suite.subjects import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SUBJECTS, TINY, Subject
 from gaudi_models.suite.target import Target
 
 EVAL_TASKS = ("piqa", "winogrande", "lambada_openai", "arc_easy")
@@ -48,9 +48,10 @@ class Selection:
         if self._wants("full"):
             cases += [case for subject in FULL for case in self._real_cover(subject, self.world_sizes or WORLD_SIZES)]
         cases += self.target.in_turns(self._quantized_and_long()) if self.target.native else []
-        narrowed = self.tiers or self.world_sizes or self.models or self.nightly
-        if self.target.native and not (narrowed or self.target.on_gaudi):
+        cases += self.target.in_turns(self._features()) if self.target.native else []
+        if self._adds_the_emulator:
             cases += _emulator_cover() + quantized_cases.on_the_emulator()
+            cases += Target.emulated().in_turns(feature_cases.on_fast_paths())
         return _for_engine(cases, self.target)
 
     def eval_cases(self) -> list[EvalCase]:
@@ -89,6 +90,48 @@ class Selection:
         ]
         cases = [Case(subject, world_size=size, fp8="maxabs_hw", flash_fp8=True) for subject in subjects]
         return self.target.in_turns(cases + [Case(SMALL_GPTQ, world_size=size)] * self._wants("small"))
+
+    def training_cases(self) -> list[Case]:
+        thorough, target = self.nightly or bool(self.world_sizes), self.target
+        sizes = self.world_sizes or ((1, 2, 4) if thorough else (1, 2))
+        cases = feature_cases.training(self.models, self.world_sizes or (1,), target, False) if self.models else []
+        if self._wants("tiny"):
+            cases += feature_cases.training(SUBJECTS["tiny"], sizes, target, thorough)
+        if self._adds_the_emulator:
+            cases += feature_cases.training([TINY["llama"], TINY["qwen3_moe"]], [1], Target.emulated(), False)
+        return in_running_order(cases)
+
+    def segmentation_cases(self) -> list[Case]:
+        thorough, cases = self.nightly or bool(self.tiers), []
+        for tier in filter(self._wants, SEGMENTERS if thorough else ["tiny"]):
+            compiles = self.target.on_gaudi or (thorough and tier == "tiny")
+            cases += feature_cases.segmentation(tier, self.target, compiles)
+        if self._adds_the_emulator:
+            cases += feature_cases.segmentation("tiny", Target.emulated(), compiles=True)
+        return in_running_order(cases) if 1 in (self.world_sizes or [1]) else []
+
+    def segmentation_throughput_cases(self) -> list[Case]:
+        if self.target.device == EMULATED or 1 not in (self.world_sizes or [1]):
+            return []
+        tiers = ["tiny"] if self.tiers == ("tiny",) else filter(self._wants, ("small", "full"))
+        return self._as_served([SEGMENTERS[tier] for tier in tiers], [1])
+
+    @property
+    def _adds_the_emulator(self) -> bool:
+        narrowed = self.tiers or self.world_sizes or self.models or self.nightly
+        return self.target.native and not (narrowed or self.target.on_gaudi)
+
+    def _features(self) -> list[Case]:
+        cases = [Case(subject, workload="beams") for subject in self.models if 1 in (self.world_sizes or [1])]
+        if self._wants("tiny"):
+            for size in self.world_sizes or ((1, 2, 4) if self.nightly else (1, 2)):
+                cases += feature_cases.generation(size, thorough=bool(self.world_sizes) or (self.nightly and size < 4))
+            if 1 in (self.world_sizes or [1]):
+                cases += feature_cases.beams_in_each_cache_mode()
+                cases += feature_cases.on_fast_paths() if self.target.on_gaudi else []
+        if self._wants("small") and (self.nightly or self.tiers) and 1 in (self.world_sizes or [1]):
+            cases += vary([Case(SMALL["llama"], dtype="float32")], workload=["beams"])
+        return cases
 
     def _quantized_and_long(self) -> list[Case]:
         thorough = self.nightly or bool(self.world_sizes)

@@ -12,6 +12,7 @@ from gaudi_models.engines.protocol import Setup
 from gaudi_models.engines.registry import Declaration, declare
 from gaudi_models.errors import DeviceError, GaudiModelsError, OptionError, UnavailableError
 from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.model_folder import ModelFolder
 from gaudi_models.options import RunOptions
 from gaudi_models.suite import jobs
 from gaudi_models.suite.baseline import OutputBaseline
@@ -29,6 +30,8 @@ from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import UNQUANTIZED, Subject
 from gaudi_models.suite.target import Target
 from gaudi_models.suite.throughput_case import ThroughputCase
+from gaudi_models.suite.trials import trials_of
+from gaudi_models.suite.workloads import FINETUNE, SEARCHES
 
 _DEADLINES = {"tiny": 600, "small": 1200}  # seconds for one job
 _LARGE_MODEL_DEADLINE = 3600
@@ -88,11 +91,41 @@ class Suite:
     def check_rig(self, rig: Rig, workload: str, plant: str | None = None) -> Outcome:
         return self.guarded(rig, lambda: self._check_outputs(rig, workload, plant))
 
+    def check_training(self, case: Case, plant: str | None = None) -> Outcome:
+        from gaudi_models.suite.training_case import run_training_case
+
+        def check() -> Outcome:
+            checkpoint, setup, call = self.prepare(self.rig(case), plant)
+            if checkpoint.gptq:
+                return Outcome(Status.NOT_RUN, "a quantised model is not trained")
+            stored = self.references.training(case.subject, checkpoint) if case.workload == FINETUNE else None
+            return run_training_case(case, setup, call, stored)
+
+        return self.guarded(self.rig(case), check) if self.settings.target.native else _OUTPUTS_ONLY
+
+    def check_segmentation(self, case: Case, plant: str | None = None) -> Outcome:
+        from gaudi_models.suite.segmentation_case import run_segmentation_case, scene_from
+
+        def check() -> Outcome:
+            setup, call = self._in_ranks(self.rig(case), case.subject.files(), plant)
+            return run_segmentation_case(setup, scene_from(self.settings.eval_data), call)
+
+        return self.guarded(self.rig(case), check) if self.settings.target.native else _OUTPUTS_ONLY
+
+    def check(self, case: Case, plant: str | None = None) -> Outcome:
+        """By the case's own gate."""
+        checks = {
+            "outputs": self.check_outputs,
+            "training": self.check_training,
+            "segmentation": self.check_segmentation,
+        }
+        return checks[case.gate](case, plant)
+
     def check_throughput(self, case: Case, plant: str | None = None) -> Outcome:
         """Outputs come first: a wrong result is reported as such, and is never timed or recorded."""
         if not self.settings.target.native:
             return _OUTPUTS_ONLY
-        outputs = self.check_outputs(case, plant)
+        outputs = self.check(case, plant)
         if outputs.status is not Status.PASS:
             return outputs
         return self.guarded(self.rig(case), lambda: self._time(case, plant))
@@ -150,15 +183,20 @@ class Suite:
             pool.close()
         self._pool = self._declarer = None
 
-    def declaration(self, rig: Rig) -> Declaration:
+    def declaration(self, rig: Rig, searches: bool = False) -> Declaration:
         """Asked in the engine's own environment, and with no card taken."""
         target = self.settings.target
+        if searches and (rig.options.quantizes or not target.native):
+            return Declaration("searches and penalties are judged for this package's engine alone, and without FP8")
         if rig.options.quantizes and self.checkpoint(rig.subject).gptq:
             return Declaration("this checkpoint is quantised with GPTQ, and FP8 needs the original")
         if target.native:
             return Declaration()
         if rig.options.quantizes:
             return Declaration("FP8 is judged at the points where this package rounds, so for its own engine alone")
+        options = rig.options
+        if options.adapter or options.input_embeds or max(options.batch_split, options.decode_batch_split) > 1:
+            return Declaration("adapters, embeddings and a split batch are driven for this package's engine alone")
         setup = Setup(str(self.checkpoint(rig.subject).folder), rig.options, rig.world_size, target.engine)
         if not target.engine.python:
             return declare(setup)
@@ -175,7 +213,8 @@ class Suite:
 
         def require_room() -> None:
             require_devices(rig.options.device, rig.world_size)
-            if rig.subject.tier in ("full", "custom") and not self.settings.target.engine.server:
+            large = rig.subject.tier in ("full", "custom") and not rig.subject.segments
+            if large and not self.settings.target.engine.server:
                 with contextlib.suppress(UnavailableError):  # the check reports that, or a missing baseline first
                     require_memory(
                         rig.subject.name, self.checkpoint(rig.subject, weights=False), rig.options, rig.world_size
@@ -184,18 +223,23 @@ class Suite:
         return _outcome_of(check, require_room)
 
     def prepare(self, rig: Rig, plant: str | None = None) -> tuple[Checkpoint, jobs.Setup, Call]:
-        checkpoint, options = self.checkpoint(rig.subject), self.expectations.measured(rig).options
+        checkpoint = self.checkpoint(rig.subject)
+        return checkpoint, *self._in_ranks(self.expectations.measured(rig), checkpoint, plant)
+
+    def _in_ranks(self, rig: Rig, files: ModelFolder, plant: str | None) -> tuple[jobs.Setup, Call]:
+        options = rig.options
         plant = plant or self.settings.plant
         seconds = self.settings.deadline or _DEADLINES.get(rig.subject.tier, _LARGE_MODEL_DEADLINE)
 
         def call(job: Callable[[Any], Any], argument: Any) -> list[Any]:
             return self.pool(rig.world_size, options.device, options.hpu_mode).call(job, argument, seconds, plant)
 
-        setup = jobs.Setup(str(checkpoint.folder), options, rig.world_size, self.settings.target.engine, plant)
-        return checkpoint, setup, call
+        return jobs.Setup(str(files.folder), options, rig.world_size, self.settings.target.engine, plant), call
 
     def score(self, rig: Rig, rows: int, plant: str | None = None) -> Outcome:
         data_folder = self.settings.eval_data
+        if rig.options.adapter:
+            return Outcome(Status.NOT_RUN, "the stored lm-eval answers are of the checkpoint without an adapter")
         if rig.options.quantizes:
             return Outcome(Status.NOT_RUN, "FP8's lm-eval scores are judged by the cost gate")
         self.references.require(ScoreBaseline, rig.subject)
@@ -215,7 +259,7 @@ class Suite:
     def _check_outputs(self, rig: Rig, workload: str, plant: str | None) -> Outcome:
         if not needs_variant(rig, workload):
             self.references.require(OutputBaseline, rig.subject)
-        engine = self.declaration(rig)
+        engine = self.declaration(rig, workload in SEARCHES)
         if engine.cannot or (workload == "chat" and not engine.can_sample):
             return Outcome(
                 Status.NOT_RUN, f"{self.settings.target.engine.name}: {engine.cannot or 'it does not sample'}"
@@ -223,17 +267,26 @@ class Suite:
         checkpoint, setup, call = self.prepare(rig, plant)
         requests, fp8_scales = self.expectations.of(rig, workload)
         if requests:
-            return OutputCase(checkpoint, setup, requests, call, engine, fp8_scales=fp8_scales).run()
+            return OutputCase(checkpoint, setup, requests, call, engine, fp8_scales=fp8_scales, workload=workload).run()
         if workload == "chat" and not load_tokenizer(checkpoint).chat_template:
             return Outcome(Status.NOT_RUN, "this checkpoint has no chat template")
         raise GaudiModelsError(f"the baseline has no {workload} workload; run: {record_command(rig.subject)}")
 
     def _time(self, case: Case, plant: str | None) -> Outcome:
-        checkpoint, setup, call = self.prepare(self.rig(case), plant)
-        request = self.expectations.of(self.rig(case), case.workload)[0][0].request()
-        timed = ThroughputCase(case, checkpoint, setup, request, call)
-        if case.emulated_card:
-            return timed.count()
+        if case.training or (case.subject.segments and case.emulated_card):
+            return Outcome(Status.NOT_RUN, "training is not timed, and nor is CLIPSeg on the emulator")
+        if case.subject.segments:
+            from gaudi_models.suite.segmentation_job import Scene, time_runs
+
+            setup, call = self._in_ranks(self.rig(case), files := case.subject.files(), plant)
+            timed = ThroughputCase(case, files, setup, Scene(), call, time_runs)
+        else:
+            checkpoint, setup, call = self.prepare(self.rig(case), plant)
+            stored = self.expectations.of(self.rig(case), case.workload)[0]
+            request = trials_of(stored, case.workload)[0].request if case.workload in SEARCHES else stored[0].request()
+            timed = ThroughputCase(case, checkpoint, setup, request, call)
+            if case.emulated_card:
+                return timed.count(checkpoint.config.num_layers)
         if self.settings.update_thresholds:
             return timed.record(BaselineStore(self.settings.scratch))
         return timed.judge(self.store, self.settings.target.selector(case))

@@ -13,6 +13,7 @@ from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.imported import ImportedBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
+from gaudi_models.suite.gates.training import TrainingBaseline
 
 Baseline = TypeVar(
     "Baseline",
@@ -23,8 +24,9 @@ Baseline = TypeVar(
     VariantBaseline,
     Measurements,
     CostBaseline,
+    TrainingBaseline,
 )
-Reference = TypeVar("Reference", OutputBaseline, ScoreBaseline)
+Reference = TypeVar("Reference", OutputBaseline, ScoreBaseline, TrainingBaseline)
 
 
 class BaselineStore:

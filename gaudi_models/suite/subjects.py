@@ -6,11 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.errors import CheckpointError
+from gaudi_models.model_folder import ModelFolder
 from gaudi_models.models import FAMILIES
+from gaudi_models.segmentation import DEFAULT_MODEL
 from gaudi_models.suite.checkpoints import built
 
 TIERS = ("tiny", "small", "full")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CLIPSEG = "clipseg"
 
 
 @dataclass(frozen=True)
@@ -30,17 +34,34 @@ class Subject:
         return self.label == "gptq" and not self.source
 
     @property
+    def segments(self) -> bool:
+        """Whether it is CLIPSeg, and no decoder."""
+        return self.family == _CLIPSEG
+
+    @property
     def provenance(self) -> str:
         if self.is_gptq:
             return f"{'seeded random weights' if self.tier == 'tiny' else SMALL_MODEL}, rounded into GPTQ's format"
-        if self.tier == "tiny":
+        if self.tier == "tiny" or (self.segments and not self.source):
             return "seeded random weights"
         if not self.source:
             return f"derived from {SMALL_MODEL}"
         return Path(self.source).name if Path(self.source).exists() else self.source
 
+    def files(self) -> ModelFolder:
+        """Of any kind of model."""
+        if not self.segments:
+            return self.checkpoint()
+        if self.source:
+            return ModelFolder.find(self.source)
+        from gaudi_models.suite.checkpoints.clipseg import build_clipseg
+
+        return ModelFolder(built(self.name, partial(build_clipseg, self.tier)))
+
     def checkpoint(self, weights: bool = True) -> Checkpoint:
         """Fetched or built on first use."""
+        if self.segments:
+            raise CheckpointError(f"{self.name} is CLIPSeg, which writes no text")
         if self.source:
             return Checkpoint.find(self.source, weights=weights)
         if self.is_gptq:
@@ -87,5 +108,6 @@ SUBJECTS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full"
 TINY_GPTQ = {family: Subject(family, "tiny", label="gptq") for family in FAMILIES}
 SMALL_GPTQ = Subject("llama", "small", label="gptq")
 UNQUANTIZED = {SMALL_GPTQ: SMALL["llama"]}
-_ALL = (*TINY.values(), *SMALL.values(), *FULL, *TINY_GPTQ.values(), SMALL_GPTQ)
+SEGMENTERS = {tier: Subject(_CLIPSEG, tier, DEFAULT_MODEL if tier == "full" else "") for tier in TIERS}
+_ALL = (*TINY.values(), *SMALL.values(), *FULL, *TINY_GPTQ.values(), SMALL_GPTQ, *SEGMENTERS.values())
 NAMED = {subject.name: subject for subject in _ALL}

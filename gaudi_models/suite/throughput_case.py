@@ -1,9 +1,11 @@
 """Timing one case against its thresholds: recorded ones, or else imported ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
-from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import GaudiModelsError
+from gaudi_models.model_folder import ModelFolder
 from gaudi_models.request import Request
 from gaudi_models.suite import jobs
 from gaudi_models.suite.case import Case
@@ -19,17 +21,18 @@ from gaudi_models.suite.store import BaselineStore, machine_name
 @dataclass
 class ThroughputCase:
     case: Case
-    checkpoint: Checkpoint
+    checkpoint: ModelFolder
     setup: jobs.Setup
-    request: Request
+    request: Any  # what `timer` takes
     call: Call
+    timer: Callable[[Any], jobs.Timed] = jobs.time_runs
 
-    def count(self) -> Outcome:
+    def count(self, num_layers: int) -> Outcome:
         """On the emulated card."""
         if not self.case.fast_path:
             raise GaudiModelsError("the emulator counts launches for cases with graphs or compile only")
         traffic = self.call(jobs.count_traffic, (self.setup, self.request))[0]
-        return judge_traffic(traffic, self.setup.options, self.checkpoint.config.num_layers)
+        return judge_traffic(traffic, self.setup.options, num_layers)
 
     def record(self, fresh: BaselineStore) -> Outcome:
         clock = _Clock(self, self.request)
@@ -71,16 +74,16 @@ class ThroughputCase:
 class _Clock:
     """Times one request, and keeps every round."""
 
-    def __init__(self, case: ThroughputCase, request: Request) -> None:
+    def __init__(self, case: ThroughputCase, request: Any) -> None:
         self._case, self._request = case, request
         self._rounds: list[Round] = []
-        warm = case.call(jobs.time_runs, (case.setup, request, 0))[0]
+        warm = case.call(case.timer, (case.setup, request, 0))[0]
         self.device, self.software = warm.device, warm.software
         self.machine = machine_name(self.device, self.software)
 
     def time_round(self) -> Round:
         order = (self._case.setup, self._request, throughput.RUNS_PER_ROUND)
-        self._rounds.append(self._case.call(jobs.time_runs, order)[0].runs)
+        self._rounds.append(self._case.call(self._case.timer, order)[0].runs)
         return self._rounds[-1]
 
     def with_evidence(
@@ -91,7 +94,7 @@ class _Clock:
             machine=self.machine,
             software=self.software,
             fingerprint=self._case.checkpoint.fingerprint(),
-            batch_size=len(self._request.prompts),
+            batch_size=len(self._request.prompts) if isinstance(self._request, Request) else 1,
             seconds={phase: [[getattr(run, phase) for run in runs] for runs in self._rounds] for phase in phases},
             thresholds={phase: getattr(stored, phase).seconds for phase in phases if stored},
             stale=bool(stored and outcome.status is Status.PASS and throughput.outrun_phases(stored, self._rounds)),

@@ -9,6 +9,7 @@ from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
+from gaudi_models.suite.gates.training import TrainingBaseline
 from gaudi_models.suite.store import BaselineStore, subject_of
 
 
@@ -20,6 +21,7 @@ def commit_baselines(fresh: BaselineStore, stored: BaselineStore, passed: Collec
         Measurements,
         VariantBaseline,
         CostBaseline,
+        TrainingBaseline,
         ThroughputBaseline,
     )
     for kind in kinds:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gaudi_models.request import Sampling
+from gaudi_models.request import BeamSearch, ContrastiveSearch, Sampling, Search
 
 _PASSAGES = (
     "The lighthouse stood on a rock two miles from the harbour, and for forty years the same family kept its "
@@ -52,7 +52,30 @@ WORKLOADS = {
 }
 # Prompts that are run in tiles, each beside a short one that is nearly all padding. Their references are variants.
 LONG_WORKLOADS = {"tiled": (RequestPlan((2500, 21), 32),), "32k": (RequestPlan((32000, 21), 32),)}
+FINETUNE = "finetune"
 _FEWEST_TOKENS_A_PASSAGE = 60
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    """One of the mixed workload's requests, with its tokens chosen in another way."""
+
+    request: int
+    max_new_tokens: int
+    search: Search | None = None
+    penalized: bool = False
+    sampling: Sampling | None = None
+
+
+SEARCHES = {
+    "beams": (SearchPlan(0, 12, BeamSearch(3, 2)), SearchPlan(1, 24, BeamSearch(4, 3, length_penalty=0.5))),
+    "contrastive": (SearchPlan(0, 12, ContrastiveSearch(4, 0.6)), SearchPlan(1, 24, ContrastiveSearch(3, 0.4), True)),
+    "penalties": (
+        SearchPlan(0, 16, penalized=True, sampling=CHAT_SAMPLINGS[1]),
+        SearchPlan(1, 24, penalized=True),
+        SearchPlan(1, 16, BeamSearch(2, early_stopping=True), penalized=True),
+    ),
+}
 
 
 def prompt_text(index: int, tokens: int = 0) -> str:

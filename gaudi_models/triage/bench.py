@@ -8,11 +8,12 @@ from gaudi_models.request import Request
 from gaudi_models.suite.baseline import ReferenceRequest, ReferenceRow
 from gaudi_models.suite.case import Case, Rig
 from gaudi_models.suite.outcome import Outcome, Status
-from gaudi_models.suite.output_case import OutputCase, Trial, trials_of
+from gaudi_models.suite.output_case import OutputCase
 from gaudi_models.suite.reference.passes import greedy_tokens
 from gaudi_models.suite.reference.rows import Row, Sweeps, usual_shifts
 from gaudi_models.suite.session import Suite
 from gaudi_models.suite.subjects import Subject
+from gaudi_models.suite.trials import Trial, trials_of
 
 _NOISE_STEPS = 32  # a new prompt's noise is measured on this many, however few are then judged
 
@@ -34,16 +35,15 @@ class Bench:
 
     def scenario_of(self, case: Case, eval_rows: int = 0) -> Scenario:
         rig, self._workloads = self.suite.rig(case), list(dict.fromkeys(["mixed", case.workload]))
-        requests = [
-            trial.request for stored in self.suite.expectations.of(rig, case.workload)[0] for trial in trials_of(stored)
-        ]
-        return Scenario(rig, tuple(requests), eval_rows)
+        trials = trials_of(self.suite.expectations.of(rig, case.workload)[0], case.workload)
+        return Scenario(rig, tuple(trial.request for trial in trials), eval_rows)
 
     def judge(self, scenario: Scenario, shows_texts: bool = False) -> Outcome:
         def check() -> Outcome:
             if scenario.eval_rows:
                 return self.suite.score(scenario.rig, scenario.eval_rows, self._plant)
-            engine, name = self.suite.declaration(scenario.rig), self.suite.settings.target.engine.name
+            searches = not all(each.follows_the_model for each in scenario.requests)
+            engine, name = self.suite.declaration(scenario.rig, searches), self.suite.settings.target.engine.name
             if engine.cannot or (any(each.sampling for each in scenario.requests) and not engine.can_sample):
                 return Outcome(Status.NOT_RUN, f"{name}: {engine.cannot or 'it does not sample'}")
             return self.output_case(scenario, shows_texts).run()
@@ -60,7 +60,8 @@ class Bench:
         return case
 
     def sweeps(self, rig: Rig) -> Sweeps:
-        return Sweeps(self.suite.checkpoint(self._subject), "Reference", fp8=self.suite.expectations.rounding(rig))
+        fp8, adapter = self.suite.expectations.rounding(rig), self.suite.expectations.measured(rig).options.adapter
+        return Sweeps(self.suite.checkpoint(self._subject), "Reference", fp8=fp8, adapter=adapter)
 
     def _with_references(self, requests: Sequence[Request], rig: Rig) -> tuple[list[ReferenceRequest], list[Trial]]:
         """Stored rows where they serve. Noise is pooled with a whole workload's, since a few steps may be quiet."""
@@ -68,7 +69,7 @@ class Bench:
             [self.suite.expectations.of(rig, name)[0] for name in self._workloads],
             self.suite.expectations.rounding(rig),
         )
-        kind = rig.options.precision + (fp8.key if fp8 else "")
+        kind = rig.options.precision + (fp8.key if fp8 else "") + rig.options.adapter
         prompts = {tuple(prompt) for request in requests for prompt in request.prompts}
 
         def rows_of(workload: list[ReferenceRequest]) -> dict[tuple[int, ...], ReferenceRow]:

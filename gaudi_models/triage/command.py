@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import OptionError
 from gaudi_models.files import write_atomically
+from gaudi_models.generation.strategy import read_penalties
 from gaudi_models.generation.text import encode, load_tokenizer, pad_token_id
 from gaudi_models.options import EMULATED, RunOptions
 from gaudi_models.quant.measurements import read_measurements, write_measurements
@@ -101,6 +102,10 @@ def generate_flags(rig: Rig) -> list[str]:
         "limit_hpu_graphs": options.limit_graphs,
         "torch_compile": options.compile,
         "force_static_compile": options.static_compile,
+        "peft_model": options.adapter,
+        "input_embeds": options.input_embeds,
+        "attn_batch_split": options.batch_split > 1 and options.batch_split,
+        "decode_attn_batch_split": options.decode_batch_split > 1 and options.decode_batch_split,
         "plain_ops": options.plain_ops,
     }
     return [word for name, value in values.items() if value for word in _flag(name, value)]
@@ -117,7 +122,8 @@ def _as_prompt_flags(requests: tuple[Request, ...], checkpoint: Checkpoint) -> l
     plain = Request(request.prompts, request.max_new_tokens, request.pad_to, pad_token_id(tokenizer, checkpoint))
     padded = any(len(prompt) < request.prompt_width for prompt in request.prompts)
     if (
-        requests != (plain if padded else replace(plain, pad_token_id=request.pad_token_id),)
+        read_penalties(checkpoint.generation_settings)  # which the flags would bring along
+        or requests != (plain if padded else replace(plain, pad_token_id=request.pad_token_id),)
         or [encode(tokenizer, text) for text in texts] != request.prompts
         or not all(text and text.isprintable() and not text.startswith("-") for text in texts)
         or sum(map(len, texts)) > _LONGEST_ARGUMENT

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gaudi_models.options import FUSED_OPS, RunOptions
+from gaudi_models.options import RunOptions
 from gaudi_models.suite.case import Rig
 
 
@@ -29,8 +29,7 @@ def _fused(op: str, name: str) -> Factor:
         return rig.options.on_gaudi and applies and op not in rig.options.plain_ops
 
     def removed(rig: Rig) -> Rig:
-        plain = tuple(each for each in FUSED_OPS if each in (op, *rig.options.plain_ops))
-        return replace(rig, options=replace(rig.options, plain_ops=plain))
+        return replace(rig, options=rig.options.with_plain_ops((op,)))
 
     return Factor(name, present, removed)
 
@@ -48,6 +47,13 @@ FLAGS = (
     _option("graphs", lambda options: options.graphs, {"graphs": False, "limit_graphs": False}, costly=True),
     _option("compile", lambda options: options.compile, {"compile": False, "static_compile": False}, costly=True),
     RANKS,
+    _option(
+        "the split batch",
+        lambda options: max(options.batch_split, options.decode_batch_split) > 1,
+        {"batch_split": 1, "decode_batch_split": 1},
+    ),
+    _option("input_embeds", lambda options: options.input_embeds, {"input_embeds": False}),
+    _option("the adapter", lambda options: options.adapter, {"adapter": ""}),
     _option("reuse_cache", lambda options: options.reuse_cache, {"reuse_cache": False}),
     _option("buckets", lambda options: options.bucket_size, {"bucket_size": 0, "bucket_internal": False}),
     _option("bucket_internal", lambda options: options.bucket_internal, {"bucket_internal": False}),

@@ -36,6 +36,8 @@ class Shrunk:
         of_requests = (
             (len(self.scenario.requests) > 1, "an earlier request"),
             (request.sampling is not None, "sampling"),
+            (request.search is not None, "the search"),
+            (request.penalties is not None, "penalties"),
             (bool(request.stop_token_ids), "stop tokens"),
             (len(request.prompts) > 1, f"a batch of {len(request.prompts)}"),
             (request.prompt_width > shortest, "padding"),
@@ -130,6 +132,8 @@ class _Search:
     def shrink_requests(self) -> None:
         self._fewer_requests()
         self._without("sampling", sampling=None)
+        self._without("penalties", penalties=None)
+        self._without("the search", search=None)
         self._fewer_rows()
         self._without("stop tokens", stop_token_ids=())
         self._fewer_steps()

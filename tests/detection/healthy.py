@@ -8,10 +8,11 @@ import torch
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.checkpoints.tiny import build_tiny
-from gaudi_models.suite.output_case import OutputCase, Trial
+from gaudi_models.suite.output_case import OutputCase
 from gaudi_models.suite.reference.outputs import record_requests
 from gaudi_models.suite.reference.rows import Sweeps
 from gaudi_models.suite.subjects import SMALL, TINY
+from gaudi_models.suite.trials import Trial
 from gaudi_models.suite.workloads import WORKLOADS
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gaudi_models.buckets import plan_shapes, round_up
 from gaudi_models.engines.protocol import Observation
 from gaudi_models.options import RunOptions
-from gaudi_models.request import Request
+from gaudi_models.request import ContrastiveSearch, Request
 from gaudi_models.suite.evidence import COUNTS, Evidence
 from gaudi_models.suite.outcome import Outcome, Status
 
@@ -34,18 +34,20 @@ def judge_counts(
     if (counts := observation.counts) is None:
         return []
     plan, width = plan_shapes(request, options), request.prompt_width
-    capacities = {plan.capacity(used) for used in range(width, width + observation.steps)}
+    passes = observation.steps + isinstance(request.search, ContrastiveSearch)  # which tries before it chooses
+    capacities = {plan.capacity(used) for used in range(width, width + passes)}
     # Attention and MLP in each layer, the embedding and the logits; when sampling, the token too.
-    per_token = 2 * num_layers + 2 + (request.sampling is not None) if world_size > 1 else 0
+    parts = max(options.batch_split, options.decode_batch_split)
+    per_token = (parts + 1) * num_layers + 2 + (request.sampling is not None) if world_size > 1 else 0
     prefill = round_up(width, options.bucket_size) if options.bucket_size else widest
     # With no cache, every step runs the whole text again.
-    positions = prefill + observation.steps - 1 if options.use_kv_cache else counts.positions
+    positions = prefill + passes - 1 if options.use_kv_cache else counts.positions
     stop_checks = observation.steps // _STEPS_BETWEEN_STOP_CHECKS if request.stop_token_ids else 0
     budgets = (
         ("graphs captured or compiled after warm-up", counts.graphs, 0),
         ("shapes compiled after warm-up", counts.compiled_shapes, 0),
         ("cache allocations", counts.cache_allocations, 0 if options.reuse_cache else len(capacities)),
-        ("collectives per token", counts.collectives / observation.steps, per_token),
+        ("collectives per token", counts.collectives / passes, per_token),
         ("positions run through the model", counts.positions, positions),
         ("waits for the card", counts.waits, _WAITS + stop_checks),
     )

@@ -15,8 +15,8 @@ _LONGEST_WHOLE, _PIECE = 2048, 256
 @torch.no_grad()
 def greedy_tokens(model: Any, prompts: list[list[int]], steps: int) -> list[list[int]]:
     width = max(map(len, prompts))
-    # Under dynamic rope, a row would depend on the longest in its batch.
-    if (_rope_is_dynamic(model) or width > _LONGEST_WHOLE) and len(prompts) > 1:
+    # Under dynamic rope, a row would depend on the longest in its batch. PEFT puts padding after a prefix.
+    if (_rope_is_dynamic(model) or width > _LONGEST_WHOLE or hasattr(model, "prompt_encoder")) and len(prompts) > 1:
         return [greedy_tokens(model, [prompt], steps)[0] for prompt in prompts]
     _reset_rope(model)
     if width > _LONGEST_WHOLE and not _rope_is_dynamic(model):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from gaudi_models.records import read_record, write_record
-from gaudi_models.suite.case import AXES, Case
+from gaudi_models.suite.case import Case
 from gaudi_models.suite.evidence import Evidence
 from gaudi_models.suite.outcome import Outcome, Status, exit_status
 from gaudi_models.triage.locate.location import Location
@@ -36,7 +36,7 @@ class Result:
 
     @classmethod
     def of(cls, case_id: str, gate: str, outcome: Outcome, case: Case | None = None) -> "Result":
-        words = {axis: word for axis in AXES if case and (word := AXES[axis][getattr(case, axis)])}
+        words = case.words if case else {}
         name: StatusName = outcome.status.name  # type: ignore[assignment]
         checkpoint = case.subject.name if case else ""
         return cls(case_id, gate, name, outcome.summary, outcome.details, 0.0, checkpoint, words, outcome.evidence)

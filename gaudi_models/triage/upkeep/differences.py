@@ -10,6 +10,7 @@ from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.imported import ImportedBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline, drift
 from gaudi_models.suite.gates.throughput import PHASES, CaseThresholds, ThroughputBaseline
+from gaudi_models.suite.gates.training import TrainingBaseline
 from gaudi_models.suite.known import read_known
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.triage.report.run import Run
@@ -26,6 +27,7 @@ def folder_differences(old: BaselineStore, new: BaselineStore) -> Iterator[str]:
         VariantBaseline: _variants,
         Measurements: _measurements,
         CostBaseline: _costs,
+        TrainingBaseline: _curves,
     }
     for kind, describe in kinds.items():
         before, after = old.all(kind), new.all(kind)
@@ -133,3 +135,12 @@ def _costs(old: CostBaseline, new: CostBaseline) -> Iterator[str]:
 
 def _in_words(figures: dict[str, float]) -> dict[str, str]:
     return {name: f"{value:.4g}" for name, value in figures.items()}
+
+
+def _curves(old: TrainingBaseline, new: TrainingBaseline) -> Iterator[str]:
+    yield from _origins(old.origin, new.origin)
+    if old.recipe != new.recipe:
+        yield "other batches, steps or learning rate"
+    elif old.curve != new.curve:
+        moved = max(abs(one - other) for one, other in zip(old.curve.losses, new.curve.losses, strict=True))
+        yield f"the losses moved by up to {moved:.2g}"

@@ -8,6 +8,7 @@ from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.imported import ImportedBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import PHASES, CaseThresholds, ThroughputBaseline
+from gaudi_models.suite.gates.training import TrainingBaseline
 from gaudi_models.suite.known import KnownFailure, read_known
 from gaudi_models.suite.store import BaselineStore
 
@@ -25,6 +26,10 @@ def list_baselines(store: BaselineStore) -> Iterator[str]:
     for name, stored in store.all(CostBaseline).items():
         figures = f"KL {stored.cost.kl:.3g}, perplexity {stored.cost.perplexity_increase:+.1f}%"
         yield f"cost/{name}: {figures}; {_origin(stored.origin)}"
+    for name, training in store.all(TrainingBaseline).items():
+        losses = training.curve.losses
+        figures = f"loss {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps"
+        yield f"training/{name}: {figures}; {_origin(training.origin)}"
     for name, thresholds in store.all(ThroughputBaseline).items():
         yield f"throughput/{name}: {thresholds.device}; {_versions(thresholds.software)}"
         yield from (f"  {case_id}: {thresholds_in_words(each)}" for case_id, each in thresholds.cases.items())

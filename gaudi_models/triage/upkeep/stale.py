@@ -12,6 +12,7 @@ from gaudi_models.suite.case import is_case_id
 from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
+from gaudi_models.suite.gates.training import TrainingBaseline
 from gaudi_models.suite.known import read_known, write_known
 from gaudi_models.suite.store import BaselineStore, subject_of
 from gaudi_models.suite.subjects import NAMED
@@ -31,7 +32,7 @@ class Stale:
 def find_stale(store: BaselineStore) -> list[Stale]:
     """Nothing is downloaded. A custom checkpoint's reference is never stale, since only its owner can tell."""
     outputs = {name: baseline.origin.fingerprint for name, baseline in store.all(OutputBaseline).items()}
-    kinds = (OutputBaseline, ScoreBaseline, VariantBaseline, Measurements, CostBaseline)
+    kinds = (OutputBaseline, ScoreBaseline, VariantBaseline, Measurements, CostBaseline, TrainingBaseline)
     stale = [each for kind in kinds for each in _references(store, kind)]
     for machine, thresholds in store.all(ThroughputBaseline).items():
         for case_id, each in thresholds.cases.items():
@@ -68,7 +69,7 @@ def _references(store: BaselineStore, kind: Any) -> Iterator[Stale]:
 
 def _tiny_fingerprint(name: str) -> str | None:
     subject = NAMED.get(name)
-    return subject.checkpoint().fingerprint() if subject and subject.tier == "tiny" else None
+    return subject.files().fingerprint() if subject and subject.tier == "tiny" else None
 
 
 def _remove(path: Path) -> None:

@@ -1,0 +1,46 @@
+"""Running one CLIPSeg case against the reference."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from gaudi_models.errors import GaudiModelsError, first_line
+from gaudi_models.suite.evidence import COUNTS, Evidence
+from gaudi_models.suite.gates.masks import judge_masks
+from gaudi_models.suite.jobs import Setup
+from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.output_case import Call
+from gaudi_models.suite.reference.clipseg import reference_logits
+from gaudi_models.suite.segmentation_job import Scene, segment
+
+_PHOTOGRAPH = "images/coco-39769.png"
+
+
+def scene_from(eval_data: str | None) -> Scene:
+    path = Path(eval_data or "", _PHOTOGRAPH).absolute()
+    return Scene(str(path)) if eval_data and path.is_file() else Scene()
+
+
+def run_segmentation_case(setup: Setup, scene: Scene, call: Call) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="gaudi-models-masks-") as folder:
+        device, late_graphs = call(segment, (setup, scene, path := f"{folder}/logits.safetensors"))[0]
+        found = load_file(path)["logits"].clone()
+    exact, noisy = (_reference(setup.folder, dtype, scene) for dtype in ("float32", setup.options.dtype))
+    outcome = judge_masks(found, exact, noisy, device)
+    if outcome.status is Status.PASS and late_graphs:
+        summary = f"graphs captured or compiled after warm-up: {late_graphs}, over the limit of 0"
+        return Outcome(Status.REGRESSION, summary, evidence=Evidence(device, [COUNTS]))
+    return outcome
+
+
+@functools.lru_cache(maxsize=4)
+def _reference(folder: str, dtype: str, scene: Scene) -> Tensor:
+    images, prompts = scene.images(), scene.prompts()
+    try:
+        return reference_logits(Path(folder), getattr(torch, dtype), images, prompts)
+    except Exception as error:  # whatever fails in transformers is no regression of ours
+        raise GaudiModelsError(f"the reference cannot run {folder}: {first_line(error)}") from error
