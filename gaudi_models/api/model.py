@@ -51,7 +51,7 @@ class CausalLMOutput(transformers.utils.ModelOutput):
 
 
 class CausalLM(nn.Module):
-    main_input_name = "input_ids"
+    main_input_name, accepts_loss_kwargs = "input_ids", True  # for transformers' Trainer
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend, group: RankGroup) -> None:
         super().__init__()
@@ -175,7 +175,8 @@ class CausalLM(nn.Module):
         """Nothing needs preparing: angles come from the positions at each step, so there is no table to outgrow."""
         self._generator.warn_of_length(seq_len)
 
-    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Any = None) -> None:
+    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Any = None, **how: Any) -> None:
+        """Each layer, without re-entry, whatever transformers' Trainer says of how. The gradients are the same."""
         self.is_gradient_checkpointing = True
 
     def gradient_checkpointing_disable(self) -> None:

@@ -6,7 +6,11 @@ import pytest
 
 from gaudi_models.cli.main import build_parser, main
 from gaudi_models.cli.refused import REFUSALS
+from gaudi_models.generation.generator import Generator
 from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request
+from gaudi_models.suite.reference.model import load_reference
+from gaudi_models.suite.reference.search import searched_tokens
 from gaudi_models.suite.subjects import TINY
 from tests.helpers import ROOT, edit_json, transformers_tokens
 
@@ -101,7 +105,17 @@ def test_a_bad_conversation_is_named(generate, tmp_path, content, message):
         ("--limit_hpu_graphs", "needs --use_hpu_graphs"),
         ("--temperature 0.5", "needs --do_sample"),
         ("--do_sample --top_p 0", "--top_p must be"),
-        ("--num_beams 2", "--num_beams is not supported"),
+        ("--force_words cat", "--force_words is not supported"),
+        ("--num_beams 2 --do_sample", "exclude each other"),
+        ("--num_beams 2 --num_return_sequences 3", "is more than --num_beams 2"),
+        ("--num_beams 300", "wider than the vocabulary"),
+        ("--penalty_alpha 0.6", "a --top_k of at least 2"),
+        ("--repetition_penalty 0", "must be positive"),
+        ("--column_name text", "need --dataset_name or --prompt_file"),
+        ("--prompt a --prompt_file b", "keep one"),
+        ("--prompt_file ./nowhere.txt", "nowhere.txt"),
+        ("--peft_model .", "no PEFT adapter"),
+        ("--profiling_record_shapes", "needs --profiling_steps"),
         ("--parallel_strategy ep", "ep is not supported"),
         ("--model_name_or_path ./nowhere", "./nowhere is not a folder"),
     ],
@@ -130,6 +144,84 @@ def test_defaults_are_optimum_habanas():
     assert {name: args[name] for name in expected} == expected
 
 
-def test_the_manual_lists_every_refused_flag():
-    manual = (ROOT / "docs" / "commands.md").read_text()
-    assert [name for refusal in REFUSALS for name in refusal.flags if f"`--{name}`" not in manual] == []
+def test_the_manual_has_one_row_for_each_of_optimum_habanas_81_flags():
+    rows = re.findall(r"^\| (`--.*?) \| (yes|no|no effect) \|", (ROOT / "docs/flags.md").read_text(), re.MULTILINE)
+    listed = [(name, verdict) for flags, verdict in rows for name in re.findall(r"`--(\w+)`", flags)]
+    assert len(listed) == len(dict(listed)) == 81
+    assert dict(listed).keys() <= vars(build_parser().parse_args(["generate", "--model", "M"])).keys()
+    refused = {name for refusal in REFUSALS for name in refusal.flags} - {"csp"}
+    assert {name for name, verdict in listed if verdict == "no"} == refused
+
+
+@pytest.mark.parametrize(
+    ("flags", "way"),
+    [
+        ("--num_beams 3 --num_return_sequences 2 --length_penalty 2", {"search": BeamSearch(3, 2, 2.0)}),
+        ("--top_k 4 --penalty_alpha 0.6", {"search": ContrastiveSearch(4, 0.6)}),
+        ("--repetition_penalty 1.5", {"penalties": Penalties(1.5)}),
+        ("--input_embeds", {}),
+        ("--batch_size 3 --attn_batch_split 2 --decode_attn_batch_split 3", {}),
+    ],
+)
+def test_decoding_flags_give_the_references_tokens(generate, llama, flags, way):
+    prompt = load_tokenizer(llama).encode(FIRST_PROMPT)
+    wanted = searched_tokens(load_reference(llama), Request([prompt], 12, **way), prompt)
+    assert generate("--use_kv_cache", *flags.split())["token_ids"][: len(wanted)] == wanted
+
+
+def test_a_bad_word_is_not_written(generate, llama):
+    tokenizer, [free] = load_tokenizer(llama), generate()["token_ids"]
+    token = next(token for token in free if tokenizer.decode(token).isalnum())
+    assert token not in generate("--bad_words", tokenizer.decode(token))["token_ids"][0]
+
+
+def test_the_checkpoints_generation_config_fills_in_what_the_flags_leave_open(generate, make_tiny):
+    folder = make_tiny("llama")
+    plain, penalized = (generate("--repetition_penalty", each, model=folder)["token_ids"] for each in (1, 3))
+    stops = [plain[0][9], plain[0][4]]
+    (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 3, "eos_token_id": stops}))
+    assert generate(model=folder)["token_ids"] == penalized != plain
+    [stopped] = generate("--repetition_penalty", 1, "--no-ignore_eos", model=folder)["token_ids"]
+    assert stopped == plain[0][: min(map(plain[0].index, stops)) + 1]
+
+
+TEXTS = ["Zoë, 你好 🙂", 'He said "no"; twice', "third"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding"),
+    [
+        ("p.txt", "\r\n\r\n".join(TEXTS), "utf-16"),
+        ("p.jsonl", "\n".join(json.dumps({"n": 1, "text": text}) for text in TEXTS), "utf-8-sig"),
+        ("p.json", json.dumps(TEXTS), "utf-8"),
+        ("my p.csv", 'text,n\r\n"Zoë, 你好 🙂",1\r\n"He said ""no""; twice",2\r\nthird,3\r\n,\r\n', "utf-8-sig"),
+    ],
+    ids=["txt", "jsonl", "json", "csv"],
+)
+def test_prompts_from_a_file_are_each_answered_once(generate, tmp_path, name, content, encoding):
+    (path := tmp_path / name).write_bytes(content.encode(encoding))
+    found, wanted = generate("--prompt_file", path, "--batch_size", 2), generate("--prompt", *TEXTS, "--batch_size", 3)
+    assert (found["input"], found["token_ids"]) == (wanted["input"], wanted["token_ids"])
+
+
+def test_prompts_from_a_dataset_folder(generate, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "dataset").mkdir()
+    (folder / "test.jsonl").write_text("\n".join(json.dumps({"id": "x", "question": text}) for text in TEXTS))
+    found = generate("--dataset_name", folder, "--column_name", "question", "--dataset_max_samples", 2)
+    assert found["input"] == [[text] for text in TEXTS[:2]]
+    assert "has no text in the column 'answer'" in generate("--dataset_name", folder, "--column_name", "answer")
+
+
+def test_simulated_prompt_lengths_take_turns(generate, monkeypatch):
+    widths, original = [], Generator.generate
+    monkeypatch.setattr(Generator, "generate", lambda *args: widths.append(args[1].prompt_width) or original(*args))
+    generate("--simulate_dyn_prompt", 5, 70, 20, "--warmup", 1, "--n_iterations", 4)
+    assert widths == [70, 20, 5, 5, 70, 20, 5]
+
+
+def test_a_profile_holds_the_steps_asked_for(generate, tmp_path):
+    generate("--use_kv_cache", "--profiling_warmup_steps", 2, "--profiling_steps", 3, "--profiling_record_shapes")
+    events = json.loads((tmp_path / "rank0.pt.trace.json").read_text())["traceEvents"]
+    lookups = [event["args"]["Input Dims"][1] for event in events if event.get("name") == "aten::embedding"]
+    assert lookups == [[1, 1]] * 3

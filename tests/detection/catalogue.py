@@ -77,6 +77,7 @@ FAULTS = (
     _fault(
         4, "flash with a scale 6% off, on real weights", "flash_scale_six_percent_off", "llama-small.*bf16$", _WRONG
     ),
+    Fault("K04b", "flash without the soft cap", f"{_HERE}:flash_without_the_soft_cap", "gemma2-tiny-flash", _WRONG),
     _fault(
         5, "causal flag drops the padding", "causal_flag_forgets_padding", "tiny-flash_causal", _WRONG_AT_ONCE, _BASIC
     ),
@@ -109,6 +110,7 @@ FAULTS = (
     _fault(
         16, "logits taken from right padding", "logits_of_the_last_position_only", "ternal.*all_logits", _WRONG_AT_ONCE
     ),
+    _fault(17, "beams keep their cache rows", "beams_keep_their_cache_rows", "tp1.*beams$", _WRONG),
     _fault(18, "EOS sought in the last slot", "eos_sought_in_the_last_slot", "llama-tiny", "ended after 1 tokens"),
     _fault(
         19, "a row with no EOS cut to one token", "no_eos_read_as_eos_at_zero", "llama-tiny", "row 3.*ended after 1 "
@@ -142,6 +144,7 @@ PLACES = {
     "K02": (0, "attention scores", "decode"),
     "K03": (0, "attention scores", "prefill"),
     "K04": (0, "attention scores", "prefill"),
+    "K04b": (0, "attention scores", "prefill"),
     "K05": (0, "attention mask", "prefill"),
     "K06": (0, "attention mask", "prefill"),
     "K07": (0, "attention mask", "prefill"),
@@ -154,8 +157,4 @@ PLACES = {
     "K28": (0, "q_proj", "prefill"),
     "K29": (0, "q_proj", "prefill"),
     "K30": (0, "q_proj", "prefill"),
-}
-LEFT_OUT = {
-    "K04's soft cap": "no supported family has one",
-    "K17": "there is no beam search",
 }

@@ -197,3 +197,15 @@ def cache_sized_for_all_kv_heads():
         )
 
     return patch.object(decoder.Decoder, "allocate_cache", allocate_cache)
+
+
+def flash_without_the_soft_cap():
+    def attend(original, self, q, k, v, visibility, scoring):
+        cap = scoring.cap if self.attention_path == "eager" else None
+        return original(self, q, k, v, visibility, scoring._replace(cap=cap))
+
+    return wrapping(Backend, "attend", attend)
+
+
+def beams_keep_their_cache_rows():
+    return patch.object(cache.KVCache, "reorder", lambda self, rows: None)

@@ -20,10 +20,11 @@ from gaudi_models.suite.selection import EVAL_ROWS, EvalCase
 from gaudi_models.suite.session import Suite, SuiteSettings
 from gaudi_models.suite.subjects import SMALL
 from gaudi_models.suite.target import Target
+from gaudi_models.suite.workloads import SEARCHES
 from tests.detection import healthy
-from tests.detection.catalogue import FAULTS, LEFT_OUT, PLACES
+from tests.detection.catalogue import FAULTS, PLACES
 from tests.detection.fp8 import score_fp8
-from tests.detection.usual_checks import CHECKS, lm_eval_alarm, run_once
+from tests.detection.usual_checks import CHECKS, lm_eval_alarm, run_once, search_once
 from tests.helpers import ROOT
 
 PARTS = ("faults", "healthy", "fp8")
@@ -34,19 +35,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=PARTS, help="default: all")
     parser.add_argument("--eval-rows", type=int, default=EVAL_ROWS, help="for the lm-eval column; 0 leaves it out")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="these faults, or the healthy runs of these families")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
         settings = SuiteSettings(Target(), Path(scratch), ROOT / "baselines", os.environ.get(DATA_VARIABLE))
         with contextlib.closing(Suite(settings)) as suite:
-            parts = {"faults": score_faults, "healthy": score_healthy, "fp8": lambda suite, _: score_fp8(suite)}
-            passed = [parts[part](suite, args.eval_rows) for part in PARTS if args.part in (None, part)]
+            parts = {"faults": score_faults, "healthy": score_healthy, "fp8": lambda suite, *_: score_fp8(suite)}
+            passed = [parts[part](suite, args.eval_rows, args.only) for part in PARTS if args.part in (None, part)]
     return 0 if all(passed) else 1
 
 
-def score_faults(suite, eval_rows):
+def score_faults(suite, eval_rows, only):
+    faults = [fault for fault in FAULTS if not only or fault.id in only]
+    places = [fault for fault in faults if fault.id in PLACES]
     _row("Fault", "", *CHECKS, "Triage names", "First ordinary case to go red")
     totals = Counter()
-    for fault in FAULTS:
+    for fault in faults:
         caught, red = _checks_that_see(suite, fault)
         place = red and fault.locate(suite, *red)
         if eval_rows and not fault.of_quantization:  # the stored scores are of unquantised weights
@@ -58,9 +62,8 @@ def score_faults(suite, eval_rows):
         marks = ({True: "yes", False: "no"}.get(caught.get(each), "") for each in CHECKS)
         _row(fault.id, fault.what, *marks, named, f"`{red[0].id}`" if red else "")
     counts = (totals[check] if eval_rows or check != "lm-eval" else "" for check in CHECKS)
-    _row("", f"caught, of {len(FAULTS)}", *counts, f"{totals['located']} of {len(PLACES)} inside a layer", "")
-    print("Left out: " + "; ".join(f"{ids}, since {why}" for ids, why in LEFT_OUT.items()))
-    return totals["suite"] == len(FAULTS) and totals["located"] >= _LOCATED_SHARE * len(PLACES)
+    _row("", f"caught, of {len(faults)}", *counts, f"{totals['located']} of {len(places)} inside a layer", "")
+    return totals["suite"] == len(faults) and totals["located"] >= _LOCATED_SHARE * len(places)
 
 
 def _checks_that_see(suite, fault):
@@ -72,6 +75,11 @@ def _checks_that_see(suite, fault):
     for case in fault.cases():
         if isinstance(case, EvalCase):  # nothing is generated, so the other checks have nothing to read
             before, after = (suite.check_scores(case, plant) for plant in (None, fault.plant))
+        elif case.workload in SEARCHES:
+            before, after = (suite.check_outputs(case, plant) for plant in (None, fault.plant))
+            clean, faulty = (search_once(_output_case(suite, case, plant)) for plant in (None, fault.plant))
+            for check in CHECKS[1:-1]:
+                caught[check] |= faulty.alarms(clean.tokens_per_second)[check] and not clean.alarms(None)[check]
         else:
             clean, faulty = (run_once(_output_case(suite, case, plant)) for plant in (None, fault.plant))
             before, after, speed = clean.outcome, faulty.outcome, clean.tokens_per_second
@@ -85,7 +93,7 @@ def _checks_that_see(suite, fault):
 def _output_case(suite, case, plant):
     checkpoint, setup, call = suite.prepare(suite.rig(case), plant)
     stored, fp8_scales = suite.expectations.of(suite.rig(case), case.workload)
-    return OutputCase(checkpoint, setup, stored, call, fp8_scales=fp8_scales)
+    return OutputCase(checkpoint, setup, stored, call, fp8_scales=fp8_scales, workload=case.workload)
 
 
 def _on_real_weights(fault):
@@ -96,9 +104,10 @@ def _on_real_weights(fault):
     return replace(kept, fast_path="", softmax="", hpu_mode="", emulated_card="")
 
 
-def score_healthy(suite, eval_rows):
+def score_healthy(suite, eval_rows, only):
     passages, scratch = _passages(suite.settings.eval_data), suite.settings.scratch
     seeds = [(subject, seed) for subject, count in healthy.DRAWS.items() for seed in range(1, count + 1)]
+    seeds = [(subject, seed) for subject, seed in seeds if not only or subject.family in only]
     draws = [healthy.make_draw(subject, seed, passages, scratch) for subject, seed in tqdm(seeds, "References")]
     alarms, judged, kinds, speeds, highest = Counter(), Counter(), Counter(), {}, 0
     runs = sorted(itertools.product(draws, healthy.VARIANTS), key=lambda run: run[1].world_size)
@@ -109,7 +118,7 @@ def score_healthy(suite, eval_rows):
         speeds.setdefault((draw.subject, variant), run.tokens_per_second)
         judged.update(check for check, alarm in found.items() if alarm is not None)
         alarms.update(check for check, alarm in found.items() if alarm)
-        kinds.update([variant.dtype, draw.subject.tier, draw.subject.family])
+        kinds.update([variant.dtype, draw.subject.tier, "experts" * bool(draw.checkpoint.config.moe)])
         if found["suite"]:
             tqdm.write(f"false alarm: {draw.subject.name}, seed {draw.seed}, {variant}: {run.outcome.summary}")
         else:
@@ -120,7 +129,7 @@ def score_healthy(suite, eval_rows):
         alarms["lm-eval"] += lm_eval_alarm(suite, variant.case(SMALL["llama"]), eval_rows)
     print(
         f"\n{len(runs)} healthy runs: {kinds['bfloat16']} in bf16, {kinds['small']} on real weights, "
-        f"{kinds['qwen2_moe']} with experts. The closest to pass used {highest}% of its limit."
+        f"{kinds['experts']} with experts. The closest to pass used {highest}% of its limit."
     )
     _row("", *CHECKS)
     _row("false alarms", *(f"{alarms[check]} of {judged[check]}" for check in CHECKS))

@@ -1,14 +1,12 @@
 """Each known fault turns an ordinary case red, for the right reason, and triage names its place."""
 
-import re
-
 import pytest
 
-from tests.detection.catalogue import FAULTS, LEFT_OUT, PLACES
+from tests.detection.catalogue import FAULTS, PLACES
 
 
-def test_all_thirty_are_planted_or_left_out_with_a_reason():
-    named = {fault.id for fault in FAULTS} | set(re.findall(r"K\d\d", " ".join(LEFT_OUT)))
+def test_all_thirty_are_planted():
+    named = {fault.id[:3] for fault in FAULTS}
     assert named == {f"K{number:02}" for number in range(1, 31)}
     assert all(fault.cases() for fault in FAULTS)
 

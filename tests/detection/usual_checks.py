@@ -7,6 +7,8 @@ from statistics import fmean
 from gaudi_models.suite import jobs
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.pool import RankCrash
+from gaudi_models.suite.reference.model import load_reference
+from gaudi_models.suite.reference.search import searched_tokens
 from gaudi_models.suite.subjects import SMALL
 
 CHECKS = ("suite", "throughput", "text", "top 5", "lm-eval")
@@ -61,6 +63,17 @@ def run_once(case):
         _first_mismatch(*rows[0]) is None and rows[0][0].token_ids == rows[0][1].token_ids for rows in greedy
     )
     return Run(outcome, tokens / seconds, same_text, all(_within_top_5(*pair) for rows in greedy for pair in rows))
+
+
+def search_once(case):
+    """The best answer to the first prompt, beside transformers'. The top-5 rule cannot follow a search."""
+    request = case.trials[0].request
+    case.call(jobs.serve_freely, (case.setup, request))  # loads and warms up
+    started = time.perf_counter()
+    rows = case.call(jobs.serve_freely, (case.setup, request))[0]
+    speed = sum(map(len, rows)) / (time.perf_counter() - started)
+    wanted = searched_tokens(load_reference(case.checkpoint), request, request.prompts[0])
+    return Run(Outcome(Status.PASS, "not judged here"), speed, rows[0] == wanted[0], within_top_5=True)
 
 
 def _first_mismatch(reference, observed):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gaudi_models.backends.attention import Visibility
+from gaudi_models.backends.attention import Scoring, Visibility
 from gaudi_models.backends.fp8 import FP8, FP8_LIMITS, Scaled, rounded
 from gaudi_models.backends.hpu.attention import FusedAttention
 from gaudi_models.backends.packed import Codes, PackedWeight
@@ -48,7 +48,7 @@ def test_fp8_fused_attention_answers_in_bf16_and_keeps_large_scores_and_padding(
     seen = triangle(32, 32) & real
     visibility = Visibility(slots.to("hpu"), padding.to("hpu"), None if flag else seen.to("hpu"))
     fused = FusedAttention(card.bridge.attention, "fp32", recompute=True, takes_lengths=True)
-    found = fused.in_fp8(card.bridge.fp8_attention, q, k, v, torch.tensor(2**-4).to("hpu"), visibility, 1 / 8)
+    found = fused.in_fp8(card.bridge.fp8_attention, q, k, v, torch.tensor(2**-4).to("hpu"), visibility, Scoring(1 / 8))
     assert found.dtype == torch.bfloat16
     assert distance(found.cpu() * real.mT, plain_attention(meant(q), meant(k), meant(v), seen) * real.mT) < 0.2
 

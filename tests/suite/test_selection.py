@@ -20,8 +20,8 @@ def pairs(cases):
     return {pair for each in values for pair in itertools.combinations(each, 2)}
 
 
-def test_the_matrix_has_600_cells_and_their_ids_read_back():
-    assert len({case.id for case in MATRIX}) == 600
+def test_the_matrix_has_120_cells_a_family_and_their_ids_read_back():
+    assert len({case.id for case in MATRIX}) == 120 * len(TINY)
     assert [parse_case(case.id, SUBJECTS["tiny"]) for case in MATRIX] == MATRIX
 
 
@@ -77,6 +77,27 @@ def test_on_a_gaudi_every_cell_runs_in_both_modes_with_that_modes_fast_path():
         ("lazy", "decode_graphs"),
         ("eager", "compile"),
     }
+
+
+def test_the_nightly_has_each_feature_on_each_family():
+    cases = Selection(nightly=True).output_cases()
+    for word in ("beams", "contrastive", "penalties", "lora", "prefix", "embeds", "batch_split"):
+        assert {case.subject for case in cases if word in case.words.values()} >= set(TINY.values()), word
+    assert len({(case.reuse_cache, case.bucketing) for case in cases if case.workload == "beams"}) == 5
+
+
+def test_the_nightly_trains_each_family_in_each_way_on_one_two_and_four_ranks():
+    cases = Selection(nightly=True).training_cases()
+    ways = filter(None, AXES["training"])
+    assert {(case.subject, case.training) for case in cases} == set(itertools.product(TINY.values(), ways))
+    assert {(case.subject, case.world_size) for case in cases} == set(itertools.product(TINY.values(), (1, 2, 4)))
+    assert [parse_case(case.id, NAMED.values()) for case in cases] == cases
+
+
+def test_a_segmentation_id_has_only_the_axes_that_apply():
+    cases = Selection(tiers=("full",), target=Target("hpu", "lazy")).segmentation_cases()
+    assert "clipseg-full-bf16-graphs-lazy_mode" in [case.id for case in cases]
+    assert [parse_case(case.id, NAMED.values()) for case in cases] == cases
 
 
 def test_a_named_case_keeps_its_own_mode_and_card():

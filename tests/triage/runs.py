@@ -9,7 +9,7 @@ from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.subjects import TINY
 from gaudi_models.triage.report.run import Result, Run
 
-CASES = cells(TINY.values(), (1, 2))
+CASES = cells(list(TINY.values())[:5], (1, 2))
 TIMED = Case(TINY["llama"], fast_path="graphs")
 MARKUP = '<script>document.title="run"</script><img src=x>*[a](b)`|\x1b[31m'
 

@@ -1,0 +1,116 @@
+"""Adapters that PEFT itself made and saved."""
+
+import peft
+import pytest
+import torch
+
+import gaudi_models
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.errors import CheckpointError
+from gaudi_models.request import BeamSearch, Request
+from gaudi_models.suite.reference.model import load_reference
+from gaudi_models.suite.reference.passes import score
+from gaudi_models.suite.subjects import TINY, TINY_GPTQ
+from tests.helpers import CACHE_MODES, PROMPTS, edit_json, load_engine
+
+TOKENS = torch.tensor([PROMPTS[1]])
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+
+
+def adapted(family, config, folder):
+    """PEFT's model, after what stands in for training."""
+    torch.manual_seed(0)
+    model = peft.get_peft_model(load_reference(TINY[family].checkpoint()), config)
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight += torch.randn_like(weight) / 16
+    model.eval().save_pretrained(folder)
+    return model
+
+
+def lora(**settings):
+    return peft.LoraConfig(
+        **{"task_type": "CAUSAL_LM", "r": 4, "lora_alpha": 6, "target_modules": ATTENTION} | settings
+    )
+
+
+def prefix(**settings):
+    return peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5, **settings)
+
+
+def assert_same_logits(family, theirs, folder):
+    base = TINY[family].checkpoint().folder
+    wanted = theirs(input_ids=TOKENS, attention_mask=torch.ones_like(TOKENS)).logits
+    found, plain = (
+        gaudi_models.from_pretrained(base, device="cpu", peft_model=each)(TOKENS) for each in (folder, None)
+    )
+    assert (found.logits - wanted).abs().max() < 5e-3 < 0.1 < (plain.logits - wanted).abs().max()
+
+
+@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize("config", [lora, prefix])
+def test_each_family(family, config, tmp_path):
+    assert_same_logits(family, adapted(family, config(), tmp_path), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", lora(target_modules="all-linear", use_rslora=True)),
+        ("llama", lora(use_dora=True)),
+        ("llama", lora(rank_pattern={"q_proj": 2}, alpha_pattern={"layers.1.self_attn.v_proj": 20})),
+        ("llama", lora(modules_to_save=["lm_head", "norm"], bias="all")),
+        ("mistral", lora(target_modules=["embed_tokens", "lm_head"])),
+        ("gemma", lora(target_modules=["lm_head"])),
+        ("llama", prefix(prefix_projection=True, encoder_hidden_size=16)),
+    ],
+    ids=["rslora", "dora", "patterns", "whole_modules", "embeddings", "tied_head", "projected_prefix"],
+)
+def test_pefts_options(family, config, tmp_path):
+    assert_same_logits(family, adapted(family, config, tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("mode", CACHE_MODES)
+def test_virtual_tokens_serve_padded_rows_and_beams_in_every_cache_mode(mode, tmp_path):
+    theirs = adapted("mistral", prefix(), tmp_path)
+    engine = load_engine(TINY["mistral"].checkpoint().folder, adapter=str(tmp_path), **CACHE_MODES[mode])
+    for prompt, row in zip(PROMPTS, engine.generate(Request(PROMPTS, 20, search=BeamSearch(2))), strict=True):
+        [wanted] = score(theirs, prompt, row.token_ids)
+        for step, top in zip(wanted, row.top_logprobs, strict=True):
+            assert step[list(top)].tolist() == pytest.approx(list(top.values()), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "base", "changes", "reason"),
+    [
+        (lora, TINY["gemma"], {}, "trained on another model"),
+        (prefix, TINY["gemma"], {}, "trained on another model"),
+        (lora, TINY_GPTQ["llama"], {}, "quantised with GPTQ"),
+        (lora, TINY["llama"], {"peft_type": "IA3"}, "peft_type"),
+        (lora, TINY["llama"], {"layer_replication": [[0, 1]]}, "layer_replication.* is not supported"),
+        (lora, TINY["llama"], {"init_lora_weights": "pissa"}, "changed the base weights"),
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_refused(config, base, changes, reason, tmp_path):
+    adapted("llama", config(), tmp_path)
+    edit_json(tmp_path / "adapter_config.json", **changes)
+    with pytest.raises(CheckpointError, match=reason):
+        load_engine(base.checkpoint().folder, adapter=str(tmp_path))
+
+
+def test_a_pickled_adapter_is_not_loaded(tmp_path):
+    adapted("llama", lora(), tmp_path)
+    (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
+    with pytest.raises(CheckpointError, match="pickles"):
+        load_engine(TINY["llama"].checkpoint().folder, adapter=str(tmp_path))
+
+
+def test_saving_merges_lora_in(tmp_path):
+    theirs = adapted("llama", lora(), tmp_path / "adapter")
+    model = gaudi_models.from_pretrained(
+        TINY["llama"].checkpoint().folder, device="cpu", peft_model=tmp_path / "adapter"
+    )
+    model.save_pretrained(tmp_path / "merged")
+    merged = load_reference(Checkpoint(tmp_path / "merged"))
+    torch.testing.assert_close(merged(TOKENS).logits, theirs(TOKENS).logits, atol=1e-3, rtol=0)
