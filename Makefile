@@ -16,7 +16,7 @@ STACK_VENV ?= .venv-gaudi-stack
 OPTIMUM_VENV ?= .venv-optimum-habana
 
 .PHONY: check install test test_nightly test_perf test_hpu hpu_thresholds hpu_environment test_gaudi_stack
-.PHONY: test_faults test_peers optimum_habana_environment baselines bench lint style
+.PHONY: test_segmentation test_faults test_peers optimum_habana_environment baselines bench lint style
 
 # On a Gaudi host, only the environment that keeps Intel's torch can reach the cards.
 GAUDI_HOST := $(shell command -v hl-smi)
@@ -42,6 +42,9 @@ test_nightly: $(INSTALLED)
 
 test_perf: $(INSTALLED)
 	$(PYTEST) --gate throughput $(ARGS)
+
+test_segmentation: $(INSTALLED)
+	$(PYTEST) tests/test_image_segmentation.py $(ARGS)
 
 test_faults: $(INSTALLED)
 	$(BIN)/python -m tests.detection.record $(ARGS)
@@ -70,7 +73,7 @@ report_as = --report-dir=$(REPORTS)/$(DEVICE)-$(1) --junitxml $(REPORTS)/$(DEVIC
 
 # Both runs always happen, and the timed one has the host to itself.
 test_hpu: hpu_environment
-	$(HPU_PYTEST) -n $(WORKERS) --nightly --tier tiny,$(HPU_TIERS) --gate contract,outputs,lm-eval \
+	$(HPU_PYTEST) -n $(WORKERS) --nightly --tier tiny,$(HPU_TIERS) --gate contract,outputs,lm-eval,training,segmentation \
 		$(call report_as,accuracy) $(ARGS); accuracy=$$?; \
 	$(HPU_PYTEST) --tier $(HPU_TIERS) --gate throughput $(call report_as,throughput) $(ARGS) && exit $$accuracy
 
@@ -100,8 +103,8 @@ $(STACK_VENV)/.installed: pyproject.toml constraints-gaudi-stack.txt
 
 test_gaudi_stack: $(STACK_VENV)/.installed
 	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu --tier tiny $(ARGS)
-	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu --gate contract,outputs -k emulated $(ARGS)
-	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu tests/triage/test_locate.py $(ARGS)
+	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu --gate contract,outputs,training,segmentation -k emulated $(ARGS)
+	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu tests/triage/test_locate.py tests/api tests/models/test_searches.py $(ARGS)
 
 baselines: $(INSTALLED)
 	$(if $(TIER),,$(error name a tier, as in: make baselines TIER=full))
