@@ -111,7 +111,7 @@ baselines: $(INSTALLED)
 	$(BIN)/gaudi-models baselines record --tier $(TIER) $(if $(ONLY),--only $(ONLY))
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/decode.py --model $(MODEL) $(ARGS)
+	$(BIN)/python -m benchmarks.speed --model $(MODEL) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff format --check .

@@ -44,6 +44,7 @@ class Backend(ABC):
     records_graphs = False  # whether `record` is how this run honours --use_hpu_graphs
     stop_check_interval = 8  # steps between looks at the new tokens, since a look stalls the device
     scores_at_once = 2**28  # in one tile of a long prefill
+    has_inductor = True
     int4_rows = 0  # the most that torch's int4 matmul serves here, in bf16
 
     def __init__(self, options: RunOptions) -> None:
@@ -76,7 +77,7 @@ class Backend(ABC):
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         if chosen.numel() <= experts.gate.shape[0]:
-            return gathered_experts(x, chosen, weights, experts)
+            return gathered_experts(x, chosen, weights, experts, self.has_inductor and torch.compiler.is_compiling())
         if self.needs_static_shapes():
             return dense_experts(x, chosen, weights, experts)
         return looped_experts(x, chosen, weights, experts, self.linear)

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from gaudi_models.backends.base import Backend, Memory, StepFunction
 from gaudi_models.backends.compiler import RegionCompiler
+from gaudi_models.backends.experts import ExpertWeights, fits_grouped_mm, grouped_experts
 from gaudi_models.backends.fp8 import Scaled, fits_scaled_mm, scaled_mm_linear
 from gaudi_models.errors import DeviceError
 from gaudi_models.options import RunOptions
 
 # Compute capabilities.
 _INT4_SINCE, _FP8_SINCE = (8, 0), (8, 9)
+_GROUPED_MM_MAJORS = (9, 10)  # elsewhere, torch reads the groups back to the host
 _INT4_ROWS = 32
 
 
@@ -31,6 +33,7 @@ class CudaBackend(Backend):
         self._recording = False
         capability = torch.cuda.get_device_capability(self.device)
         self._multiplies_fp8 = capability >= _FP8_SINCE
+        self._multiplies_groups = capability[0] in _GROUPED_MM_MAJORS
         self.int4_rows = _INT4_ROWS if capability >= _INT4_SINCE else 0
         if options.compile:
             self.compiler = RegionCompiler("inductor", options.static_compile)
@@ -40,6 +43,12 @@ class CudaBackend(Backend):
             return super().fp8_linear(x, weight, bias)
         out = scaled_mm_linear(x, weight, self.dtype)
         return out if bias is None else out + bias
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+        many = chosen.numel() > len(experts.gate)
+        if many and self._multiplies_groups and fits_grouped_mm(experts) and not torch.is_grad_enabled():
+            return grouped_experts(x, chosen, weights, experts)
+        return super().experts(x, chosen, weights, experts)
 
     def needs_static_shapes(self) -> bool:
         return super().needs_static_shapes() or self._recording

@@ -1,4 +1,4 @@
-"""Three routes through the routed experts. Tokens are [N, H]; choices and weights are [N, K]."""
+"""Four routes through the routed experts. Tokens are [N, H]; choices and weights are [N, K]."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,14 +31,38 @@ class ExpertWeights:
         return self.gate, self.up, self.down
 
 
-def gathered_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
-    """Static shapes, reading only the chosen experts: for a few tokens."""
-    gate, up, down = (
-        F.embedding(chosen, w.flatten(1)).view(*chosen.shape, *w.shape[1:]) for w in experts.projections()
-    )
-    column = x[:, None, :, None]
-    inner = ACTIVATIONS[experts.activation](gate @ column) * (up @ column)  # [N, K, I, 1]
-    return ((down @ inner).squeeze(3) * weights[..., None]).sum(1).to(x.dtype)
+def gathered_experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights, fusing: bool = False
+) -> Tensor:
+    """Static shapes, reading only the chosen experts: for a few tokens. `fusing` says that Inductor compiles this."""
+
+    def project(stacked: Tensor, rows: Tensor) -> Tensor:
+        picked = F.embedding(chosen, stacked.flatten(1)).view(*chosen.shape, *stacked.shape[1:])  # [N, K, out, in]
+        if fusing:  # it reads the weights in place for a multiply and sum, and would copy them for a matmul
+            return (picked.float() * rows.float()[:, :, None]).sum(3).to(x.dtype)
+        return (picked @ rows[..., None]).squeeze(3)
+
+    inner = ACTIVATIONS[experts.activation](project(experts.gate, x[:, None])) * project(experts.up, x[:, None])
+    return (project(experts.down, inner) * weights[..., None]).sum(1).to(x.dtype)
+
+
+def fits_grouped_mm(experts: ExpertWeights) -> bool:
+    aligned = all(width % 8 == 0 for width in experts.gate.shape[1:])
+    return aligned and experts.gate.dtype == torch.bfloat16 and hasattr(torch, "_grouped_mm")
+
+
+def grouped_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+    """Static shapes and the least arithmetic, by torch's grouped matmul: for many tokens."""
+    by_expert, order = chosen.flatten().sort()
+    ends = (by_expert <= torch.arange(len(experts.gate), device=x.device)[:, None]).sum(1).int()
+
+    def project(stacked: Tensor, rows: Tensor) -> Tensor:
+        return torch._grouped_mm(rows, stacked.mT, offs=ends)
+
+    rows = x[order // chosen.shape[1]]
+    inner = ACTIVATIONS[experts.activation](project(experts.gate, rows)) * project(experts.up, rows)
+    by_token = project(experts.down, inner)[order.argsort()].view(*chosen.shape, -1)
+    return (by_token * weights[..., None]).sum(1).to(x.dtype)
 
 
 def dense_experts(x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:

@@ -1,4 +1,4 @@
-"""Log-likelihoods of continuations, in batches of a few static shapes."""
+"""Log-likelihoods of continuations, in batches. Only where a new shape is compiled are they padded to buckets."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ def score_pairs(
     with tqdm(total=len(pairs), desc="Scoring", disable=quiet) as progress:
         for start in range(0, len(order), batch_size):
             indices = order[start : start + batch_size]
-            filled = indices + indices[-1:] * (batch_size - len(indices))  # the last batch keeps the shape
+            filled = indices + indices[-1:] * (batch_size - len(indices)) * runner.backend.compiles_shapes
             results.update(zip(filled, _score_batch(runner, [pairs[i] for i in filled], buckets), strict=True))
             progress.update(len(indices))
     return [results[index] for index in range(len(pairs))]
@@ -37,10 +37,11 @@ def score_pairs(
 
 def _score_batch(runner: StepRunner, pairs: list[Pair], buckets: Sequence[int]) -> list[tuple[float, bool]]:
     texts = [(context + continuation)[:-1] for context, continuation in pairs]
-    width = bucket_for(max(map(len, texts)), buckets)
     # Left padding lines the continuations up at the end, so only a few positions need logits.
-    longest = max(len(continuation) for _, continuation in pairs)
-    positions = min(width, max(_FEWEST_POSITIONS, 1 << (longest - 1).bit_length()))
+    width, positions = max(map(len, texts)), max(1, *(len(continuation) for _, continuation in pairs))
+    if runner.backend.compiles_shapes:
+        width = bucket_for(width, buckets)
+        positions = min(width, max(_FEWEST_POSITIONS, 1 << (positions - 1).bit_length()))
     upload = runner.backend.upload
     inputs = StepInputs(
         tokens=upload([[0] * (width - len(text)) + text for text in texts]),

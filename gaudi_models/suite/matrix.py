@@ -57,5 +57,9 @@ def one_each(subjects: Sequence[Subject], world_size: int, turn: int = 0) -> lis
 
 
 def in_running_order(cases: Iterable[Case]) -> list[Case]:
-    """Each pool starts once, and loads a checkpoint once for each dtype."""
-    return sorted(set(cases), key=lambda case: (case.hpu_mode, case.world_size, case.subject.name, case.dtype, case.id))
+    """Each pool starts once, and loads a checkpoint once for each dtype and adapter. FP8 is loaded for each case."""
+
+    def place(case: Case) -> tuple[Any, ...]:
+        return case.hpu_mode, case.world_size, case.subject.name, case.dtype, case.fp8, case.adapter, case.id
+
+    return sorted(set(cases), key=place)

@@ -26,6 +26,7 @@ _FUSED_ACTIVATIONS = ("silu", "relu")
 class HpuBackend(Backend):
     device = torch.device("hpu")
     collective_library = "hccl"
+    has_inductor = False
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)

@@ -11,7 +11,6 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from accelerate import init_empty_weights
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
@@ -65,6 +64,8 @@ def load_reference(
     if by_layer and adapter:
         raise CheckpointError(f"{checkpoint.folder} does not fit in memory in float32, which PEFT's reference needs")
     if by_layer or checkpoint.gptq or checkpoint.stores_fused_qkv:
+        from accelerate import init_empty_weights
+
         with init_empty_weights(include_buffers=False):
             model = transformers.AutoModelForCausalLM.from_config(config, **arguments)
         _respell(model, checkpoint)

@@ -1,0 +1,176 @@
+"""This package beside transformers and beside the memory's bandwidth, in one run.
+
+The contenders take turns, round by round, so that a busy spell on the machine hits them all alike.
+"""
+
+import argparse
+import gc
+import os
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import torch
+import transformers
+from tqdm import tqdm
+
+from benchmarks.contenders import Ours, load_transformers, theirs
+from benchmarks.random_weights import RandomCheckpoint
+from benchmarks.works import SHAPES, WORKS
+from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.engines.native import NativeEngine
+from gaudi_models.evaluation import DATA_VARIABLE
+from gaudi_models.fp8_config import Fp8Config
+from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.options import RunOptions
+from gaudi_models.request import Request
+from gaudi_models.suite.subjects import SMALL_MODEL
+from gaudi_models.suite.workloads import prompt_text
+
+_PIQA, _PIQA_ROWS, _PIQA_BATCH_SIZE = "piqa", 48, 8
+_OVERRIDES = ("batch_size", "prompt_tokens", "new_tokens")
+
+
+def main():
+    works = {work.name: work for each in WORKS.values() for work in each}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMALL_MODEL, help="for the CPU's works; default: %(default)s")
+    parser.add_argument("--device", choices=WORKS, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", nargs="+", choices=[*works, _PIQA], help="default: the device's works")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), nargs="+", default=("float32", "bfloat16"))
+    parser.add_argument("--layers", type=int, help="cut the random models down to this many, for a trial")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cold", action="store_true", help="start with an empty compile cache")
+    parser.add_argument("--no-compiled-peer", action="store_true", help="leave out transformers' compiled path")
+    for name in _OVERRIDES:
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="default: the work's")
+    args = parser.parse_args()
+
+    transformers.utils.logging.disable_progress_bar()
+    names = args.only or [work.name for work in WORKS[args.device]] + [_PIQA] * (args.device == "cpu")
+    changes = {name: value for name in _OVERRIDES if (value := getattr(args, name))}
+    with tempfile.TemporaryDirectory(prefix="gaudi-models-bench-") as scratch:
+        if args.cold:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"
+        bandwidth = measure_bandwidth(args.device)
+        print(f"torch {torch.__version__}, transformers {transformers.__version__}; reads {bandwidth / 1e9:.1f} GB/s")
+        for name in names:
+            if name == _PIQA:
+                for dtype in args.dtype:
+                    run_piqa(args, dtype)
+            elif works[name].dtype in args.dtype:
+                run_work(replace(works[name], **changes), args, bandwidth, Path(scratch))
+            gc.collect()
+
+
+def measure_bandwidth(device):
+    """Bytes a second: the best of several sums and products over more than any cache holds."""
+    matrix = torch.ones(2**16 if device == "cpu" else 2**18, 4096, device=device)
+    reads = (lambda: matrix.sum().item(), lambda: (matrix @ matrix[0]).sum().item())
+    return matrix.nbytes / min(_timed(read)[0] for read in reads for _ in range(8))
+
+
+def run_work(work, args, bandwidth, scratch):
+    def checkpoint_for(label):
+        if not work.shape:
+            return Checkpoint.find(args.model)
+        settings = SHAPES[work.shape] | ({"num_hidden_layers": args.layers} if args.layers else {})
+        settings["fused_qkv"] = args.device == "cuda"
+        return RandomCheckpoint(scratch / f"{work.name}-{label}", settings, gptq=label == "gptq")
+
+    checkpoint, rows = checkpoint_for("plain"), range(work.batch_size)
+    if work.shape:
+        prompts = torch.randint(checkpoint.config.vocab_size, (work.batch_size, work.prompt_tokens)).tolist()
+    else:
+        texts = [prompt_text(row, work.prompt_tokens) for row in rows]
+        prompts = [load_tokenizer(checkpoint).encode(text)[: work.prompt_tokens] for text in texts]
+    request, contenders = Request(prompts, work.new_tokens), {}
+    plain = RunOptions(args.device, work.dtype, "flash_causal", reuse_cache=True)
+    fast = replace(plain, graphs=True, compile=args.device == "cuda")
+    if not work.alone:
+        contenders["transformers"] = theirs(checkpoint, args.device, work.dtype, request, compiled=False)
+        if not args.no_compiled_peer:
+            contenders["transformers, compiled"] = theirs(checkpoint, args.device, work.dtype, request, compiled=True)
+        contenders["gaudi-models"] = Ours(engine := NativeEngine(checkpoint, plain), request)
+        contenders["gaudi-models, graphs"] = Ours(NativeEngine(checkpoint, fast, engine.model), request)
+    for kind in work.quantized:
+        options = replace(fast, fp8=Fp8Config("unit_scale") if kind == "fp8" else None)
+        contenders[f"gaudi-models, graphs, {kind}"] = Ours(NativeEngine(checkpoint_for(kind), options), request)
+
+    last = list(contenders.values())[-1]
+    model = f"{work.shape}'s shape with random weights" if work.shape else args.model
+    print(
+        f"\n{work.name}: {model}, {checkpoint.config.num_layers} layers, in {work.dtype} on {last.engine.describe()}; "
+        f"batch {work.batch_size}, {request.prompt_width} tokens in, {work.new_tokens} out, prefill included"
+    )
+    if args.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    decodes = work.new_tokens > 1
+    limits = {
+        name: work.batch_size * bandwidth / each.bytes_a_step
+        for name, each in contenders.items()
+        if isinstance(each, Ours)
+    }
+    tokens = work.batch_size * (work.new_tokens if decodes else request.prompt_width)
+    compare(contenders, args.rounds, tokens, "Tokens/s", limits if decodes else {})
+    peak = last.engine.backend.memory().peak / 1e9
+    print(f"Our last contender's first token: {last.last.first_token_seconds:.3f} s. Peak memory of all: {peak:.1f} GB")
+
+
+def run_piqa(args, dtype):
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+
+    from gaudi_models.evaluation.model import GaudiModelsLM
+    from gaudi_models.evaluation.tasks import load_tasks
+
+    checkpoint = Checkpoint.find(args.model)
+    (tasks, manager), tokenizer = load_tasks([_PIQA], os.environ.get(DATA_VARIABLE)), load_tokenizer(checkpoint)
+    engine, size = (
+        NativeEngine(checkpoint, RunOptions(args.device, dtype, "flash")),
+        args.batch_size or _PIQA_BATCH_SIZE,
+    )
+    models = {
+        "lm-eval's hf": HFLM(load_transformers(checkpoint, args.device, dtype), tokenizer=tokenizer, batch_size=size),
+        "gaudi-models": GaudiModelsLM(engine.generator, checkpoint, tokenizer, size),
+    }
+
+    def scorer(model):
+        settings = {"tasks": tasks, "task_manager": manager, "limit": _PIQA_ROWS, "bootstrap_iters": 0}
+        return lambda: [each["acc"] for each in simple_evaluate(model, **settings)["samples"][_PIQA]]
+
+    print(f"\npiqa: {args.model} in {dtype} on {engine.describe()}; {_PIQA_ROWS} questions, batch {size}")
+    compare({name: scorer(model) for name, model in models.items()}, args.rounds, _PIQA_ROWS, "Questions/s", {})
+
+
+def compare(contenders, rounds, amount, unit, limits):
+    """The first contender's answer is the one that the others are compared with."""
+    first = {name: _timed(each) for name, each in tqdm(contenders.items(), "Warming up", leave=False, disable=None)}
+    rates = {name: [] for name in contenders}
+    for _ in tqdm(range(rounds), "Timing", leave=False, disable=None):
+        for name, contender in contenders.items():
+            rates[name].append(amount / _timed(contender)[0])
+    peer = max((median(each) for name, each in rates.items() if not name.startswith("gaudi-models")), default=None)
+    print(f"| Contender | {unit} | Range | Times the best peer | Of the limit | First run, s | Same answer |")
+    print("|---|---|---|---|---|---|---|")
+    for name, (seconds, answer) in first.items():
+        rate, same = median(rates[name]), answer == next(iter(first.values()))[1]
+        ratio = f"{rate / peer:.2f}" if peer else ""
+        share = f"{rate / limits[name]:.0%} of {limits[name]:.0f}" if name in limits else ""
+        spread = f"{min(rates[name]):.1f} to {max(rates[name]):.1f}"
+        print(
+            f"| {name} | {rate:.1f} | {spread} | {ratio} | {share} | {seconds:.1f} | {'yes' if same else 'no'} |",
+            flush=True,
+        )
+
+
+def _timed(work):
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
+
+
+if __name__ == "__main__":
+    main()
