@@ -60,7 +60,7 @@ ifdef GAUDI_HOST
 else
 	$(PYTHON) -m venv $(OPTIMUM_VENV)
 	$(OPTIMUM_VENV)/bin/pip install -c constraints-optimum-habana.txt torch
-	$(OPTIMUM_VENV)/bin/pip install -c constraints-optimum-habana.txt -e . optimum-habana
+	$(OPTIMUM_VENV)/bin/pip install -c constraints-optimum-habana.txt -e '.[all]' optimum-habana
 endif
 	touch $@
 
@@ -98,7 +98,7 @@ $(HPU_VENV)/.installed: pyproject.toml scripts/hpu_environment.py
 $(STACK_VENV)/.installed: pyproject.toml constraints-gaudi-stack.txt
 	$(STACK_PYTHON) -m venv $(STACK_VENV)
 	$(STACK_VENV)/bin/pip install -c constraints-gaudi-stack.txt torch
-	$(STACK_VENV)/bin/pip install -c constraints-gaudi-stack.txt -e .
+	$(STACK_VENV)/bin/pip install -c constraints-gaudi-stack.txt -e '.[all]'
 	touch $@
 
 test_gaudi_stack: $(STACK_VENV)/.installed

@@ -1,5 +1,6 @@
 """The static KV cache: allocated once, written by index."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.backends.fp8 import FP8
+from gaudi_models.errors import OptionError
+
+_SURELY_FITS = 2**30  # bytes
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,13 @@ class KVCache:
     def __init__(self, dtypes: Sequence[torch.dtype], shape: tuple[int, int, int, int], backend: Backend) -> None:
         """One dtype for each layer."""
         self.batch_size, _, self.capacity, _ = shape
+
+        size = 2 * math.prod(shape) * sum(dtype.itemsize for dtype in dtypes)
+        if size > _SURELY_FITS and size > (total := backend.memory().total):  # a CPU would promise it, and be killed
+            raise OptionError(
+                f"a KV cache of {self.batch_size:,} rows and {self.capacity:,} tokens needs {size / 2**30:,.0f} GB, "
+                f"and the device has {total / 2**30:.0f}: lower --batch_size, --max_input_tokens or --max_new_tokens"
+            )
 
         def allocate(dtype: torch.dtype) -> Tensor:
             tensor = torch.empty(shape, dtype=dtype, device=backend.device)

@@ -1,5 +1,12 @@
 """Errors whose message is written for the user, and is shown without a traceback."""
 
+import os
+
+_SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "OPENAI_API_KEY")
+_SHORTEST_SECRET = 8  # servers that want no key are given words such as EMPTY
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "allocation failed")
+_given_secrets: set[str] = set()
+
 
 class GaudiModelsError(Exception):
     """The work could not be done; the message names the cause."""
@@ -23,5 +30,21 @@ class UnavailableError(GaudiModelsError):
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = without_secrets(str(error)).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+
+
+def keep_secret(value: str | None) -> None:
+    """One that came in some other way than by its variable."""
+    _given_secrets.add(value or "")
+
+
+def without_secrets(text: str) -> str:
+    """Libraries quote a header that they refuse, and a rank's log may hold anything."""
+    for secret in (each.strip() for each in (*_given_secrets, *(os.environ.get(n, "") for n in _SECRET_VARIABLES))):
+        text = text.replace(secret, "[secret]") if len(secret) >= _SHORTEST_SECRET else text
+    return text

@@ -1,24 +1,70 @@
 """Reading files as people save them, and writing them without ever leaving half of one."""
 
+import atexit
+import contextlib
+import functools
+import itertools
 import json
 import os
+import shutil
+import tempfile
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from gaudi_models import limits
 from gaudi_models.errors import GaudiModelsError
+
+LFS_POINTER = b"version https://git-lfs"
+_PIECE = 2**20
+_SETTINGS = ("*.json", "*.jinja", "merges.txt")
 
 
 def read_text(path: Path) -> str:
     """UTF-8, -16 or -32, with or without a byte-order mark."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as stream:  # a pipe has no size to ask for
+            data = b"" if (large := os.fstat(stream.fileno()).st_size > limits.FILE_BYTES) else _start_of(stream)
+        if large or len(data) > limits.FILE_BYTES:
+            raise GaudiModelsError(f"{path} is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
+        if data.startswith(LFS_POINTER):
+            raise GaudiModelsError(f"{path} is a Git LFS pointer; run `git lfs pull`")
         return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise GaudiModelsError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise GaudiModelsError(f"{path}, line {line}: a byte is not Unicode; save the file as UTF-8") from error
+
+
+def _start_of(stream: BinaryIO) -> bytes:
+    """No further than just past the limit."""
+    pieces = iter(lambda: stream.read(_PIECE), b"")
+    return b"".join(itertools.islice(pieces, limits.FILE_BYTES // _PIECE + 1))
+
+
+@functools.cache
+def as_libraries_read(folder: Path) -> Path:
+    """A model's folder with its settings in plain UTF-8, which is all that transformers and PEFT read.
+
+    That is the folder itself, or else a temporary one with links to its other files.
+    """
+
+    def is_plain(path: Path) -> bool:
+        with contextlib.suppress(OSError), path.open("rb") as stream:
+            return json.detect_encoding(stream.read(4)) == "utf-8"
+        return True  # whoever needs it will say what is wrong
+
+    if not (others := [path for pattern in _SETTINGS for path in folder.glob(pattern) if not is_plain(path)]):
+        return folder
+    copy = Path(tempfile.mkdtemp(prefix="gaudi-models-utf8-"))
+    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+    for path in folder.iterdir():
+        if path in others:
+            write_atomically(copy / path.name, read_text(path))
+        else:
+            (copy / path.name).symlink_to(path.absolute())
+    return copy
 
 
 def read_json(path: Path) -> Any:
@@ -36,15 +82,27 @@ def numbered_json_lines(path: Path) -> dict[int, Any]:
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
+    too_deep = f"nested too deeply; the limit is {limits.NESTING} levels"
     try:
-        return json.loads(text)
+        if _is_too_deep(value := json.loads(text)):
+            raise GaudiModelsError(f"{path}, line {first_line}: {too_deep}")
+        return value
     except json.JSONDecodeError as error:
         conflict = text[error.pos :].startswith("<<<<<<<")
         cause = "an unresolved merge conflict" if conflict else f"not valid JSON ({error.msg})"
         raise GaudiModelsError(f"{path}, line {first_line + error.lineno - 1}: {cause}") from error
     except (RecursionError, ValueError) as error:
-        cause = "nested too deeply" if isinstance(error, RecursionError) else "a number has too many digits"
+        cause = too_deep if isinstance(error, RecursionError) else "a number has too many digits"
         raise GaudiModelsError(f"{path}, line {first_line}: {cause}") from error
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        if not (level := [each for each in level if isinstance(each, dict | list)]):
+            return False
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+    return True
 
 
 def prepare_folder(folder: Path) -> None:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
-from gaudi_models.errors import CheckpointError, UnavailableError, first_line
-from gaudi_models.files import read_json
+from gaudi_models.errors import CheckpointError, UnavailableError, first_line, keep_secret
+from gaudi_models.files import LFS_POINTER, as_libraries_read, read_json
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +36,11 @@ class ModelFolder:
     def settings(self) -> dict[str, Any]:
         """config.json, as a copy: transformers edits the rope settings in place, which would move the fingerprint."""
         return copy.deepcopy(self._settings)
+
+    @property
+    def plain_folder(self) -> Path:
+        """What to hand to transformers."""
+        return as_libraries_read(self.folder)
 
     @classmethod
     def find(
@@ -149,7 +154,7 @@ def open_tensors(path: Path) -> Any:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
         with path.open("rb") as stream:
-            if stream.read(32).startswith(b"version https://git-lfs"):
+            if stream.read(32).startswith(LFS_POINTER):
                 raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`") from error
         raise CheckpointError(f"{path} is truncated or not safetensors ({first_line(error)})") from error
 
@@ -157,6 +162,7 @@ def open_tensors(path: Path) -> Any:
 def download(name: str, revision: str | None, token: str | None, patterns: list[str], quiet: bool) -> Path:
     from huggingface_hub import snapshot_download, utils
 
+    keep_secret(token)
     quiet = quiet and not utils.are_progress_bars_disabled()
     try:
         with warnings.catch_warnings(), contextlib.ExitStack() as restore:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
+from gaudi_models import limits
 from gaudi_models.errors import OptionError
 from gaudi_models.fp8_config import Fp8Config
 from gaudi_models.rules import Rule, first_broken
@@ -81,7 +82,7 @@ class RunOptions:
         rules = (
             (self.dtype in DTYPES, f"dtype {self.dtype!r} is not one of {DTYPES}"),
             (self.attention in ATTENTION_PATHS, f"attention {self.attention!r} is not one of {ATTENTION_PATHS}"),
-            (self.bucket_size >= 0, "--bucket_size must be positive"),
+            (0 <= self.bucket_size <= limits.TOKENS, f"--bucket_size must be positive, and at most {limits.TOKENS:,}"),
             (min(self.batch_split, self.decode_batch_split) >= 1, "--attn_batch_split must be at least 1"),
             (self.dtype == "bfloat16" or not self.softmax_bf16, "--attn_softmax_bf16 needs --bf16"),
             (self.use_kv_cache or not self.reuse_cache, "--reuse_cache needs --use_kv_cache"),

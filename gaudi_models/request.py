@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from gaudi_models import limits
 from gaudi_models.errors import OptionError
 
 
@@ -68,6 +69,11 @@ class ContrastiveSearch:
 Search = BeamSearch | ContrastiveSearch
 
 
+def require_rows(count: int) -> None:
+    if count > limits.ROWS:
+        raise OptionError(f"--batch_size, times beams or samples, makes {count:,} rows; the limit is {limits.ROWS:,}")
+
+
 @dataclass(frozen=True)
 class Request:
     """A batch of prompts, as token ids without padding, and how to continue them."""
@@ -86,6 +92,10 @@ class Request:
             raise OptionError("a prompt is empty: there is nothing to continue")
         if self.max_new_tokens < 1:
             raise OptionError("--max_new_tokens must be at least 1")
+        if self.prompt_width + self.max_new_tokens > limits.TOKENS:
+            lengths = f"a prompt of {self.prompt_width:,} tokens and --max_new_tokens {self.max_new_tokens}"
+            raise OptionError(f"{lengths} are over the limit of {limits.TOKENS:,} tokens")
+        require_rows(len(self.prompts) * (self.search.width if self.search else 1))
         if self.sampling and self.search:
             raise OptionError("--do_sample goes with neither --num_beams nor --penalty_alpha")
 

@@ -28,7 +28,7 @@ def build(folder: Path, extras: list[str]) -> None:
         sys.exit(f"error: {sys.executable} has no torch; set PYTHON to the one in Intel's container")
     print("Keeping", ", ".join(pins), flush=True)
     (folder / "kept.txt").write_text("\n".join(pins) + "\n")
-    install = [str(folder / "bin/python"), "-m", "pip", "install", "-c", str(folder / "kept.txt"), "-e", "."]
+    install = [str(folder / "bin/python"), "-m", "pip", "install", "-c", str(folder / "kept.txt"), "-e", ".[all]"]
     sys.exit(subprocess.run(install + extras, check=False).returncode)
 
 

@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import json
 import os
 import subprocess
@@ -44,10 +45,25 @@ def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps({key: value for key, value in values.items() if key not in drop}))
 
 
-def run_program(*words, cwd=ROOT, **variables):
-    """As a user's shell would, with this environment's programs first. A variable set to None is unset."""
+def environment_with(**variables):
+    """As a user's shell has it, with this environment's programs first. A variable set to None is unset."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     inherited["GAUDI_MODELS_REPORTS"] = _REPORTS.name  # not into this run's own history
-    environment = {name: value for name, value in (inherited | {"PATH": path} | variables).items() if value is not None}
+    return {name: value for name, value in (inherited | {"PATH": path} | variables).items() if value is not None}
+
+
+def run_program(*words, cwd=ROOT, **variables):
+    environment = environment_with(**variables)
     return subprocess.run(list(map(str, words)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+
+
+@contextlib.contextmanager
+def started_program(*words, cwd=ROOT, **variables):
+    """Its output is one pipe. It is killed on leaving the `with`, if it still runs."""
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(list(map(str, words)), cwd=cwd, env=environment_with(**variables), **streams) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

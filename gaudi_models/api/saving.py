@@ -36,7 +36,7 @@ def save(model: Any, source: Checkpoint, generation_config: Any, folder: Path, m
             new = Path(name)
             save_torch_state_dict(weights, new, max_shard_size=max_shard_size, metadata={"format": "pt"})
             (new / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
-            for path in (path for pattern in _COPIED for path in source.folder.glob(pattern) if path.is_file()):
+            for path in (path for pattern in _COPIED for path in source.plain_folder.glob(pattern) if path.is_file()):
                 shutil.copyfile(path, new / path.name)
             if generation_config is not None:
                 generation_config.to_json_file(new / "generation_config.json")

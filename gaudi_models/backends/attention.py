@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -83,12 +84,13 @@ def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring)
     )
 
 
-def causal_sdpa(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
-    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
-        return F.scaled_dot_product_attention(q, k, v, None, scoring.dropout, is_causal=True, scale=scoring.scale)
+def unpadded_causal_sdpa(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    return F.scaled_dot_product_attention(q, k, v, None, scoring.dropout, is_causal=True, scale=scoring.scale)
 
-    return with_padding_last(kernel, q, k, v, visibility)
+
+def causal_sdpa(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
+    return with_padding_last(partial(unpadded_causal_sdpa, scoring=scoring), q, k, v, visibility)
 
 
 def with_padding_last(kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> Tensor:

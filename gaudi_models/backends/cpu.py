@@ -1,5 +1,6 @@
 """The CPU: graphs are compiled layers."""
 
+import functools
 import platform
 import resource
 import sys
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gaudi_models.backends.attention import Scoring, Visibility, unpadded_causal_sdpa
 from gaudi_models.backends.base import Backend, Memory
 from gaudi_models.backends.compiler import RegionCompiler
 from gaudi_models.backends.experts import ExpertWeights, looped_experts
@@ -19,6 +21,7 @@ from gaudi_models.errors import DeviceError
 from gaudi_models.options import RunOptions
 
 _ROWS_WORTH_WIDENING = 8
+_WEIGHTS_WORTH_ONEDNN = 2**16
 _WIDENED_AT_ONCE = 2**21  # weights
 _FP8_WIDENED_AT_ONCE = 2**18  # so that they stay in the processor's cache
 _FP16_OVER_FP8 = 2**8  # their exponents' biases are 15 and 7
@@ -34,6 +37,7 @@ class CpuBackend(Backend):
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)
         self.slow_bf16 = _lacks_a_bf16_library()
+        self.slow_fp32 = "AMD" in processor_name() and torch.backends.mkldnn.is_available()  # MKL is, and oneDNN is not
         if options.graphs or options.compile:
             if not find_cxx():
                 raise DeviceError(NO_CXX)
@@ -48,7 +52,15 @@ class CpuBackend(Backend):
         slow = x.dtype == torch.float16 or (self.slow_bf16 and x.dtype == torch.bfloat16)
         if not compiling and slow and rows >= _ROWS_WORTH_WIDENING:
             return widened_linear(x, weight, bias)
+        large = weight.numel() >= _WEIGHTS_WORTH_ONEDNN and weight.is_contiguous()
+        if self.slow_fp32 and large and x.dtype == torch.float32 and not (compiling or torch.is_grad_enabled()):
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return super().linear(x, weight, bias)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
+        if visibility.mask is None and not self.needs_static_shapes() and not visibility.padding.any():
+            return unpadded_causal_sdpa(q, k, v, scoring)  # here, looking at the padding is free
+        return super().attend(q, k, v, visibility, scoring)
 
     def fp8_linear(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
@@ -93,6 +105,7 @@ def _lacks_a_bf16_library() -> bool:
     return torch.backends.mkldnn.is_available() and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+@functools.cache
 def processor_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from gaudi_models import limits
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.parsing import add_flag, add_switch, at_least
 from gaudi_models.errors import OptionError
@@ -17,7 +18,9 @@ _OR_OF_THE_CHECKPOINT = ("temperature", "top_k", "top_p", "repetition_penalty", 
 
 def add_decoding_flags(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     group, stored = parser.add_argument_group("decoding"), "default: the checkpoint's"
-    add_flag(group, "--max_new_tokens", type=at_least(1), default=max_new_tokens, help="default: %(default)s")
+    add_flag(
+        group, "--max_new_tokens", type=at_least(1, limits.TOKENS), default=max_new_tokens, help="default: %(default)s"
+    )
     add_flag(group, "--ignore_eos", action=argparse.BooleanOptionalAction, default=True, help="run past EOS")
     add_switch(group, "--do_sample", "sample, in place of greedy decoding")
     add_flag(group, "--temperature", type=float, help=stored)

@@ -13,6 +13,7 @@ from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add
 from gaudi_models.cli.ranks import Load, run_on_ranks, trusts_remote_code
 from gaudi_models.errors import OptionError
 from gaudi_models.evaluation import DEFAULT_BUCKETS
+from gaudi_models.extras import require_extra
 from gaudi_models.files import prepare_folder, read_json, write_atomically
 from gaudi_models.generation.text import load_tokenizer
 
@@ -53,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
+    require_extra("eval", "eval")
     options = run_options(args)
     _check(args)
     metadata, samples = _json_flag(args, "metadata"), _json_flag(args, "samples")

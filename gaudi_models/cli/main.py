@@ -1,7 +1,9 @@
 import argparse
+import contextlib
 import io
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
 
 from gaudi_models import __version__
@@ -18,7 +20,10 @@ from gaudi_models.cli import (
     trace,
     triage,
 )
-from gaudi_models.errors import GaudiModelsError
+from gaudi_models.cli.parsing import Parser
+from gaudi_models.errors import GaudiModelsError, first_line, is_out_of_memory, keep_secret, without_secrets
+from gaudi_models.files import printable
+from gaudi_models.parallel.launch import interrupted_by_sigterm, launched_world_size
 
 _COMMANDS = {
     "check": check,
@@ -36,7 +41,7 @@ _COMMANDS = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="gaudi-models",
         description="Run LLMs on Gaudi, CPU and CUDA, and check that they are right.",
         epilog="Exit status: 0 passed, 1 regression, 2 could not run.",
@@ -52,6 +57,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    for before, word in zip(["", *words], words, strict=False):
+        keep_secret(word if before == "--token" else word.partition("--token=")[2])
     own = triage.split(words)[0] if words[:1] == ["triage"] else words
     # To git bisect, 2 means a bad commit, and that goes for a flag that an old commit does not know too.
     could_not_run = triage.GIT_BISECT_SKIP if words[:1] == ["triage"] and "--bisect" in own else 2
@@ -67,14 +74,19 @@ def _run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes any script, whatever the terminal's
     try:
-        return _COMMANDS[args.command].run(args, words)
-    except GaudiModelsError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        # A launcher's rank may be inside a collective, where Python sees no signal, and it has nothing to clean up.
+        with interrupted_by_sigterm() if launched_world_size() == 1 else contextlib.nullcontext():
+            return _COMMANDS[args.command].run(args, words)
     except KeyboardInterrupt:
         return 130
-    except Exception:
-        logging.getLogger("gaudi_models").exception("unexpected error")
+    except Exception as error:
+        if isinstance(error, GaudiModelsError):
+            message = str(error)
+        elif is_out_of_memory(error):
+            message = f"out of memory; lower the batch size or the lengths, or add ranks ({first_line(error)})"
+        else:
+            message = f"unexpected\n{traceback.format_exc().rstrip()}"
+        print(printable(without_secrets(f"error: {message}")), file=sys.stderr)
         return 2  # Python's own 1 would read as a regression
 
 

@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from gaudi_models import limits
 from gaudi_models.adapters.files import Adapter
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, add_switch, at_least, emulation
@@ -26,7 +27,7 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     add_device(group)
     add_switch(group, "--bf16", "bfloat16 in place of float32")
     add_flag(group, "--dtype", choices=DTYPES, help="default: float32, or bfloat16 with --bf16")
-    add_flag(group, "--batch_size", type=at_least(1), default=1)
+    add_flag(group, "--batch_size", type=at_least(1, limits.ROWS), default=1)
     add_flag(group, "--seed", type=int, default=27, help="for sampling")
 
     group = parser.add_argument_group("attention")
@@ -71,7 +72,7 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     add_flag(group, "--plain_ops", nargs="+", choices=FUSED_OPS, default=[], help="plain torch for these fused ops")
 
     group = parser.add_argument_group("several ranks")
-    add_flag(group, "--world_size", type=at_least(1), metavar="N", help="start N ranks on this host")
+    add_flag(group, "--world_size", type=at_least(1, limits.RANKS), metavar="N", help="start N ranks on this host")
     add_flag(
         group,
         "--parallel_strategy",

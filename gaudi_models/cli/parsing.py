@@ -3,15 +3,22 @@
 import argparse
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from gaudi_models.devices import DEVICES
 from gaudi_models.engines.flags import engine_device
 from gaudi_models.engines.protocol import EngineChoice
-from gaudi_models.errors import OptionError
+from gaudi_models.errors import OptionError, without_secrets
 from gaudi_models.evaluation import DATA_VARIABLE
+from gaudi_models.files import printable
 from gaudi_models.options import EMULATED, EMULATED_CARDS, HPU_MODES, RunOptions
 from gaudi_models.suite.target import Target
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse would first list every flag."""
+        self.exit(2, printable(without_secrets(f"error: {message} (see {self.prog} --help)")) + "\n")
 
 
 def add_flag(group: Any, name: str, *aliases: str, **settings: Any) -> None:
@@ -62,10 +69,12 @@ def positive(text: str) -> float:
     return float(text)
 
 
-def at_least(minimum: int) -> Callable[[str], int]:
+def at_least(minimum: int, limit: float = float("inf")) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if int(text) < minimum:
             raise argparse.ArgumentTypeError(f"must be at least {minimum}")
+        if int(text) > limit:
+            raise argparse.ArgumentTypeError(f"is over the limit of {limit:,}")
         return int(text)
 
     return whole_number

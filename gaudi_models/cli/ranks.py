@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.model_flags import check_gptq_flag
 from gaudi_models.devices import Reservation, require_devices
-from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.errors import GaudiModelsError, OptionError, without_secrets
 from gaudi_models.files import prepare_file
 from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.options import RunOptions
@@ -116,7 +116,7 @@ def _start_ranks(args: argparse.Namespace, words: Sequence[str], device: str, en
     with contextlib.closing(LocalRanks(arguments, args.world_size, environment, error_stream)) as ranks:
         rank, status = ranks.wait()
         if status and (log := ranks.folder / f"{rank}.log").exists():
-            print(f"rank {rank}: {log.read_text(errors='replace')}", end="", file=sys.stderr)
+            print(without_secrets(f"rank {rank}: {log.read_text(errors='replace')}"), end="", file=sys.stderr)
     if status < 0:
         raise GaudiModelsError(f"rank {rank} was killed by signal {-status}")
     return status

@@ -12,6 +12,7 @@ from typing import Any
 from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, add_switch, at_least, emulation
 from gaudi_models.devices import Reservation, require_devices, resolve_device
 from gaudi_models.errors import OptionError
+from gaudi_models.extras import require_extra
 from gaudi_models.files import prepare_folder, printable
 from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.model_folder import ModelFolder
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         raise OptionError("segment needs a --prompt that is not empty, or a --prompt_image")
     if not 0 < args.threshold < 1:
         raise OptionError("--threshold must be between 0 and 1")
+    require_extra("segment", "segment")
     device = resolve_device(args.device)
     fast_path = {"graphs": args.use_hpu_graphs, "compile": args.torch_compile, "hpu_mode": args.hpu_mode or ""}
     options = RunOptions(device, args.dtype, **fast_path, **emulation(args, device))

@@ -11,6 +11,7 @@ from gaudi_models.cli.model_flags import add_model_flags, check_gptq_flag, run_o
 from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, at_least, positive
 from gaudi_models.cli.triage_start import named_subject, subject_of
 from gaudi_models.errors import OptionError
+from gaudi_models.extras import require_extra
 from gaudi_models.files import prepare_folder, printable
 from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.suite.case import Rig
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
+    require_extra("eval", "signoff")
     args.bf16 = args.bf16 or not args.dtype
     options, subject = run_options(args), subject_of(args)
     options = replace(options, hpu_mode=choose_mode(options)) if options.on_gaudi else options

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli import generate
 from gaudi_models.cli.model_flags import run_options
-from gaudi_models.cli.parsing import read_target
+from gaudi_models.cli.parsing import Parser, read_target
 from gaudi_models.cli.prompts import Prompts
 from gaudi_models.cli.ranks import trusts_remote_code
 from gaudi_models.engines.flags import engine_device
@@ -69,7 +69,7 @@ class FromFlags:
             raise OptionError(f"--{given[0]} belongs after the --, among generate's flags")
         if args.gate == "throughput":
             raise OptionError("--gate throughput needs a case id, since thresholds are stored by case")
-        parser = argparse.ArgumentParser(prog="gaudi-models triage --", allow_abbrev=False)
+        parser = Parser(prog="gaudi-models triage --", allow_abbrev=False)
         generate.add_arguments(parser)
         self._flags = flags = parser.parse_args(args.generate_flags)
         flags.device = engine_device(engine, flags.device)

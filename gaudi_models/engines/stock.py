@@ -9,6 +9,7 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.huggingface import GenerateEngine, is_gptq
 from gaudi_models.engines.opening import open_backend
 from gaudi_models.engines.protocol import Setup
+from gaudi_models.files import as_libraries_read
 from gaudi_models.rules import first_broken
 from gaudi_models.transformers_compat import is_version_4, loading_arguments
 
@@ -43,7 +44,10 @@ class StockEngine(GenerateEngine):
 
         attention = "eager" if self.options.attention == "eager" else "sdpa"
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            self.setup.folder, config=config, use_safetensors=True, **loading_arguments(self.backend.dtype, attention)
+            as_libraries_read(Path(self.setup.folder)),
+            config=config,
+            use_safetensors=True,
+            **loading_arguments(self.backend.dtype, attention),
         )
         model.generation_config = transformers.GenerationConfig()  # no penalties or sampling of the checkpoint's
         return self.sharded(model.eval()) if self.group.size > 1 else model.eval().to(self.backend.device)

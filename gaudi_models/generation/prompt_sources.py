@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_models.errors import GaudiModelsError, UnavailableError, first_line
+from gaudi_models.extras import require_extra
 from gaudi_models.files import read_json, read_json_lines, read_text
 
 _SPLITS = ("test", "validation", "train")
@@ -21,6 +22,7 @@ def prompts_from_dataset(name: str, column: str | None, most: int | None, token:
     """A file, a folder that `datasets` reads, or a hub name."""
     if (path := Path(name).expanduser()).is_file():
         return prompts_from_file(path, column, most)
+    require_extra("eval", "--dataset_name")
     import datasets
 
     try:
@@ -39,6 +41,7 @@ def _file_rows(path: Path) -> Iterable[Any]:
             raise GaudiModelsError(f"{path}: expected a list of texts, or of objects")
         return rows
     if kind == ".parquet":
+        require_extra("eval", "a Parquet file")
         import pyarrow.parquet
 
         try:

@@ -7,7 +7,7 @@ from typing import Any
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import OptionError
 from gaudi_models.models.settings import Settings
-from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request, Sampling, Search
+from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request, Sampling, Search, require_rows
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Strategy:
         return self.search.returned if isinstance(self.search, BeamSearch) else self.copies
 
     def applied_to(self, request: Request) -> Request:
+        require_rows(len(request.prompts) * self.copies)
         prompts = [prompt for prompt in request.prompts for _ in range(self.copies)]
         return replace(request, prompts=prompts, sampling=self.sampling, search=self.search, penalties=self.penalties)
 

@@ -1,10 +1,12 @@
 """Between text and token ids: the tokenizer, chat templates and conversation files."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+from gaudi_models import limits
 from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.errors import CheckpointError, GaudiModelsError, first_line
+from gaudi_models.errors import CheckpointError, GaudiModelsError, OptionError, first_line
 from gaudi_models.files import read_json
 from gaudi_models.transformers_compat import transformers_config
 
@@ -23,8 +25,12 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> A
     try:
         # With the config in hand, transformers does not read config.json again, less forgivingly.
         config = transformers_config(checkpoint)
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
+        return AutoTokenizer.from_pretrained(
+            checkpoint.plain_folder, config=config, trust_remote_code=trust_remote_code
+        )
     except Exception as error:  # the tokenizers library raises bare Exceptions
+        for path in sorted(folder.glob("*token*.json")):
+            read_json(path)  # which names a broken one
         raise CheckpointError(f"{folder}: cannot load the tokenizer ({first_line(error)})") from error
 
 
@@ -64,4 +70,8 @@ def render_chat(tokenizer: Any, conversation: Conversation) -> str:
 
 def encode(tokenizer: Any, text: str, templated: bool = False) -> list[int]:
     """A chat template writes its own BOS, so the tokenizer must not add another."""
+    if len(text) > limits.PROMPT_CHARACTERS:
+        raise OptionError(f"a prompt has {len(text):,} characters, and the limit is {limits.PROMPT_CHARACTERS:,}")
+    if re.search("[\ud800-\udfff]", text):  # as bytes of another encoding arrive from a command line
+        raise OptionError(f"the prompt that starts {text[:30]!r} holds a character that is not Unicode")
     return tokenizer.encode(text, add_special_tokens=not templated)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from gaudi_models import limits
 from gaudi_models.config import ModelConfig, MoeConfig, RopeConfig
 from gaudi_models.models.settings import Settings
 
@@ -33,10 +34,10 @@ def read_decoder(settings: Settings, activation_key: str = "hidden_act") -> Mode
     kv_heads = settings.integer("num_key_value_heads", heads)
     if heads % kv_heads:
         raise settings.error("num_key_value_heads", f"does not divide num_attention_heads = {heads}")
-    head_dim = settings.integer("head_dim", hidden_size // heads)
+    head_dim = settings.integer("head_dim", hidden_size // heads, limit=limits.HEAD_SIZE)
     if head_dim % 2:
         raise settings.error("head_dim" if settings.has("head_dim") else "hidden_size", "gives an odd head size")
-    num_layers, pad = settings.integer("num_hidden_layers"), settings.values.get("pad_token_id")
+    num_layers, pad = settings.integer("num_hidden_layers", limit=limits.LAYERS), settings.values.get("pad_token_id")
     return ModelConfig(
         family=settings.values["model_type"],
         vocab_size=settings.integer("vocab_size"),
@@ -62,9 +63,14 @@ def read_decoder(settings: Settings, activation_key: str = "hidden_act") -> Mode
 def read_experts(settings: Settings, width_key: str, normalize_weights: bool) -> MoeConfig | None:
     """Routed experts, and no shared one."""
     count_key = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
-    count, per_token = settings.integer(count_key, minimum=0), settings.integer("num_experts_per_tok")
+    count, per_token = (
+        settings.integer(count_key, minimum=0, limit=limits.EXPERTS),
+        settings.integer("num_experts_per_tok"),
+    )
     step, dense = settings.integer("decoder_sparse_step", 1), settings.integers("mlp_only_layers")
-    layers = frozenset(range(step - 1, settings.integer("num_hidden_layers"), step)).difference(dense)
+    layers = frozenset(range(step - 1, settings.integer("num_hidden_layers", limit=limits.LAYERS), step)).difference(
+        dense
+    )
     if not (count and layers):
         return None
     if per_token > count:
@@ -82,7 +88,7 @@ def read_experts(settings: Settings, width_key: str, normalize_weights: bool) ->
 
 def read_windows(settings: Settings, enabled: bool, slides: Callable[[int], bool]) -> tuple[int | None, ...]:
     """`layer_types` says which layers slide; older configs leave that to the family's rule."""
-    num_layers = settings.integer("num_hidden_layers")
+    num_layers = settings.integer("num_hidden_layers", limit=limits.LAYERS)
     window = settings.integer("sliding_window") if enabled and settings.has("sliding_window") else None
     if not settings.has("layer_types"):
         return tuple(window if slides(layer) else None for layer in range(num_layers))

@@ -24,12 +24,14 @@ class Settings:
     def error(self, key: str, reason: str) -> CheckpointError:
         if not self.has(key):
             return CheckpointError(f"{self.source}: {key} is missing")
-        return CheckpointError(f"{self.source}: {key} = {self.values[key]!r} {reason}")
+        return CheckpointError(f"{self.source}: {key} = {self.values[key]!r:.200} {reason}")
 
-    def integer(self, key: str, default: int | None = None, minimum: int = 1) -> int:
+    def integer(self, key: str, default: int | None = None, minimum: int = 1, limit: float = math.inf) -> int:
         value = self._get(key, default)
         if type(value) is not int or value < minimum:
             raise self.error(key, f"must be a whole number of at least {minimum}")
+        if value > limit:
+            raise self.error(key, f"is over the limit of {limit:,}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

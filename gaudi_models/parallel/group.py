@@ -1,8 +1,10 @@
 """The ranks that hold one model, and the collectives between them."""
 
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,8 +14,14 @@ from torch import Tensor
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.errors import DeviceError
+from gaudi_models.extras import require_extra
 from gaudi_models.parallel import gloo
-from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, launched_world_size
+from gaudi_models.parallel.launch import (
+    RENDEZVOUS_VARIABLE,
+    keep_to_loopback_on_one_host,
+    launched_world_size,
+    on_one_host,
+)
 
 
 @dataclass
@@ -94,11 +102,16 @@ def join_ranks(backend: Backend, deepspeed: bool = False) -> RankGroup:
     rank = torch.distributed.get_rank() if joined else int(os.environ["RANK"])
     if _world.size == 1 and (backend.collective_library == "gloo" or backend.emulated):
         gloo.yield_to_the_sender()
+    if not joined:
+        keep_to_loopback_on_one_host()
+        meeting: dict[str, Any] = (
+            {"store": store} if (store := _loopback_store(rank, size)) else {"init_method": _rendezvous()}
+        )
+        if store or not deepspeed:
+            torch.distributed.init_process_group(backend.collective_library, rank=rank, world_size=size, **meeting)
     if deepspeed:
         comm = start_deepspeed(backend, rank, size)
         _world.comm = _world.comm if joined else comm
-    elif not joined:
-        torch.distributed.init_process_group(backend.collective_library, _rendezvous(), rank=rank, world_size=size)
     _world.rank, _world.size = rank, size
     return _world
 
@@ -111,6 +124,21 @@ def leave_ranks() -> None:
         _world.rank, _world.size = 0, 1
 
 
+def _loopback_store(rank: int, size: int) -> Any:
+    """Under deepspeed's launcher rank 0 hosts the meeting, and torch would have it listen on every interface."""
+    hosted_elsewhere = RENDEZVOUS_VARIABLE in os.environ or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if hosted_elsewhere or not on_one_host() or os.environ.get("MASTER_ADDR") not in ("127.0.0.1", "localhost"):
+        return None
+    address = "127.0.0.1", int(os.environ["MASTER_PORT"])
+    try:
+        listener = socket.create_server(address).detach() if rank == 0 else None
+    except OSError as error:
+        raise DeviceError(
+            f"the ranks cannot meet on port {address[1]} ({error.strerror}); set --master_port"
+        ) from error
+    return torch.distributed.TCPStore(*address, size, rank == 0, timedelta(minutes=30), master_listen_fd=listener)
+
+
 def _rendezvous() -> str:
     return os.environ.get(RENDEZVOUS_VARIABLE, "env://")
 
@@ -118,10 +146,9 @@ def _rendezvous() -> str:
 def start_deepspeed(backend: Backend, rank: int, size: int) -> Any:
     """On top of torch's process group, if there is one already."""
     os.environ.setdefault("DS_ACCELERATOR", backend.device.type)  # or it takes any accelerator that it finds
-    try:
-        import deepspeed
-    except ImportError as error:
-        raise DeviceError("DeepSpeed is not installed; install it, or pass --parallel_strategy tp") from error
+    require_extra("deepspeed", "DeepSpeed, which `--parallel_strategy tp` and --world-size do without,")
+    import deepspeed
+
     # Its shared-memory all-reduce is not used, yet would be compiled at start-up and leave files in /dev/shm.
     getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(

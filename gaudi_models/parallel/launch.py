@@ -3,13 +3,14 @@
 import contextlib
 import io
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,30 @@ SCRATCH_VARIABLE = "GAUDI_MODELS_RANK_SCRATCH"  # a folder that goes when the ra
 _PACKAGE = Path(__file__).parent.parent
 _PARENT_VARIABLE = "GAUDI_MODELS_PARENT"
 _LAST_WORDS_SECONDS = 5
+_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 
 
 def launched_world_size() -> int:
     """As deepspeed, torchrun and LocalRanks all announce it."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def on_one_host() -> bool:
+    """As torchrun and deepspeed each announce it."""
+    return (os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")) == str(launched_world_size())
+
+
+def keep_to_loopback_on_one_host() -> None:
+    os.environ.update(_LOOPBACK if on_one_host() else {})
+
+
+@contextlib.contextmanager
+def interrupted_by_sigterm() -> Iterator[None]:
+    """As by Ctrl-C, so that ranks are ended, folders removed and reports written."""
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            restore.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield
 
 
 def threads_for(ranks: int) -> int:
@@ -38,6 +58,7 @@ def end_with_parent() -> None:
     def watch(pid: int) -> None:
         while os.getppid() == pid:
             time.sleep(0.2)
+        shutil.rmtree(os.environ[SCRATCH_VARIABLE], ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
 
     if parent:
@@ -59,13 +80,11 @@ class LocalRanks:
         self._scratch = tempfile.TemporaryDirectory(prefix="gaudi-models-ranks-")
         self.folder = Path(self._scratch.name)
         self.processes: list[subprocess.Popen[bytes]] = []
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
         shared = {
             "OMP_NUM_THREADS": str(threads_for(size)),
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
             **os.environ,
             **environment,
+            **_LOOPBACK,
             "WORLD_SIZE": str(size),
             "LOCAL_WORLD_SIZE": str(size),
             RENDEZVOUS_VARIABLE: f"file://{self.folder / 'rendezvous'}",

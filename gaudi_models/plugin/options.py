@@ -1,11 +1,14 @@
 """pytest's options, read once into one record."""
 
 import argparse
+import contextlib
 import os
+import re
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +19,19 @@ from gaudi_models.engines.flags import ENGINE_FLAGS, engine_device, read_engine
 from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.evaluation import DATA_VARIABLE
+from gaudi_models.files import printable
 from gaudi_models.options import EMULATED_CARDS, HPU_MODES
-from gaudi_models.parallel.launch import threads_for
+from gaudi_models.parallel.launch import interrupted_by_sigterm, threads_for
+from gaudi_models.records import from_plain, to_plain
 from gaudi_models.suite.case import WORLD_SIZES, Case, parse_case
 from gaudi_models.suite.known import KnownFailure, read_known
 from gaudi_models.suite.plants import PLANT_FLAG, checked_plant
 from gaudi_models.suite.selection import Selection
 from gaudi_models.suite.subjects import NAMED, TIERS, custom_subject
 from gaudi_models.suite.target import Target
-from gaudi_models.triage.report.run import Run, read_run
+from gaudi_models.triage.report.resuming import settled_results
+from gaudi_models.triage.report.run import Result, Run, read_run
+from gaudi_models.triage.report.writing import finished_run
 
 GATES = ("contract", "outputs", "throughput", "lm-eval", "cost", "training", "segmentation")
 REPORTS_VARIABLE = "GAUDI_MODELS_REPORTS"
@@ -44,6 +51,15 @@ class RunPlan:
     locate: int  # how many wrong cases of each checkpoint
     report_folder: Path
     earlier: Run | None
+    shard: tuple[int, int] = (1, 1)  # which, and of how many
+    resumed: tuple[Result, ...] = ()
+    resuming_note: str = ""
+
+    def run_of(self, results: list[Result], started: float, project: Path) -> Run:
+        shard = "{}/{}".format(*self.shard) if self.shard != (1, 1) else ""
+        return replace(
+            finished_run(self.selection.target, started, results, project), plant=self.plant or "", shard=shard
+        )
 
     @property
     def device(self) -> str:
@@ -62,6 +78,12 @@ def _list_of(allowed: Sequence[Any]) -> Callable[[str], list[Any]]:
         return [known[word] for word in text.split(",")]
 
     return parse
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not ((found := re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)) and 1 <= int(found[1]) <= int(found[2])):
+        raise argparse.ArgumentTypeError(f"{text!r} is not K/N with K from 1 to N, such as 2/4")
+    return int(found[1]), int(found[2])
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -92,6 +114,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="N",
         help="trace the first N wrong cases of each checkpoint (default: 1)",
     )
+    add("--shard", type=_shard, default=(1, 1), metavar="K/N", help="run the Kth of N equal parts of the selection")
+    add("--resume", action="store_true", help="go on with the report folder's run, if that was interrupted")
     add("--plant", **PLANT_FLAG)
 
 
@@ -99,16 +123,32 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "nightly: slow, so run only with --nightly")
     try:
-        config.stash[PLAN] = _read_plan(config)
+        config.stash[PLAN] = _with_resumed(config, _read_plan(config))
     except GaudiModelsError as error:
-        raise pytest.UsageError(str(error)) from error
+        raise pytest.UsageError(printable(str(error))) from error
+    sigterm = contextlib.ExitStack()
+    sigterm.enter_context(interrupted_by_sigterm())
+    config.add_cleanup(sigterm.close)
+
+
+def _with_resumed(config: pytest.Config, plan: RunPlan) -> RunPlan:
+    if not config.option.resume:
+        return plan
+    if shared := getattr(config, "workerinput", {}).get("gaudi_models"):
+        return replace(plan, resumed=from_plain(tuple[Result, ...], shared["resumed"]))
+    results, note = settled_results(plan.report_folder, plan.run_of([], time.time(), config.rootpath))
+    return replace(plan, resumed=tuple(results), resuming_note=note)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
     """xdist: the workers share the controller's device and scratch folder."""
     plan = node.config.stash[PLAN]
-    node.workerinput["gaudi_models"] = {"device": plan.device, "scratch": str(plan.scratch)}
+    node.workerinput["gaudi_models"] = {
+        "device": plan.device,
+        "scratch": str(plan.scratch),
+        "resumed": to_plain(plan.resumed, tuple[Result, ...]),
+    }
 
 
 def _read_plan(config: pytest.Config) -> RunPlan:
@@ -137,6 +177,8 @@ def _read_plan(config: pytest.Config) -> RunPlan:
         raise OptionError("--model: two checkpoints have one name, and so would their cases; rename a folder")
     if option.plant and option.update_baselines:
         raise OptionError("--plant and --update-baselines contradict each other")
+    if option.update_baselines and (option.resume or option.shard != (1, 1)):
+        raise OptionError("--update-baselines needs all of a checkpoint's cases in one run: not --shard or --resume")
     subjects = [*models, *NAMED.values()]
     baselines = Path(option.baselines) if option.baselines else config.rootpath / "baselines"
     narrowed = bool(option.world_size or option.model or option.case or engine.name != NATIVE)
@@ -164,4 +206,5 @@ def _read_plan(config: pytest.Config) -> RunPlan:
             option.report_dir or os.environ.get(REPORTS_VARIABLE) or config.rootpath / "reports"
         ).absolute(),
         earlier=read_run(Path(option.earlier)) if option.earlier else None,
+        shard=option.shard,
     )

@@ -1,20 +1,28 @@
 """Every run leaves a report."""
 
+import contextlib
+import itertools
 import time
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pytest
+from filelock import FileLock, Timeout
 
-from gaudi_models.errors import GaudiModelsError
+from gaudi_models.errors import GaudiModelsError, without_secrets
+from gaudi_models.files import prepare_folder
 from gaudi_models.plugin.options import PLAN
+from gaudi_models.plugin.results import worker_died
 from gaudi_models.plugin.verdicts import RESULT_ATTRIBUTE
 from gaudi_models.records import from_plain
 from gaudi_models.suite.outcome import Status
-from gaudi_models.triage.report.run import Result
-from gaudi_models.triage.report.writing import finished_run, write_report
+from gaudi_models.triage.report.run import FILE, Result, Run, write_run
+from gaudi_models.triage.report.writing import write_report
 
 _DETAILS_KEPT = 8000  # characters
+_SECONDS_BETWEEN_SAVES = 30
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -26,12 +34,40 @@ class _Report:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._started = config, time.time()
         self._results: dict[str, Result] = {}
-        self._last_line = ""
+        self._plan, self._last_line, self._saved = config.stash[PLAN], "", 0.0
+
+    @cached_property
+    def _folder(self) -> Path:
+        """A run that finds the folder in use takes one inside it."""
+        wanted = self._plan.report_folder
+        for folder in itertools.chain([wanted], (wanted / f"beside-{number}" for number in itertools.count(1))):
+            prepare_folder(folder)
+            with contextlib.suppress(Timeout):
+                self._config.add_cleanup(FileLock(folder / ".lock", timeout=0).acquire().lock.release)
+                break
+        return folder
+
+    @cached_property
+    def _empty_run(self) -> Run:
+        return self._plan.run_of([], self._started, self._config.rootpath)
+
+    def _run(self, interrupted: bool) -> Run:
+        results, seconds = [*self._plan.resumed, *self._results.values()], round(time.time() - self._started, 1)
+        return replace(self._empty_run, results=results, seconds=seconds, interrupted=interrupted)
+
+    def pytest_runtest_logfinish(self) -> None:
+        """So that a run that is killed outright can be resumed too."""
+        if time.time() > self._saved + _SECONDS_BETWEEN_SAVES:
+            self._saved = time.time()
+            with contextlib.suppress(GaudiModelsError, OSError):  # said once, at the end
+                write_run(self._folder / FILE, self._run(interrupted=True))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         so_far = self._results.get(report.nodeid)
         if (report.when == "call" or not report.passed) and (so_far is None or so_far.status is Status.PASS):
-            self._results[report.nodeid] = replace(_result(report), seconds=round(report.duration, 2))
+            result = _result(report)
+            texts: dict[str, Any] = {name: without_secrets(getattr(result, name)) for name in ("summary", "details")}
+            self._results[report.nodeid] = replace(result, seconds=round(report.duration, 2), **texts)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -39,15 +75,13 @@ class _Report:
             self._results[report.nodeid] = Result(report.nodeid, "test", "ERROR", "could not be collected", details)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        plan = self._config.stash[PLAN]
-        if not self._results or self._config.option.collectonly:
+        if not (self._results or self._plan.resumed) or self._config.option.collectonly:
             return
-        run = finished_run(plan.selection.target, self._started, list(self._results.values()), self._config.rootpath)
-        interrupted = exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        run = replace(run, plant=plan.plant or "", interrupted=interrupted)
+        ended = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
         try:
-            self._last_line = f"Report: {write_report(plan.report_folder, run, plan.earlier)}"
-        except GaudiModelsError as error:  # the verdicts stand
+            page = write_report(self._folder, self._run(exitstatus not in ended), self._plan.earlier)
+            self._last_line = f"Report: {page}"
+        except (GaudiModelsError, OSError) as error:  # the verdicts stand
             self._last_line = f"No report: {error}"
 
     @pytest.hookimpl(trylast=True)
@@ -62,6 +96,8 @@ def _result(report: pytest.TestReport) -> Result:
         return replace(found, status_name="ERROR")
     if found and not (report.failed and found.status is Status.PASS):
         return found
+    if worker_died(report):
+        return Result(report.nodeid, "test", "ERROR", report.longreprtext)
     if report.passed:
         return Result(report.nodeid, "test", "PASS", "")
     if report.skipped:

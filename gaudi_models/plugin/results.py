@@ -11,6 +11,7 @@ from gaudi_models.plugin.options import PLAN
 from gaudi_models.suite.outcome import Status, exit_status
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.update import commit_baselines
+from gaudi_models.triage.report.run import RED
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -18,7 +19,14 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_Results(config))
 
 
+def worker_died(report: pytest.TestReport) -> bool:
+    """pytest-xdist then reports a failure in no phase."""
+    return report.when not in ("setup", "call", "teardown")
+
+
 def _status(report: pytest.TestReport) -> Status:
+    if worker_died(report):
+        return Status.ERROR
     named = Status[str(dict(report.user_properties).get("status", "PASS"))]
     if report.skipped:
         return Status.KNOWN if named is Status.KNOWN else Status.NOT_RUN
@@ -31,7 +39,7 @@ class _Results:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._plan = config, config.stash[PLAN]
         self._reports: list[pytest.TestReport] = []
-        self._closing_lines: list[str] = []
+        self._closing_lines = list(filter(None, [self._plan.resuming_note]))
 
     def pytest_report_header(self) -> str:
         plan, engine = self._plan, self._plan.selection.target.engine.name
@@ -42,9 +50,15 @@ class _Results:
             self._reports.append(report)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or not self._reports:
+        resumed = self._plan.resumed
+        if resumed and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            exitstatus = pytest.ExitCode.OK
+        if exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or not (self._reports or resumed):
             return
-        statuses = set(map(_status, self._reports))
+        statuses = {*map(_status, self._reports), *(result.status for result in resumed)}
+        self._closing_lines += [
+            f"before the interruption, {each.status.value}: {each.name}" for each in resumed if each.status in RED
+        ]
         session.exitstatus = exit_status(statuses) or exitstatus
         if statuses == {Status.NOT_RUN}:
             self._closing_lines.append("Nothing ran, so nothing was checked: that is a failure.")

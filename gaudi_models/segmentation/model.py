@@ -26,9 +26,9 @@ def load_clipseg(folder: ModelFolder, dtype: torch.dtype) -> tuple[Any, Any]:
     try:
         config = transformers.CLIPSegConfig.from_dict(folder.settings)
         model, report = transformers.CLIPSegForImageSegmentation.from_pretrained(
-            folder.folder, config=config, use_safetensors=True, output_loading_info=True, **dtype_argument(dtype)
+            folder.plain_folder, config=config, use_safetensors=True, output_loading_info=True, **dtype_argument(dtype)
         )
-        processor = transformers.CLIPSegProcessor.from_pretrained(folder.folder)
+        processor = transformers.CLIPSegProcessor.from_pretrained(folder.plain_folder, trust_remote_code=False)
     except Exception as error:  # transformers and tokenizers raise all kinds
         raise CheckpointError(f"{folder.folder}: cannot load CLIPSeg ({first_line(error)})") from error
     if missing := sorted(report["missing_keys"]):  # it would be filled with random numbers

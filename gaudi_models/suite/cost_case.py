@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.extras import require_extra
 from gaudi_models.suite.baseline import Origin
 from gaudi_models.suite.case import Rig
 from gaudi_models.suite.cost_job import CostOrder, measure_cost
@@ -36,6 +37,7 @@ class CostCase:
         return replace(outcome, details=f"The implementation is right: {outputs.summary}\n\n{outcome.details}".strip())
 
     def _measure(self, suite: "Suite", record_in: BaselineStore | None, missing: str, plant: str | None) -> Outcome:
+        require_extra("eval", "the cost gate")
         rig, rounding = self.rig, suite.expectations.rounding(self.rig)
         checkpoint, setup, call = suite.prepare(rig, plant)
         plain = replace(rig.options, dtype="bfloat16", fp8=None, flash_fp8=False)

@@ -1,8 +1,8 @@
 """The matrix, and the covers that stand in for it where running all of it costs too much."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from gaudi_models.suite.case import AXES, Case
@@ -21,7 +21,7 @@ def cells(subjects: Iterable[Subject], world_sizes: Sequence[int]) -> list[Case]
 def vary(cases: Iterable[Case], **axes: Sequence[Any]) -> list[Case]:
     """Each case with each combination of these values that is valid."""
     combinations = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    every = (replace(case, **combination) for case in cases for combination in combinations)
+    every = (Case(**vars(case) | combination) for case in cases for combination in combinations)
     return [case for case in every if case.valid]
 
 
@@ -30,20 +30,20 @@ def cover(cases: Sequence[Case], strength: int = 2) -> list[Case]:
 
     Greedy and deterministic, so that a cover changes only when its cases do.
     """
-
     varied = [axis for axis in AXES if len({getattr(case, axis) for case in cases}) > 1]
+    bits: dict[Any, int] = defaultdict(lambda: 1 << len(bits))  # one for each combination
 
-    def combinations(case: Case) -> frozenset[Any]:
+    def combinations(case: Case) -> int:
         values = [case.subject.name, *((axis, getattr(case, axis)) for axis in varied)]
-        return frozenset(itertools.combinations(values, min(strength, len(values))))
+        return sum(map(bits.__getitem__, itertools.combinations(values, min(strength, len(values)))))
 
-    holds = {case: combinations(case) for case in cases}
-    missing = frozenset().union(*holds.values())
-    chosen = []
+    holds = list(map(combinations, cases))
+    missing, chosen = (1 << len(bits)) - 1, []
     while missing:
-        chosen.append(max(holds, key=lambda case: len(holds[case] & missing)))
-        missing -= holds[chosen[-1]]
-    return chosen
+        gains = [(held & missing).bit_count() for held in holds]
+        chosen.append(best := gains.index(max(gains)))
+        missing &= ~holds[best]
+    return [cases[index] for index in chosen]
 
 
 def one_each(subjects: Sequence[Subject], world_size: int, turn: int = 0) -> list[Case]:

@@ -4,7 +4,8 @@ import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gaudi_models.errors import GaudiModelsError
+from gaudi_models.errors import GaudiModelsError, without_secrets
+from gaudi_models.files import printable
 from gaudi_models.suite.evidence import Evidence
 
 
@@ -29,6 +30,10 @@ class Outcome:
     summary: str  # one line
     details: str = ""
     evidence: Evidence = field(default_factory=Evidence)
+
+    def __post_init__(self) -> None:
+        for name in ("summary", "details"):  # they quote models, servers and logs, and go to terminals and reports
+            object.__setattr__(self, name, printable(without_secrets(getattr(self, name))))
 
 
 def exit_status(statuses: Iterable[Status]) -> int:

@@ -11,11 +11,9 @@ import traceback
 import typing
 from typing import Any
 
-from gaudi_models.errors import GaudiModelsError, UnavailableError, first_line
+from gaudi_models.errors import GaudiModelsError, UnavailableError, first_line, is_out_of_memory
 from gaudi_models.parallel.launch import end_with_parent
 from gaudi_models.records import from_plain, to_plain
-
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "allocation failed")
 
 
 def serve() -> None:
@@ -38,7 +36,7 @@ def _answer(order: dict[str, Any]) -> dict[str, Any]:
         return {"kind": "unavailable" if isinstance(error, UnavailableError) else "refused", "error": str(error)}
     except Exception as error:
         traceback.print_exc()
-        memory = isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+        memory = is_out_of_memory(error)
         return {"kind": "memory" if memory else "crash", "error": f"{type(error).__name__}: {first_line(error)}"}
 
 

@@ -11,6 +11,7 @@ from filelock import FileLock
 from gaudi_models.adapters.files import Adapter
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import GaudiModelsError, first_line
+from gaudi_models.extras import require_extra
 from gaudi_models.quant.measurements import Measurements
 from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
@@ -39,6 +40,7 @@ def record_outputs(subject: Subject, checkpoint: Checkpoint, workloads: Sequence
 
 
 def record_scores(subject: Subject, checkpoint: Checkpoint, data_folder: str | None) -> ScoreBaseline:
+    require_extra("eval", "lm-eval")
     from gaudi_models.suite.reference import scores
 
     return scores.record_scores(subject, checkpoint, list(EVAL_TASKS), recorded_rows(subject), data_folder)

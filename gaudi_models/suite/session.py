@@ -11,6 +11,7 @@ from gaudi_models.devices import require_devices
 from gaudi_models.engines.protocol import Setup
 from gaudi_models.engines.registry import Declaration, declare
 from gaudi_models.errors import DeviceError, GaudiModelsError, OptionError, UnavailableError
+from gaudi_models.extras import require_extra
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.model_folder import ModelFolder
 from gaudi_models.options import RunOptions
@@ -104,9 +105,10 @@ class Suite:
         return self.guarded(self.rig(case), check) if self.settings.target.native else _OUTPUTS_ONLY
 
     def check_segmentation(self, case: Case, plant: str | None = None) -> Outcome:
-        from gaudi_models.suite.segmentation_case import run_segmentation_case, scene_from
-
         def check() -> Outcome:
+            require_extra("segment", "CLIPSeg")
+            from gaudi_models.suite.segmentation_case import run_segmentation_case, scene_from
+
             setup, call = self._in_ranks(self.rig(case), case.subject.files(), plant)
             return run_segmentation_case(setup, scene_from(self.settings.eval_data), call)
 
@@ -237,6 +239,7 @@ class Suite:
         return jobs.Setup(str(files.folder), options, rig.world_size, self.settings.target.engine, plant), call
 
     def score(self, rig: Rig, rows: int, plant: str | None = None) -> Outcome:
+        require_extra("eval", "lm-eval")
         data_folder = self.settings.eval_data
         if rig.options.adapter:
             return Outcome(Status.NOT_RUN, "the stored lm-eval answers are of the checkpoint without an adapter")

@@ -1,11 +1,8 @@
 import json
 
 import pytest
-from lm_eval.api.instance import Instance
-from lm_eval.models.huggingface import HFLM
 
 from gaudi_models.cli.main import main
-from gaudi_models.evaluation.model import GaudiModelsLM
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.subjects import TINY
@@ -16,6 +13,10 @@ TEXTS = ["The kettle is on", "Rain fell on the roof all night, and by morning th
 
 @pytest.fixture(scope="module")
 def models():
+    from lm_eval.models.huggingface import HFLM
+
+    from gaudi_models.evaluation.model import GaudiModelsLM
+
     checkpoint = TINY["gemma"].checkpoint()
     tokenizer, engine = load_tokenizer(checkpoint), load_engine(checkpoint.folder, attention="flash_causal")
     ours = GaudiModelsLM(engine.generator, checkpoint, tokenizer, batch_size=2, buckets=[8, 24], max_length=48)
@@ -23,6 +24,8 @@ def models():
 
 
 def ask(models, kind, arguments):
+    from lm_eval.api.instance import Instance
+
     return [getattr(model, kind)([Instance(kind, {}, each, 0) for each in arguments]) for model in models]
 
 

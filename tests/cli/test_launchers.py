@@ -9,7 +9,7 @@ from gaudi_models.devices import resolve_device
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.suite.subjects import SMALL, TINY
 from tests.cli.test_generate import CONVERSATION, FIRST_PROMPT
-from tests.helpers import run_program, transformers_tokens
+from tests.helpers import run_program, started_program, transformers_tokens
 
 SCRIPT = "examples/run_generation.py"
 UPSTREAM_FLAGS = (
@@ -67,6 +67,28 @@ def test_two_ranks_give_transformers_tokens_in_fp32(launch, tmp_path):
     prompt = load_tokenizer(checkpoint).encode(FIRST_PROMPT)
     assert results["token_ids"] == transformers_tokens(checkpoint.folder, [prompt], 16)
     assert (results["world_size"], results["dtype"]) == (2, "float32")
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("launcher", "strategy"),
+    [("torchrun --nnodes 2 --nproc_per_node 2", "tp"), ("deepspeed --no_ssh --hostfile {hosts} --num_nodes 2", "none")],
+    ids=["torchrun", "deepspeed"],
+)
+def test_two_nodes_of_two_ranks_give_transformers_tokens(launcher, strategy, tmp_path):
+    checkpoint, hosts = TINY["qwen2_moe"].checkpoint(), tmp_path / "hostfile"
+    hosts.write_text("localhost slots=2\n127.0.0.1 slots=2\n")
+    launch = f"{launcher.format(hosts=hosts)} --master_addr 127.0.0.1 --master_port {free_port()}"
+    flags = (
+        f"--parallel_strategy {strategy} --device cpu --use_kv_cache --warmup 0 --n_iterations 1 --max_new_tokens 16"
+    )
+    second = f"{launch} --node_rank 1 {SCRIPT} {flags} --model_name_or_path {checkpoint.folder}"
+    with started_program(*second.split()) as other:
+        results = generate(f"{launch} --node_rank 0 {SCRIPT} {flags}", checkpoint, tmp_path)
+        assert "Input/outputs:" not in other.communicate(timeout=120)[0]
+    prompt = load_tokenizer(checkpoint).encode(FIRST_PROMPT)
+    assert results["token_ids"] == transformers_tokens(checkpoint.folder, [prompt], 16)
+    assert (results["world_size"], other.returncode) == (4, 0)
 
 
 def test_deepspeed_carries_hccl_inside_graphs_on_the_emulated_card(tmp_path):

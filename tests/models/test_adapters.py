@@ -1,6 +1,5 @@
 """Adapters that PEFT itself made and saved."""
 
-import peft
 import pytest
 import torch
 
@@ -19,8 +18,12 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 def adapted(family, config, folder):
     """PEFT's model, after what stands in for training."""
+    import peft  # which takes seconds, so not while pytest collects
+
     torch.manual_seed(0)
-    model = peft.get_peft_model(load_reference(TINY[family].checkpoint()), config)
+    model = peft.get_peft_model(
+        load_reference(TINY[family].checkpoint()), peft.get_peft_config(config | {"task_type": "CAUSAL_LM"})
+    )
     with torch.no_grad():
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight += torch.randn_like(weight) / 16
@@ -29,13 +32,11 @@ def adapted(family, config, folder):
 
 
 def lora(**settings):
-    return peft.LoraConfig(
-        **{"task_type": "CAUSAL_LM", "r": 4, "lora_alpha": 6, "target_modules": ATTENTION} | settings
-    )
+    return {"peft_type": "LORA", "r": 4, "lora_alpha": 6, "target_modules": ATTENTION} | settings
 
 
 def prefix(**settings):
-    return peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5, **settings)
+    return {"peft_type": "PREFIX_TUNING", "num_virtual_tokens": 5} | settings
 
 
 def assert_same_logits(family, theirs, folder):

@@ -1,3 +1,8 @@
+import contextlib
+import re
+from pathlib import Path
+
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -6,7 +11,9 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
 from gaudi_models.models import FAMILIES
 from gaudi_models.request import Request
+from gaudi_models.suite.pool import RankPool
 from gaudi_models.suite.reference.model import load_reference
+from gaudi_models.suite.subjects import TINY
 from tests.helpers import PROMPTS, edit_json, load_engine
 
 KEY = "model.layers.1.self_attn.k_proj.weight"
@@ -91,3 +98,23 @@ def test_the_fingerprint_follows_weights_and_config(make_tiny):
     seen.add(Checkpoint(folder).fingerprint())
     edit_json(folder / "config.json", rope_theta=1.5)
     assert len(seen | {Checkpoint(folder).fingerprint()}) == 3
+
+
+def loading_peak(order: tuple[str, str]) -> tuple[int, int]:
+    """Bytes: how far the process grew at its peak, and what the rank then holds."""
+    load_engine(TINY["mixtral"].checkpoint().folder)  # so that imports and the group are paid for
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before, model = psutil.Process().memory_info().rss, load_engine(order[0], dtype=order[1]).model
+    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    return peak - before, sum(weight.nbytes for weight in model.parameters())
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(("ranks", "dtype"), [(1, "bfloat16"), (1, "float32"), (2, "bfloat16"), (2, "float32")])
+def test_loading_peaks_at_a_ranks_share_and_one_tensor(make_tiny, ranks, dtype):
+    folder = make_tiny("mixtral", hidden_size=1024, intermediate_size=2048, vocab_size=16000, num_hidden_layers=4)
+    largest = 16000 * 1024 * getattr(torch, dtype).itemsize
+    with contextlib.closing(RankPool(ranks)) as pool:
+        for peak, share in pool.call(loading_peak, (str(folder), dtype), 300):
+            print(f"peak {peak / 1e6:.0f} MB, share {share / 1e6:.0f} MB, largest tensor {largest / 1e6:.0f} MB")
+            assert share / 2 < peak <= share + largest

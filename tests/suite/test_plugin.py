@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from gaudi_models.suite.subjects import SMALL_MODEL
 from tests.helpers import ROOT, run_program
 
 CASE = "gemma-tiny-flash-reuse-bucket_internal-tp1-bf16"
@@ -73,3 +74,21 @@ def test_a_result_that_fails_against_the_reference_updates_nothing(tmp_path):
     assert status == 1
     assert "refused to write" in output
     assert not (tmp_path / "baselines").exists()
+
+
+def test_an_install_changes_nothing_for_other_projects(tmp_path):
+    (tmp_path / "test_other.py").write_text("import sys\ndef test(): assert 'gaudi_models' not in sys.modules")
+    assert run_program("pytest", cwd=tmp_path).returncode == 0
+    assert "--world-size" in run_program("pytest", "-p", "gaudi_models.plugin", "--help", cwd=tmp_path).stdout
+
+
+def test_the_example_of_another_repository_keeps_its_own_baselines(make_tiny, tmp_path):
+    project, model = shutil.copytree(ROOT / "examples/own_suite", tmp_path / "theirs"), make_tiny("qwen3", seed=1)
+    settings = project / "pytest.ini"
+    settings.write_text(settings.read_text().replace(SMALL_MODEL, str(model)))
+    words = ["-k", "eager and tp1 and not graphs"]
+    status, output = run_pytest(*words, "--update-baselines", cwd=project)
+    assert status == 0, output
+    [stored] = (project / "baselines/outputs").iterdir()
+    stored.write_text(stored.read_text().replace('"finish_reason": "length"', '"finish_reason": "stop"'))
+    assert run_pytest(*words, "-x", cwd=project)[0] == 1

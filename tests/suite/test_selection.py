@@ -100,6 +100,12 @@ def test_a_segmentation_id_has_only_the_axes_that_apply():
     assert [parse_case(case.id, NAMED.values()) for case in cases] == cases
 
 
+def test_a_checkpoint_is_loaded_once_for_all_its_cells():
+    cases = [case for case in Selection(nightly=True).output_cases() if not case.fp8]
+    loads = [key for key, _ in itertools.groupby(cases, lambda c: (c.world_size, c.subject, c.dtype, c.adapter))]
+    assert len(loads) == len(set(loads))
+
+
 def test_a_named_case_keeps_its_own_mode_and_card():
     case = Case(TINY["llama"], hpu_mode="lazy")
     assert Target("hpu").named(case) == [case]

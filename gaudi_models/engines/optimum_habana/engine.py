@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from gaudi_models.engines.opening import open_backend
 from gaudi_models.engines.optimum_habana.adaptations import import_optimum_habana
 from gaudi_models.engines.protocol import Setup
 from gaudi_models.errors import OptionError
+from gaudi_models.files import as_libraries_read
 from gaudi_models.rules import first_broken
 
 _TENSOR_CACHE_VARIABLE = "PT_HPUGRAPH_DISABLE_TENSOR_CACHE"
@@ -51,7 +53,10 @@ class OptimumHabanaEngine(GenerateEngine):
         from optimum.habana.transformers.generation import GaudiGenerationConfig
 
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            self.setup.folder, config=config, torch_dtype=self.backend.dtype, use_safetensors=True
+            as_libraries_read(Path(self.setup.folder)),
+            config=config,
+            torch_dtype=self.backend.dtype,
+            use_safetensors=True,
         ).eval()
         model.generation_config = GaudiGenerationConfig()  # no penalties or sampling of the checkpoint's
         model = self._on_several_cards(model) if self.group.size > 1 else model.to("hpu")

@@ -21,7 +21,9 @@ def reference_logits(
     transformers.utils.logging.disable_progress_bar()
     load = transformers.CLIPSegForImageSegmentation.from_pretrained
     model = load(folder, use_safetensors=True, **dtype_argument(dtype)).eval()
-    processor = functools.partial(transformers.CLIPSegProcessor.from_pretrained(folder), return_tensors="pt")
+    processor = functools.partial(
+        transformers.CLIPSegProcessor.from_pretrained(folder, trust_remote_code=False), return_tensors="pt"
+    )
 
     def logits(image: Image, prompt: str | Image) -> Tensor:
         asked: dict[str, Any] = {"text": [prompt]} if isinstance(prompt, str) else {"visual_prompt": [prompt]}

@@ -14,6 +14,8 @@ import transformers
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
+from gaudi_models.extras import require_extra
+from gaudi_models.files import as_libraries_read
 from gaudi_models.suite.baseline import Origin
 from gaudi_models.suite.reference.gptq import dequantized
 from gaudi_models.suite.subjects import Subject
@@ -74,7 +76,7 @@ def load_reference(
     else:
         # transformers would fill a missing weight with random numbers, and only warn.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, config=config, use_safetensors=True, output_loading_info=True, **arguments
+            checkpoint.plain_folder, config=config, use_safetensors=True, output_loading_info=True, **arguments
         )
         if missing := sorted(report["missing_keys"]):
             raise CheckpointError(f"{checkpoint.folder}: the weight {missing[0]} is missing")
@@ -92,12 +94,13 @@ def _capped_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **keywords
 def _adapted(model: Any, adapter: str) -> Any:
     if not adapter:
         return model
+    require_extra("peft", "the reference for an adapter")
     import peft
 
     model.generation_config = transformers.GenerationConfig()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
-        adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        adapted = peft.PeftModel.from_pretrained(model, str(as_libraries_read(Path(adapter))), torch_device="cpu")
     return adapted if adapted.active_peft_config.is_prompt_learning else adapted.merge_and_unload()
 
 

@@ -65,6 +65,12 @@ class Run:
     commit: str = ""
     plant: str = ""
     interrupted: bool = False
+    shard: str = ""  # K/N, if this is one runner's part
+
+    @property
+    def setting(self) -> dict[str, object]:
+        """What the parts of one run have in common."""
+        return {"device": self.device, "engine": self.engine, "commit": self.commit, "planted fault": self.plant}
 
     @property
     def hardware(self) -> list[str]:
@@ -79,7 +85,11 @@ class Run:
 
     @property
     def title(self) -> str:
-        return f"{self.engine} on {self.device}" + (f", with the planted fault {self.plant}" if self.plant else "")
+        return (
+            f"{self.engine} on {self.device}"
+            + (f", with the planted fault {self.plant}" if self.plant else "")
+            + f", shard {self.shard}" * bool(self.shard)
+        )
 
 
 def read_run(path: Path) -> Run:
