@@ -1,7 +1,6 @@
 """The ways to serve one request. Each is a function that returns the new tokens, and so has waited for the device."""
 
 import torch
-import transformers
 
 from benchmarks.random_weights import RandomCheckpoint
 from gaudi_models.quant.base import held_tensors
@@ -30,6 +29,8 @@ class Ours:
 
 def load_transformers(checkpoint, device, dtype):
     """With its own choice of attention and of experts."""
+    import transformers
+
     arguments, loader = dtype_argument(getattr(torch, dtype)), transformers.AutoModelForCausalLM
     if isinstance(checkpoint, RandomCheckpoint):
         with torch.device(device):

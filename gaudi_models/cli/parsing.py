@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -18,6 +19,7 @@ from gaudi_models.suite.target import Target
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """One line, where argparse would first list every flag."""
+        message = re.sub(r"^argument ([^/: ]+)[^: ]*", r"\1", message)  # one spelling is enough
         self.exit(2, printable(without_secrets(f"error: {message} (see {self.prog} --help)")) + "\n")
 
 

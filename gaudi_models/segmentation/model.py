@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-import transformers
 from PIL.Image import Image
 from torch import Tensor
 
@@ -19,6 +18,8 @@ Prompt = str | Image  # what to look for: its name, or a picture of it
 
 def load_clipseg(folder: ModelFolder, dtype: torch.dtype) -> tuple[Any, Any]:
     """transformers' model, on the host, and its processor."""
+    import transformers
+
     Settings(folder.settings, str(folder.folder / "config.json")).choice("model_type", ["clipseg"])
     if not folder.tensor_files:
         raise CheckpointError(f"{folder.folder} holds no weights")

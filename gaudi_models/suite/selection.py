@@ -15,6 +15,12 @@ EVAL_ROWS = 200
 QUICK_EVAL_ROWS = 16
 COST_WINDOWS, COST_ROWS = 16, 50
 _FAST_PATHS = ("graphs", "decode_graphs", "compile")
+_COMPILED_ON_A_CPU = {
+    1: ("llama", "qwen2_moe", "gemma", "gemma2"),
+    2: ("mistral", "qwen3_moe"),
+    4: ("qwen2",),
+    8: ("qwen2_moe",),
+}
 
 
 @dataclass(frozen=True)
@@ -163,9 +169,9 @@ class Selection:
         for size in whole:
             # A pairwise cover of the later axes on one rank; on more, each value once.
             layer, strength = self._cells(subjects, [size]), 2 if size == 1 else 1
-            # Each rank compiles for itself, so on eight the nightly takes the experts alone.
-            compiled = subjects if size < 8 or self.world_sizes else [TINY["qwen2_moe"]]
-            cases += target.in_turns(_fast_paths(compiled, size) + _chats(subjects, size))
+            compiled = self._worth_compiling(size)
+            cases += target.in_turns([case for case in _fast_paths(subjects, size) if case.subject in compiled])
+            cases += target.in_turns(_chats(subjects, size))
             cases += cover(vary(layer, workload=["long"], trim_logits=[True, False]), strength)
             if target.on_gaudi:
                 cases += cover(_kernel_choices(layer), strength)
@@ -178,6 +184,13 @@ class Selection:
             graphs = Case(TINY["qwen2_moe"], world_size=2, fast_path="decode_graphs")
             cases += target.in_turns([graphs, *_chats(subjects[:1], 2)])
         return cases
+
+    def _worth_compiling(self, world_size: int) -> Sequence[Subject]:
+        """On a CPU each rank compiles C++ for itself, so the families take turns. Only a card runs them all."""
+        subjects = SUBJECTS["tiny"]
+        if self.world_sizes or (self.nightly and world_size == 1) or (self.target.device != "cpu" and world_size < 8):
+            return subjects
+        return [TINY[family] for family in _COMPILED_ON_A_CPU[world_size]]
 
     def _small(self) -> list[Case]:
         subjects, target = SUBJECTS["small"], self.target

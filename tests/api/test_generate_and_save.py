@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 import gaudi_models
@@ -57,6 +56,8 @@ def test_torchs_seed_fixes_a_sample():
 
 
 def test_a_streamer_gets_the_text():
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(TINY["llama"].checkpoint().folder)
     streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True)
     [sequence] = ours().generate(TOKENS[:1], streamer=streamer, max_new_tokens=30, **STOPS)
@@ -70,6 +71,8 @@ def test_what_generate_does_not_do_is_refused():
 
 @pytest.mark.parametrize("family", TINY)
 def test_transformers_loads_what_was_saved(family, tmp_path):
+    import transformers
+
     model = ours(family, fused_qkv=family in ("llama", "qwen2"))
     with torch.no_grad():
         for weight in model.parameters():

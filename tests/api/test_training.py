@@ -4,7 +4,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-import transformers
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.suite.reference.model import load_reference
@@ -53,6 +52,8 @@ def test_checkpointing_keeps_less_and_repeats_the_random_draws():
 
 
 def test_transformers_trainer_lowers_the_loss(tmp_path):
+    import transformers
+
     model, rows = ours(), [{"input_ids": row, "labels": row} for row in TOKENS]
     before = model(TOKENS, labels=TOKENS).loss.item()
     settings = {"max_steps": 4, "learning_rate": 1e-3, "gradient_checkpointing": True, "save_strategy": "no"}

@@ -74,7 +74,7 @@ def test_a_bad_flag_gets_one_line(generate, words, reason, monkeypatch):
 
 def assert_one_line(printed, reason):
     lines = [line.rpartition("\r")[2] for line in printed.split("\n")]  # as a terminal shows them
-    [line] = [line for line in lines if line.strip() and not line.startswith("WARNING")]
+    [line] = [line for line in lines if line.strip() and "WARNING: " not in line]
     assert line.startswith("error: ")
     assert reason in line
 

@@ -115,3 +115,9 @@ def test_saving_merges_lora_in(tmp_path):
     model.save_pretrained(tmp_path / "merged")
     merged = load_reference(Checkpoint(tmp_path / "merged"))
     torch.testing.assert_close(merged(TOKENS).logits, theirs(TOKENS).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_shift_of_the_positions_changes_only_the_references_rounding_under_a_prefix(family, tmp_path):
+    exact, shifted = score(adapted(family, prefix(), tmp_path), PROMPTS[1], PROMPTS[0], shifts=(0, 20))
+    assert 0 < (exact - shifted).abs().max() < 1e-3

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request, Sampling
 from gaudi_models.suite.reference.model import load_reference
@@ -66,6 +65,8 @@ def test_penalties_change_greedy_tokens_as_in_transformers():
 
 
 def test_draws_follow_transformers_processors_in_their_order():
+    import transformers
+
     prompt, count = PROMPTS[1], 4000
     logits = load_reference(TINY["gemma"].checkpoint())(torch.tensor([prompt])).logits[:, -1]
     banned = int(logits.argmax())

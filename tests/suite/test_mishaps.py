@@ -174,6 +174,7 @@ def test_two_runs_at_once_share_an_empty_cache_and_a_report_folder(tmp_path):
     assert [len(read_run(folder).results) for folder in (reports, reports / "beside-1")] == [1, 1]
 
 
+@nightly
 def test_shards_split_a_selection_and_merge_into_one_report(command, tmp_path):
     words = [*PYTEST, "--gate", "outputs", "-k", "llama-tiny-eager and tp1-fp32 and not emulated and bucket_none"]
     listed = re.findall(r"\[(llama.*)]", run_program(*words, "--collect-only", "-q").stdout)

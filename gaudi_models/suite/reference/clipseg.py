@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from PIL.Image import Image
 from torch import Tensor
 
@@ -18,6 +17,8 @@ def reference_logits(
     folder: Path, dtype: torch.dtype, images: Sequence[Image], prompts: Sequence[str | Image]
 ) -> Tensor:
     """[images, prompts, H, W]."""
+    import transformers
+
     transformers.utils.logging.disable_progress_bar()
     load = transformers.CLIPSegForImageSegmentation.from_pretrained
     model = load(folder, use_safetensors=True, **dtype_argument(dtype)).eval()

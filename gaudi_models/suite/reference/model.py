@@ -10,7 +10,6 @@ from typing import Any
 
 import psutil
 import torch
-import transformers
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
@@ -27,6 +26,8 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def origin(subject: Subject, checkpoint: Checkpoint, method: str, **software: str) -> Origin:
+    import transformers
+
     versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
     return Origin(subject.provenance, checkpoint.fingerprint(), method, versions | software)
 
@@ -57,6 +58,8 @@ def load_reference(
     by_layer: bool = False,
     adapter: str = "",
 ) -> Any:
+    import transformers
+
     transformers.utils.logging.disable_progress_bar()
     config = transformers_config(checkpoint)
     if attention == "sdpa" and getattr(config, "attn_logit_softcapping", None):
@@ -92,6 +95,8 @@ def _capped_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **keywords
 
 
 def _adapted(model: Any, adapter: str) -> Any:
+    import transformers
+
     if not adapter:
         return model
     require_extra("peft", "the reference for an adapter")

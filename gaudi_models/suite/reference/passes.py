@@ -1,12 +1,16 @@
 """The two things asked of the reference model: to choose tokens, and to score them."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+
+from gaudi_models.errors import GaudiModelsError
 
 # A longer text runs piece by piece through transformers' own cache, since its mask and scores would not fit.
 _LONGEST_WHOLE, _PIECE = 2048, 256
@@ -16,7 +20,7 @@ _LONGEST_WHOLE, _PIECE = 2048, 256
 def greedy_tokens(model: Any, prompts: list[list[int]], steps: int) -> list[list[int]]:
     width = max(map(len, prompts))
     # Under dynamic rope, a row would depend on the longest in its batch. PEFT puts padding after a prefix.
-    if (_rope_is_dynamic(model) or width > _LONGEST_WHOLE or hasattr(model, "prompt_encoder")) and len(prompts) > 1:
+    if (_rope_is_dynamic(model) or width > _LONGEST_WHOLE or _has_a_prefix(model)) and len(prompts) > 1:
         return [greedy_tokens(model, [prompt], steps)[0] for prompt in prompts]
     _reset_rope(model)
     if width > _LONGEST_WHOLE and not _rope_is_dynamic(model):
@@ -49,10 +53,34 @@ def score(model: Any, prompt: list[int], tokens: list[int], shifts: Sequence[int
     positions = torch.arange(length) + torch.tensor(shifts)[:, None]
     if length > _LONGEST_WHOLE:
         return _in_pieces(model, text, positions, len(tokens))[0].float().log_softmax(-1)
-    output = model(
-        text, attention_mask=torch.ones_like(text), position_ids=positions, use_cache=False, logits_to_keep=len(tokens)
-    )
+    with _prefix_shifted(model, shifts) if _has_a_prefix(model) else contextlib.nullcontext():
+        output = model(
+            text,
+            attention_mask=torch.ones_like(text),
+            position_ids=positions,
+            use_cache=False,
+            logits_to_keep=len(tokens),
+        )
     return output.logits.float().log_softmax(-1)
+
+
+def _has_a_prefix(model: Any) -> bool:
+    return hasattr(model, "prompt_encoder")
+
+
+def _prefix_shifted(model: Any, shifts: Sequence[int]) -> contextlib.AbstractContextManager[Any]:
+    """Virtual keys have no positions of their own, so they are turned as far as the text is moved."""
+    angles = (torch.tensor(shifts)[:, None] * model.model.rotary_emb.inv_freq).repeat(1, 2)[:, None, None]
+    original = model.get_prompt
+
+    def get_prompt(*args: Any, **keywords: Any) -> Any:
+        cache = original(*args, **keywords)
+        for keys in (layer.keys for layer in cache.layers):
+            first, second = keys.chunk(2, -1)
+            keys.copy_(keys * angles.cos() + torch.cat([-second, first], -1) * angles.sin())
+        return cache
+
+    return patch.object(model, "get_prompt", get_prompt)
 
 
 def _in_pieces(model: Any, text: Tensor, positions: Tensor, kept: int, cache: Any = None) -> tuple[Tensor, Any]:
@@ -76,6 +104,8 @@ def _score_step_by_step(model: Any, text: Tensor, prompt_length: int) -> Tensor:
 
 
 def _through_the_cache(model: Any, cache: Any, kept: int, *inputs: Tensor) -> tuple[Tensor, Any]:
+    if _has_a_prefix(model):
+        raise GaudiModelsError("PEFT takes no cache beside a prefix, and the reference needs one for so long a text")
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # renamed in 5
     output = model(*inputs, use_cache=True, logits_to_keep=kept, **{name: cache})
     return output.logits, getattr(output, name)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from gaudi_models.adapters.files import virtual_tokens
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.protocol import TOP_TOKENS
 from gaudi_models.suite.baseline import Noise, ReferenceRow
@@ -119,8 +118,6 @@ class Sweeps:
         for row in rows if self._fp8 else ():
             # Under FP8 most choices of expert are near ties. Excusing them would blind the gate, so they are noise.
             row.routing = Routing()
-        if virtual_tokens(self._adapter):
-            shifts = dict.fromkeys(shifts, (0,))  # virtual keys have no positions, so a shift would be no rounding
         for precision, each in shifts.items():
             work = partial(Row.measure_rounding, precision=precision, shifts=each)
             self.run(f"noise in {precision}", work, rows, PRECISIONS[precision])

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request
@@ -37,6 +36,8 @@ def generated_tokens(model: Any, request: Request, prompt: list[int]) -> list[li
 
 
 def _processors(request: Request, prompt_length: int) -> Any:
+    import transformers
+
     penalties, stops = request.penalties or Penalties(), list(request.stop_token_ids)
     chosen = transformers.LogitsProcessorList()
     if penalties.repetition != 1:

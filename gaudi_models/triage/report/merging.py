@@ -21,7 +21,9 @@ def merged(parts: Mapping[str, Run]) -> Run:
                 raise GaudiModelsError(f"{owners[result.key]} and {name} both hold {result.name}")
     count = int(first.shard.partition("/")[2] or 0)
     absent = [shard for number in range(1, count + 1) if (shard := f"{number}/{count}") not in {r.shard for r in runs}]
-    missing = [Result(f"shard {shard}", "test", "ERROR", "its run is not among those merged") for shard in absent]
+    missing = [
+        Result(f"shard {shard}", "test", "ERROR", f"shard {shard} is not among those merged") for shard in absent
+    ]
     packages = sorted({package for run in runs for package in run.software})
     return replace(
         first,
