@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,8 @@ def _file_rows(path: Path) -> Iterable[Any]:
 
 def _table_rows(text: str, path: Path) -> list[dict[str, str]]:
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=text.partition("\n")[0].count)
+    if declared := re.match(r"sep=(.)\n+", text):  # as Excel reads it
+        delimiter, text = declared[1], text[declared.end() :]
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, strict=delimiter != "\t")
     try:
@@ -62,14 +65,21 @@ def _table_rows(text: str, path: Path) -> list[dict[str, str]]:
         raise GaudiModelsError(f"{path}, line {reader.line_num}: {error}") from error
     if (wide := next((number for number, row in enumerate(rows, 1) if None in row), None)) is not None:
         raise GaudiModelsError(f"{path}: row {wide} has more fields than the header; put its text in quotes")
+    if "" in (reader.fieldnames or ())[1:] and any(row[""] for row in rows):  # pandas leaves the first one unnamed
+        raise GaudiModelsError(f"{path}: a column has no name; the first line must be the header, with no title above")
     return [row for row in rows if any(value and value.strip() for value in row.values())]
+
+
+def _has_letters(value: Any) -> bool:
+    """A table's numbers are text too."""
+    return isinstance(value, str) and any(map(str.isalpha, value))
 
 
 def _texts(rows: Iterable[Any], source: str, column: str | None, most: int | None) -> list[str]:
     def text_of(number: int, row: Any) -> str:
         nonlocal column
         if isinstance(row, dict):
-            column = column or next((name for name, value in row.items() if isinstance(value, str)), None)
+            column = column or next((name for name, value in row.items() if _has_letters(value)), None)
             if not isinstance(row.get(column), str):
                 wanted = f"the column {column!r}" if column else "any column"
                 raise GaudiModelsError(f"{source}: row {number} has no text in {wanted}; it has {list(row)}")

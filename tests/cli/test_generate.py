@@ -195,13 +195,19 @@ TEXTS = ["Zoë, 你好 🙂", 'He said "no"; twice', "third"]
         ("p.jsonl", "\n".join(json.dumps({"n": 1, "text": text}) for text in TEXTS), "utf-8-sig"),
         ("p.json", json.dumps(TEXTS), "utf-8"),
         ("my p.csv", 'text,n\r\n"Zoë, 你好 🙂",1\r\n"He said ""no""; twice",2\r\nthird,3\r\n,\r\n', "utf-8-sig"),
+        ("p.csv", 'sep=;\n;text\n0;Zoë, 你好 🙂\n1;"He said ""no""; twice"\n2;third', "utf-8"),
     ],
-    ids=["txt", "jsonl", "json", "csv"],
+    ids=["txt", "jsonl", "json", "csv", "csv_with_an_index"],
 )
 def test_prompts_from_a_file_are_each_answered_once(generate, tmp_path, name, content, encoding):
     (path := tmp_path / name).write_bytes(content.encode(encoding))
     found, wanted = generate("--prompt_file", path, "--batch_size", 2), generate("--prompt", *TEXTS, "--batch_size", 3)
     assert (found["input"], found["token_ids"]) == (wanted["input"], wanted["token_ids"])
+
+
+def test_a_title_above_a_tables_header_is_no_prompt(generate, tmp_path):
+    (tmp_path / "p.csv").write_text("My prompts,\ntext,n\nhello,1\n")
+    assert "the first line must be the header" in generate("--prompt_file", tmp_path / "p.csv")
 
 
 def test_prompts_from_a_dataset_folder(generate, tmp_path, monkeypatch):
