@@ -58,6 +58,6 @@ def load_decoder(
 
 def _load_own_weights(name: str, module: nn.Module, reader: WeightReader, backend: Backend) -> dict[str, Tensor]:
     for attribute, unloaded in list(module.named_parameters(recurse=False)):
-        tensor = reader.read(stored_name(f"{name}.{attribute}"), unloaded).to(backend.dtype).contiguous()
+        tensor = reader.read(stored_name(f"{name}.{attribute}"), unloaded, backend.dtype).contiguous()
         setattr(module, attribute, nn.Parameter(tensor.to(backend.device), False))
     return dict(module.named_parameters(recurse=False))

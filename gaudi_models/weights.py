@@ -1,5 +1,6 @@
 """Reading one rank's share of each of the decoder's weights, under whichever name the checkpoint gave it."""
 
+import itertools
 import re
 
 import torch
@@ -26,13 +27,14 @@ class WeightReader:
     def share_of(self, unloaded: nn.Parameter) -> Share:
         return self._shares.get(unloaded, Share())
 
-    def read(self, name: str, unloaded: nn.Parameter) -> Tensor:
+    def read(self, name: str, unloaded: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
+        """With no `dtype`, in the stored one."""
         stored, shape, share = self.checkpoint.tensor_files, tuple(unloaded.shape), self.share_of(unloaded)
         if name in (EMBEDDING, HEAD) and name not in stored and self.checkpoint.config.tie_embeddings:
             name = HEAD if HEAD in stored else EMBEDDING
         if match := _STACKED_EXPERTS.fullmatch(name):
-            return self._read_experts(match[1], match[2], shape, share)
-        tensor = self._read_part(name, shape, share.dim, share.indices)
+            return self._read_experts(match[1], match[2], shape, share, dtype).to(dtype=dtype)
+        tensor = self._read_part(name, shape, share.dim, share.indices).to(dtype=dtype)
         return tensor.zero_() if share.zeroed else tensor
 
     def read_as_stored(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
@@ -50,10 +52,18 @@ class WeightReader:
     def unused(self) -> list[str]:
         return sorted(name for name in self.checkpoint.tensor_files.keys() - self._used if "rotary_emb" not in name)
 
-    def _read_experts(self, prefix: str, projection: str, shape: tuple[int, ...], share: Share) -> Tensor:
+    def _read_experts(
+        self, prefix: str, projection: str, shape: tuple[int, ...], share: Share, dtype: torch.dtype | None
+    ) -> Tensor:
         if f"{prefix}.gate_up_proj" not in self.checkpoint.tensor_files:  # transformers 4: a module per expert
             names = (f"{prefix}.{expert}.{projection}.weight" for expert in range(shape[0]))
-            return torch.stack([self._read_part(name, shape[1:], share.dim - 1, share.indices) for name in names])
+            parts = (self._read_part(name, shape[1:], share.dim - 1, share.indices) for name in names)
+            # Filled one by one: a list of them all would leave holes in the heap that are never given back.
+            first = next(parts)
+            stacked = first.new_empty(shape[0], *first.shape, dtype=dtype)
+            for place, part in zip(stacked, itertools.chain([first], parts), strict=True):
+                place.copy_(part)
+            return stacked
         if projection == "down_proj":
             return self._read_part(f"{prefix}.down_proj", shape, share.dim, share.indices)
         experts, width, hidden = shape

@@ -2,6 +2,7 @@ import atexit
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,7 @@ def run_program(*words, cwd=ROOT, **variables):
 def started_program(*words, cwd=ROOT, **variables):
     """Its output is one pipe. It is killed on leaving the `with`, if it still runs."""
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores Ctrl-C
     with subprocess.Popen(list(map(str, words)), cwd=cwd, env=environment_with(**variables), **streams) as process:
         try:
             yield process

@@ -61,7 +61,8 @@ def test_check_keeps_its_cases_and_adds_some_that_the_engine_can_run(stock):
 @pytest.mark.nightly
 @pytest.mark.parametrize("family", TINY)
 def test_transformers_under_autotp(stock, family):
-    outcome = stock.check_outputs(plain(family, world_size=2, dtype="float32"))
+    case = plain(family, world_size=2, dtype="float32")
+    outcome = stock.check_outputs(replace(case, attention="eager") if family == "gemma2" else case)  # for its soft cap
     assert outcome.status is Status.PASS, outcome.summary
     assert "deepspeed" in outcome.summary
 

@@ -117,4 +117,4 @@ def test_loading_peaks_at_a_ranks_share_and_one_tensor(make_tiny, ranks, dtype):
     with contextlib.closing(RankPool(ranks)) as pool:
         for peak, share in pool.call(loading_peak, (str(folder), dtype), 300):
             print(f"peak {peak / 1e6:.0f} MB, share {share / 1e6:.0f} MB, largest tensor {largest / 1e6:.0f} MB")
-            assert share / 2 < peak <= share + largest
+            assert share / 2 < peak <= share + largest + 2**21  # and Python's own objects
