@@ -16,9 +16,10 @@ from gaudi_models.errors import CheckpointError
 from gaudi_models.extras import require_extra
 from gaudi_models.files import as_libraries_read
 from gaudi_models.suite.baseline import Origin
+from gaudi_models.suite.outcome import NotRun
 from gaudi_models.suite.reference.gptq import dequantized
 from gaudi_models.suite.subjects import Subject
-from gaudi_models.transformers_compat import loading_arguments, transformers_config
+from gaudi_models.transformers_compat import is_version_4, loading_arguments, transformers_config
 
 _CAPPED = "capped"
 _HEADROOM = 1.5  # for loading, activations and logits
@@ -106,7 +107,13 @@ def _adapted(model: Any, adapter: str) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         adapted = peft.PeftModel.from_pretrained(model, str(as_libraries_read(Path(adapter))), torch_device="cpu")
-    return adapted if adapted.active_peft_config.is_prompt_learning else adapted.merge_and_unload()
+    if not adapted.active_peft_config.is_prompt_learning:
+        return adapted.merge_and_unload()
+    if is_version_4() and model.config.model_type == "gemma2":
+        raise NotRun(
+            "PEFT on transformers 4 gets Gemma 2's prefix wrong past the sliding window, so it is no reference"
+        )
+    return adapted
 
 
 def _respell(model: Any, checkpoint: Checkpoint) -> None:
