@@ -1,6 +1,8 @@
 """Errors whose message is written for the user, and is shown without a traceback."""
 
+import difflib
 import os
+from collections.abc import Iterable
 
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "OPENAI_API_KEY")
 _SHORTEST_SECRET = 8  # servers that want no key are given words such as EMPTY
@@ -32,6 +34,11 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = without_secrets(str(error)).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def spelling_hint(word: str, known: Iterable[str]) -> str:
+    """For the end of a message; empty if nothing is close."""
+    return "".join(f"; is it {each}?" for each in difflib.get_close_matches(word, known, n=1))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

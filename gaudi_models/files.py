@@ -37,6 +37,11 @@ def read_text(path: Path) -> str:
         raise GaudiModelsError(f"{path}, line {line}: a byte is not Unicode; save the file as UTF-8") from error
 
 
+def read_with_plain_newlines(path: Path) -> str:
+    """To split at "\\n": splitlines() also splits at separators that a text or a JSON string may hold."""
+    return read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+
+
 def _start_of(stream: BinaryIO) -> bytes:
     """No further than just past the limit."""
     pieces = iter(lambda: stream.read(_PIECE), b"")
@@ -76,8 +81,7 @@ def read_json_lines(path: Path) -> list[Any]:
 
 
 def numbered_json_lines(path: Path) -> dict[int, Any]:
-    # Not splitlines(): that also splits at separators which JSON allows inside a string.
-    lines = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = read_with_plain_newlines(path).split("\n")
     return {number: _parse(line, path, number) for number, line in enumerate(lines, 1) if line.strip()}
 
 

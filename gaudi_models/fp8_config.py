@@ -1,12 +1,11 @@
 """The JSON file that QUANT_CONFIG names, in the dialect of Intel Neural Compressor."""
 
-import difflib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gaudi_models.errors import OptionError
+from gaudi_models.errors import OptionError, spelling_hint
 from gaudi_models.files import read_json
 
 CONFIG_VARIABLE = "QUANT_CONFIG"
@@ -94,7 +93,7 @@ def read_fp8_config(path: Path) -> Fp8Config:
         raise OptionError(f'{path}: expected a JSON object with a "mode" of MEASURE or QUANTIZE')
     if unknown := sorted(values.keys() - {*_CHOICES, *_OTHER_KEYS}):
         raise OptionError(
-            f"{path}: the key {unknown[0]!r} is not supported{_hint(unknown[0], [*_CHOICES, *_OTHER_KEYS])}"
+            f"{path}: the key {unknown[0]!r} is not supported{spelling_hint(unknown[0], [*_CHOICES, *_OTHER_KEYS])}"
         )
     chosen = {key: _choice(path, key, values.get(key, choices[0])) for key, choices in _CHOICES.items()}
     prefix = values.get("dump_stats_path", "./hqt_output/measure")
@@ -117,10 +116,6 @@ def _choice(path: Path, key: str, value: Any) -> str:
     if (word := str(value).lower()) not in _CHOICES[key]:
         raise OptionError(f"{path}: {key} = {value!r:.80} is not supported (supported: {', '.join(_CHOICES[key])})")
     return word
-
-
-def _hint(word: str, known: list[str]) -> str:
-    return "".join(f"; is it {each}?" for each in difflib.get_close_matches(word, known, n=1))
 
 
 def _module_list(path: Path, values: dict[str, Any], key: str, old_key: str) -> ModuleList:

@@ -1,25 +1,23 @@
-"""Any model's folder: finding or fetching it, and reading its config and tensors."""
+"""Any model's folder: its config and its tensors."""
 
-import contextlib
 import copy
 import hashlib
 import json
-import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
-from gaudi_models.errors import CheckpointError, UnavailableError, first_line, keep_secret
+from gaudi_models.errors import CheckpointError, first_line
 from gaudi_models.files import LFS_POINTER, as_libraries_read, read_json
+from gaudi_models.hub import download, local_folder
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "*.tiktoken"]
-_OTHER_FORMATS = ["*/*", "consolidated*"]  # hub repositories often hold the same weights again
 _FINGERPRINT_BYTES = 4096
 
 _Folder = TypeVar("_Folder", bound="ModelFolder")
@@ -137,16 +135,6 @@ class ModelFolder:
         raise CheckpointError(f"{self.folder} has no .safetensors weights{hint}")
 
 
-def local_folder(name_or_path: str) -> Path | None:
-    """None for a hub name."""
-    path = Path(name_or_path).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists() or path.is_absolute() or name_or_path.startswith(".") or name_or_path.count("/") > 1:
-        raise CheckpointError(f"{name_or_path} is not a folder")
-    return None
-
-
 def open_tensors(path: Path) -> Any:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing, though {_INDEX} names it")
@@ -157,25 +145,3 @@ def open_tensors(path: Path) -> Any:
             if stream.read(32).startswith(LFS_POINTER):
                 raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`") from error
         raise CheckpointError(f"{path} is truncated or not safetensors ({first_line(error)})") from error
-
-
-def download(name: str, revision: str | None, token: str | None, patterns: list[str], quiet: bool) -> Path:
-    from huggingface_hub import snapshot_download, utils
-
-    keep_secret(token)
-    quiet = quiet and not utils.are_progress_bars_disabled()
-    try:
-        with warnings.catch_warnings(), contextlib.ExitStack() as restore:
-            if quiet:
-                warnings.filterwarnings("ignore", "Cannot (dis|en)able progress bars")  # the user's variable wins
-                utils.disable_progress_bars()
-                restore.callback(utils.enable_progress_bars)
-            folder = snapshot_download(
-                name, revision=revision, token=token, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
-            )
-    except Exception as error:  # the hub's client has raised the errors of three HTTP libraries
-        raise UnavailableError(
-            f"{name} is not a folder, and the hub did not serve it: is it misspelt, gated (set HF_TOKEN), "
-            f"or is there no network? ({first_line(error)})"
-        ) from error
-    return Path(str(folder))

@@ -16,6 +16,7 @@ EMULATED = "hpu-emulated"
 GAUDI_DEVICES = ("hpu", EMULATED)
 EMULATED_CARDS = {"gaudi2": 96 * 2**30, "gaudi3": 128 * 2**30}  # bytes of memory
 EMULATED_CARD_COUNT = 8
+EMULATED_TIMINGS = "These are the emulator's timings on a CPU. They say nothing of a Gaudi's speed."
 
 
 @dataclass(frozen=True)

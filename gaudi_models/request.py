@@ -1,6 +1,7 @@
 """What a model is asked for: prompts, and how to continue them."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -69,6 +70,17 @@ class ContrastiveSearch:
 Search = BeamSearch | ContrastiveSearch
 
 
+Ending = tuple[list[int], str]  # a row's new tokens, and why it ended
+
+
+def ending_of(tokens: list[int], stops: Collection[int]) -> Ending:
+    """A row ends with its first stop token."""
+    for step, token in enumerate(tokens):
+        if token in stops:
+            return tokens[: step + 1], "stop"
+    return tokens, "length"
+
+
 def require_rows(count: int) -> None:
     if count > limits.ROWS:
         raise OptionError(f"--batch_size, times beams or samples, makes {count:,} rows; the limit is {limits.ROWS:,}")
@@ -121,10 +133,13 @@ class Request:
         return [prompt for prompt in self.prompts for _ in range(self.search.width if self.search else 1)]
 
     @property
+    def answers_per_prompt(self) -> int:
+        return self.search.returned if isinstance(self.search, BeamSearch) else 1
+
+    @property
     def answered_prompts(self) -> list[list[int]]:
         """One for each row that comes back."""
-        count = self.search.returned if isinstance(self.search, BeamSearch) else 1
-        return [prompt for prompt in self.prompts for _ in range(count)]
+        return [prompt for prompt in self.prompts for _ in range(self.answers_per_prompt)]
 
     @property
     def decode_steps(self) -> int:

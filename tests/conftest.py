@@ -5,7 +5,7 @@ import pytest
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.main import main
 from gaudi_models.errors import UnavailableError
-from gaudi_models.plugin.options import PLAN
+from gaudi_models.plugin.plan import PLAN
 from gaudi_models.suite.checkpoints.tiny import build_tiny
 from gaudi_models.suite.subjects import SMALL
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from gaudi_models.errors import CheckpointError
 from gaudi_models.files import read_json
-from gaudi_models.model_folder import download, local_folder, open_tensors
+from gaudi_models.hub import download, local_folder
+from gaudi_models.model_folder import open_tensors
 from gaudi_models.models.settings import Settings
 
 if TYPE_CHECKING:

@@ -1,6 +1,5 @@
 """From `from_pretrained`'s keywords to a loaded model."""
 
-import difflib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from gaudi_models.adapters.files import Adapter
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.devices import resolve_device
-from gaudi_models.errors import OptionError
+from gaudi_models.errors import OptionError, spelling_hint
 from gaudi_models.fp8_config import read_fp8_config
 from gaudi_models.gaudi.mode import set_mode
 from gaudi_models.options import RunOptions
@@ -47,8 +46,7 @@ def open_model(name_or_path: str, keywords: dict[str, Any]) -> "CausalLM":
     changes = {name: value for name, value in keywords.items() if name not in (*_OWN, *_OPTIONS)}
     known = [*_OWN, *_OPTIONS, *_CONFIG_KEYS, *checkpoint.settings]
     for name in sorted(changes.keys() - known):
-        hint = "".join(f"; is it {each}?" for each in difflib.get_close_matches(name, known, n=1))
-        raise OptionError(f"from_pretrained takes no keyword {name!r}{hint}")
+        raise OptionError(f"from_pretrained takes no keyword {name!r}{spelling_hint(name, known)}")
     checkpoint.override(changes)
     options = _run_options(keywords, checkpoint).with_plain_ops(checkpoint.config.plain_ops)
     if options.on_gaudi:

@@ -76,9 +76,8 @@ def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring)
     if length == 1:
         # Heads that share a key pose as several queries, so the cache is read once and not copied.
         grouped = q.reshape(batch, k.shape[1], -1, head_dim)
-        return F.scaled_dot_product_attention(grouped, k, v, mask, scoring.dropout, scale=scoring.scale).reshape(
-            q.shape
-        )
+        out = F.scaled_dot_product_attention(grouped, k, v, mask, scoring.dropout, scale=scoring.scale)
+        return out.reshape(q.shape)
     return F.scaled_dot_product_attention(
         q, repeat_heads(k, heads), repeat_heads(v, heads), mask, scoring.dropout, scale=scoring.scale
     )

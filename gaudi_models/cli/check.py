@@ -1,8 +1,6 @@
 """Judge an engine on a cover of the matrix, or a recording, against a reference computed on the spot."""
 
 import argparse
-import contextlib
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -48,22 +46,20 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if args.report_dir:
         prepare_folder(Path(args.report_dir))
 
-    from gaudi_models.suite.session import Suite, SuiteSettings
+    from gaudi_models.suite.session import temporary_suite
 
-    with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
-        settings = SuiteSettings(target, Path(scratch), deadline=args.case_timeout, workloads=("mixed", "chat"))
-        with contextlib.closing(Suite(settings)) as suite:
-            checkpoint = suite.checkpoint(subject)
-            if (args.world_size or 1) > checkpoint.config.num_heads:
-                raise OptionError(f"--world-size {args.world_size} is more than this model's attention heads")
-            ranks = args.world_size or min(2, checkpoint.config.num_heads)
-            cases = check_cases(subject, ranks, bool(load_tokenizer(checkpoint).chat_template), target)
-            if all(reasons := [suite.declaration(suite.rig(case)).cannot for case in cases]):
-                raise OptionError(f"{target.engine.name} can serve none of the cases: {reasons[0]}")
-            where = f"of {target.engine.name} on {target.engine.server.base_url if target.engine.server else device}"
-            print(f"{args.model} ({subject.family}): {len(cases)} cases {where}, against transformers in fp32")
-            suite.references.outputs(subject, checkpoint)
-            outcomes = _table(cases, suite.check_outputs)
+    with temporary_suite(target, deadline=args.case_timeout, workloads=("mixed", "chat")) as suite:
+        checkpoint = suite.checkpoint(subject)
+        if (args.world_size or 1) > checkpoint.config.num_heads:
+            raise OptionError(f"--world-size {args.world_size} is more than this model's attention heads")
+        ranks = args.world_size or min(2, checkpoint.config.num_heads)
+        cases = check_cases(subject, ranks, bool(load_tokenizer(checkpoint).chat_template), target)
+        if all(reasons := [suite.declaration(suite.rig(case)).cannot for case in cases]):
+            raise OptionError(f"{target.engine.name} can serve none of the cases: {reasons[0]}")
+        where = f"of {target.engine.name} on {target.engine.server.base_url if target.engine.server else device}"
+        print(f"{args.model} ({subject.family}): {len(cases)} cases {where}, against transformers in fp32")
+        suite.references.outputs(subject, checkpoint)
+        outcomes = _table(cases, suite.check_outputs)
 
     for case, outcome in outcomes.items():
         if outcome.status not in (Status.PASS, Status.NOT_RUN):

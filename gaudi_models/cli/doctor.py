@@ -2,20 +2,18 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import os
-import platform
 from collections.abc import Iterator, Sequence
 
 from gaudi_models.cli.parsing import add_device, add_gaudi_flags, read_target
 from gaudi_models.devices import NO_CXX, card_memories, find_cxx, require_devices
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.gaudi.cards import PLUGIN, VISIBLE_VARIABLE, require_cards
+from gaudi_models.gaudi.cards import VISIBLE_VARIABLE, require_cards
 from gaudi_models.gaudi.mode import MODE_VARIABLE
 from gaudi_models.suite.outcome import Status, exit_status
 from gaudi_models.suite.target import Target
+from gaudi_models.triage.software import MAIN_PACKAGES, main_versions
 
-_PACKAGES = ("gaudi-models", "torch", "transformers", "deepspeed", "lm-eval", PLUGIN)
 _VARIABLES = (MODE_VARIABLE, VISIBLE_VARIABLE, "PT_HPU_ENABLE_LAZY_COLLECTIVES", "PT_HPU_AUTOLOAD")
 _SECONDS = 900
 
@@ -42,12 +40,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
 
 def _facts(target: Target) -> Iterator[tuple[str, str]]:
-    yield "Python", platform.python_version()
-    for package in _PACKAGES:
-        try:
-            yield package, importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            yield package, "not installed"
+    versions = main_versions()
+    yield from ((package, versions.get(package, "not installed")) for package in MAIN_PACKAGES)
     yield from ((name, repr(os.environ[name]) if name in os.environ else "not set") for name in _VARIABLES)
     try:
         yield "Gaudi cards", ", ".join(map(str, require_cards()))

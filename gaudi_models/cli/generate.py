@@ -17,6 +17,7 @@ from gaudi_models.engines.recording import recorded_rows, write_recording
 from gaudi_models.errors import OptionError
 from gaudi_models.files import prepare_file, prepare_folder, write_atomically
 from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.options import EMULATED_TIMINGS
 from gaudi_models.request import Request
 
 if TYPE_CHECKING:
@@ -131,7 +132,7 @@ def _stats_block(result: "Measurement", engine: "NativeEngine") -> str:
     }
     lines = [f"{label:<35} = {figure}" for label, figure in figures.items()]
     if backend.emulated:
-        lines.append("These are the emulator's timings on a CPU. They say nothing of a Gaudi's speed.")
+        lines.append(EMULATED_TIMINGS)
     rule = "-" * max(map(len, lines))
     return "\n".join(["", "Stats:", rule, *lines, rule])
 

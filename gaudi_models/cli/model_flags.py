@@ -14,6 +14,7 @@ from gaudi_models.errors import OptionError
 from gaudi_models.fp8_config import CONFIG_VARIABLE, read_fp8_config
 from gaudi_models.options import DTYPES, FUSED_OPS, RunOptions
 from gaudi_models.rules import first_broken
+from gaudi_models.suite.subjects import Subject, named_subject
 
 
 def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -131,6 +132,15 @@ def run_options(args: argparse.Namespace) -> RunOptions:
         batch_split=args.attn_batch_split,
         decode_batch_split=args.decode_attn_batch_split,
         **emulation(args, device),
+    )
+
+
+def flagged_subject(flags: argparse.Namespace) -> Subject:
+    name = flags.model_name_or_path
+    if flags.token:
+        os.environ["HF_TOKEN"] = flags.token  # so that no command that is printed holds it
+    return named_subject(
+        name if flags.model_revision == "main" else str(Checkpoint.find(name, flags.model_revision).folder)
     )
 
 

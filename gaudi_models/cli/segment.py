@@ -16,7 +16,7 @@ from gaudi_models.extras import require_extra
 from gaudi_models.files import prepare_folder, printable
 from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.model_folder import ModelFolder
-from gaudi_models.options import DTYPES, RunOptions
+from gaudi_models.options import DTYPES, EMULATED_TIMINGS, RunOptions
 from gaudi_models.segmentation import DEFAULT_MODEL
 
 
@@ -87,4 +87,4 @@ def _segment(args: argparse.Namespace, options: RunOptions) -> None:
     print(f"Throughput (including preprocessing) = {rate:.2f} images/second, {rate * len(prompts):.2f} masks/second")
     print(f"Device = {backend.describe()}, {options.dtype}, {backend.graph_count} graphs")
     if backend.emulated:
-        print("These are the emulator's timings on a CPU. They say nothing of a Gaudi's speed.")
+        print(EMULATED_TIMINGS)

@@ -1,24 +1,21 @@
 """Check a quantised model's implementation, then print what the quantisation costs against bf16."""
 
 import argparse
-import contextlib
-import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from gaudi_models.cli.model_flags import add_model_flags, check_gptq_flag, run_options
+from gaudi_models.cli.model_flags import add_model_flags, check_gptq_flag, flagged_subject, run_options
 from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, at_least, positive
-from gaudi_models.cli.triage_start import named_subject, subject_of
 from gaudi_models.errors import OptionError
 from gaudi_models.extras import require_extra
 from gaudi_models.files import prepare_folder, printable
-from gaudi_models.gaudi.mode import choose_mode
+from gaudi_models.gaudi.mode import with_its_mode
 from gaudi_models.suite.case import Rig
 from gaudi_models.suite.gates.cost import WINDOW, CostLimits
 from gaudi_models.suite.outcome import exit_status
 from gaudi_models.suite.selection import EVAL_ROWS
 from gaudi_models.suite.store import BaselineStore
+from gaudi_models.suite.subjects import named_subject
 from gaudi_models.suite.target import Target
 
 _DEADLINE = 24 * 3600  # seconds; all of the measuring is one job
@@ -41,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     require_extra("eval", "signoff")
     args.bf16 = args.bf16 or not args.dtype
-    options, subject = run_options(args), subject_of(args)
-    options = replace(options, hpu_mode=choose_mode(options)) if options.on_gaudi else options
+    options, subject = with_its_mode(run_options(args)), flagged_subject(args)
     checkpoint = subject.checkpoint()
     check_gptq_flag(args, checkpoint)
     if checkpoint.gptq and not args.unquantized:
@@ -55,21 +51,19 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         prepare_folder(Path(args.baselines))
 
     from gaudi_models.suite.cost_case import CostCase
-    from gaudi_models.suite.session import Suite, SuiteSettings
+    from gaudi_models.suite.session import temporary_suite
 
     rig, store = Rig(subject, options, args.world_size or 1), BaselineStore(Path(args.baselines))
     original = named_subject(args.unquantized) if args.unquantized else subject
     case = CostCase(rig, original, args.windows, args.rows, CostLimits(args.max_kl, args.max_perplexity_increase))
-    target = Target(options.device, options.hpu_mode, options.emulated_card, options.emulated_release)
     how = checkpoint.gptq or f"FP8, {options.fp8 and options.fp8.scale_method}"
     print(
         printable(f"{args.model_name_or_path}: {how}\nChecking the implementation, then scoring in bf16 and quantised"),
         flush=True,
     )
-    with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
-        stored = store.folder if store.folder.is_dir() else None
-        settings = SuiteSettings(target, Path(scratch), stored, args.eval_data, deadline=_DEADLINE, workloads=["mixed"])
-        with contextlib.closing(Suite(replace(settings, computes_missing=True))) as suite:
-            outcome = case.run(suite, store if args.update_baselines else None)
+    stored = store.folder if store.folder.is_dir() else None
+    settings = {"eval_data": args.eval_data, "deadline": _DEADLINE, "workloads": ["mixed"], "computes_missing": True}
+    with temporary_suite(Target.of(options), baselines=stored, **settings) as suite:
+        outcome = case.run(suite, store if args.update_baselines else None)
     print(printable(f"{outcome.details}\n\n{outcome.status.value}: {outcome.summary}".strip()))
     return exit_status([outcome.status])

@@ -1,8 +1,6 @@
 """Shrink a failure to the smallest set-up that still fails, and name the operation at fault."""
 
 import argparse
-import contextlib
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -69,19 +67,18 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if args.rows and start.gate != "lm-eval":
         raise OptionError("--rows needs --gate lm-eval")
 
-    from gaudi_models.suite.session import Suite, SuiteSettings
+    from gaudi_models.suite.session import temporary_suite
     from gaudi_models.triage.bench import Bench
 
-    with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
-        stored = Path(args.baselines) if Path(args.baselines).is_dir() or args.baselines != "baselines" else None
-        settings = SuiteSettings(start.target, Path(scratch), stored, args.eval_data, deadline=args.case_timeout)
-        with contextlib.closing(Suite(replace(settings, workloads=start.workloads, plant=plant))) as suite:
-            bench = Bench(suite, start.subject)
-            outcome = start.judge(bench)
-            _print(f"{outcome.status.value}: {outcome.summary}", outcome.details)
-            if outcome.status is Status.REGRESSION and not (args.replay or args.bisect):
-                _find_the_cause(args, bench, start, outcome)
-                print(f"Took {time.perf_counter() - started:.0f} s")
+    stored = Path(args.baselines) if Path(args.baselines).is_dir() or args.baselines != "baselines" else None
+    settings = {"eval_data": args.eval_data, "deadline": args.case_timeout, "workloads": start.workloads}
+    with temporary_suite(start.target, baselines=stored, plant=plant, **settings) as suite:
+        bench = Bench(suite, start.subject)
+        outcome = start.judge(bench)
+        _print(f"{outcome.status.value}: {outcome.summary}", outcome.details)
+        if outcome.status is Status.REGRESSION and not (args.replay or args.bisect):
+            _find_the_cause(args, bench, start, outcome)
+            print(f"Took {time.perf_counter() - started:.0f} s")
     return exit_status([outcome.status])
 
 
@@ -109,7 +106,7 @@ def _find_the_cause(args: argparse.Namespace, bench: "Bench", start: FromCase | 
     own += ["--baselines", args.baselines] * (args.baselines != "baselines")
     own += ["--eval-data", args.eval_data] * bool(args.eval_data and shrunk.scenario.eval_rows)
     spill = Path("reports") / time.strftime("requests-%Y%m%d-%H%M%S.json")
-    checkpoint, rig = bench.suite.checkpoint(start.subject), bench.suite.expectations.measured(shrunk.scenario.rig)
+    checkpoint, rig = bench.suite.checkpoint(start.subject), bench.suite.expectations.with_files(shrunk.scenario.rig)
     rig = with_fp8_files(rig, checkpoint, spill.with_name(time.strftime("fp8-%Y%m%d-%H%M%S")))
     _print(f"Replay: {replay_command(replace(shrunk.scenario, rig=rig), checkpoint, own, spill)}")
 

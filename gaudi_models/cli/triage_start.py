@@ -1,28 +1,26 @@
 """What `triage` starts from: a case id, or the flags of `generate`."""
 
 import argparse
-import os
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli import generate
-from gaudi_models.cli.model_flags import run_options
+from gaudi_models.cli.model_flags import flagged_subject, run_options
 from gaudi_models.cli.parsing import Parser, read_target
 from gaudi_models.cli.prompts import Prompts
 from gaudi_models.cli.ranks import trusts_remote_code
 from gaudi_models.engines.flags import engine_device
 from gaudi_models.engines.protocol import EngineChoice
 from gaudi_models.errors import OptionError
-from gaudi_models.gaudi.mode import choose_mode
+from gaudi_models.gaudi.mode import with_its_mode
 from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.options import RunOptions
 from gaudi_models.request import Request
 from gaudi_models.suite.case import Case, Rig, parse_case
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.selection import EvalCase, recorded_rows
-from gaudi_models.suite.subjects import NAMED, Subject, custom_subject
+from gaudi_models.suite.subjects import NAMED, custom_subject
 from gaudi_models.suite.target import Target
 from gaudi_models.suite.workloads import WORKLOADS
 
@@ -73,14 +71,13 @@ class FromFlags:
         generate.add_arguments(parser)
         self._flags = flags = parser.parse_args(args.generate_flags)
         flags.device = engine_device(engine, flags.device)
-        options, self._prompts = run_options(flags), Prompts(flags)
-        options = replace(options, hpu_mode=choose_mode(options)) if options.on_gaudi else options
+        options, self._prompts = with_its_mode(run_options(flags)), Prompts(flags)
         if engine.server and replace(options, dtype="float32") == RunOptions(use_kv_cache=False, trim_logits=False):
             options = RunOptions(attention="flash", dtype=engine.server.dtype)  # a server runs as it is configured
         for name in filter(vars(flags).get, _NOT_REPLAYED):
             print(f"--{name} is left out: the suite's ranks do not take it")
-        self.gate, self.subject = args.gate or "outputs", subject_of(flags)
-        self.target = Target(options.device, options.hpu_mode, options.emulated_card, options.emulated_release, engine)
+        self.gate, self.subject = args.gate or "outputs", flagged_subject(flags)
+        self.target = Target.of(options, engine)
         self._shrinks = not (args.replay or args.bisect)
         self._rig, self._given = Rig(self.subject, options, flags.world_size or 1), args.requests
         self._rows = (args.rows or recorded_rows(self.subject)) * (self.gate == "lm-eval")
@@ -117,17 +114,3 @@ class FromFlags:
         for request in requests:
             request.require_vocabulary(checkpoint.config.vocab_size)
         return requests
-
-
-def subject_of(flags: argparse.Namespace) -> Subject:
-    name = flags.model_name_or_path
-    if flags.token:
-        os.environ["HF_TOKEN"] = flags.token  # so that no command that is printed holds it
-    return named_subject(
-        name if flags.model_revision == "main" else str(Checkpoint.find(name, flags.model_revision).folder)
-    )
-
-
-def named_subject(name: str) -> Subject:
-    """One of the suite's, or a folder or hub name."""
-    return NAMED[name] if name in NAMED and not Path(name).exists() else custom_subject(name)

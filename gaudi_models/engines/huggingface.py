@@ -12,9 +12,9 @@ from torch import Tensor
 from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.protocol import Engine, ForcedRequest, GeneratedRow, Observation, Setup
-from gaudi_models.engines.steps import Ending, generated_rows, observed_rows
+from gaudi_models.engines.steps import generated_rows, observed_rows
 from gaudi_models.parallel.group import join_ranks
-from gaudi_models.request import Request
+from gaudi_models.request import Ending, Request, ending_of
 from gaudi_models.transformers_compat import transformers_config
 
 
@@ -86,7 +86,7 @@ class GenerateEngine(Engine):
         if request.sampling:
             torch.manual_seed(request.sampling.seed)
         rows = self.run(inputs, _generation_settings(request)).tolist()
-        return logits, [_ending(row[width : width + len(logits)], request) for row in rows]
+        return logits, [ending_of(row[width : width + len(logits)], request.stop_token_ids) for row in rows]
 
 
 def _generation_settings(request: Request) -> dict[str, Any]:
@@ -99,11 +99,3 @@ def _generation_settings(request: Request) -> dict[str, Any]:
     if sampling := request.sampling:
         settings |= {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
     return settings
-
-
-def _ending(tokens: list[int], request: Request) -> Ending:
-    """As a caller reads the padded batch: a row ends at its first stop token."""
-    for step, token in enumerate(tokens):
-        if token in request.stop_token_ids:
-            return tokens[: step + 1], "stop"
-    return tokens, "length"

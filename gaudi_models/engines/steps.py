@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gaudi_models.engines.protocol import TOP_TOKENS, ForcedRequest, GeneratedRow, ObservedRow
-
-Ending = tuple[list[int], str]  # a row's new tokens, and why it ended
+from gaudi_models.request import Ending
 
 
 def generated_rows(

@@ -1,6 +1,7 @@
 """Lazy or eager. `import torch` may load Habana's plugin, which fixes the mode for the life of the process."""
 
 import os
+from dataclasses import replace
 
 from gaudi_models.errors import OptionError
 from gaudi_models.options import RunOptions
@@ -24,6 +25,11 @@ def choose_mode(options: RunOptions) -> str:
         flag = "--use_hpu_graphs" if options.graphs else "--torch_compile"
         raise OptionError(f"{flag} needs {options.needed_mode} mode, and {MODE_VARIABLE}={value} asks for {mode}")
     return mode
+
+
+def with_its_mode(options: RunOptions) -> RunOptions:
+    """On a Gaudi, with the mode named, so that it stays when other options change."""
+    return replace(options, hpu_mode=choose_mode(options)) if options.on_gaudi else options
 
 
 def set_mode(options: RunOptions) -> None:

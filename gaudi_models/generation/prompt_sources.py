@@ -10,7 +10,7 @@ from typing import Any
 
 from gaudi_models.errors import GaudiModelsError, UnavailableError, first_line
 from gaudi_models.extras import require_extra
-from gaudi_models.files import read_json, read_json_lines, read_text
+from gaudi_models.files import read_json, read_json_lines, read_with_plain_newlines
 
 _SPLITS = ("test", "validation", "train")
 
@@ -49,7 +49,7 @@ def _file_rows(path: Path) -> Iterable[Any]:
             return pyarrow.parquet.read_table(path).to_pylist()
         except (OSError, ValueError) as error:
             raise GaudiModelsError(f"{path} cannot be read as Parquet ({first_line(error)})") from error
-    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_with_plain_newlines(path)
     return _table_rows(text.lstrip("\n"), path) if kind in (".csv", ".tsv") else text.split("\n")
 
 

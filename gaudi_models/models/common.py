@@ -63,14 +63,11 @@ def read_decoder(settings: Settings, activation_key: str = "hidden_act") -> Mode
 def read_experts(settings: Settings, width_key: str, normalize_weights: bool) -> MoeConfig | None:
     """Routed experts, and no shared one."""
     count_key = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
-    count, per_token = (
-        settings.integer(count_key, minimum=0, limit=limits.EXPERTS),
-        settings.integer("num_experts_per_tok"),
-    )
+    count = settings.integer(count_key, minimum=0, limit=limits.EXPERTS)
+    per_token = settings.integer("num_experts_per_tok")
+    num_layers = settings.integer("num_hidden_layers", limit=limits.LAYERS)
     step, dense = settings.integer("decoder_sparse_step", 1), settings.integers("mlp_only_layers")
-    layers = frozenset(range(step - 1, settings.integer("num_hidden_layers", limit=limits.LAYERS), step)).difference(
-        dense
-    )
+    layers = frozenset(range(step - 1, num_layers, step)).difference(dense)
     if not (count and layers):
         return None
     if per_token > count:

@@ -103,12 +103,7 @@ def join_ranks(backend: Backend, deepspeed: bool = False) -> RankGroup:
     if _world.size == 1 and (backend.collective_library == "gloo" or backend.emulated):
         gloo.yield_to_the_sender()
     if not joined:
-        keep_to_loopback_on_one_host()
-        meeting: dict[str, Any] = (
-            {"store": store} if (store := _loopback_store(rank, size)) else {"init_method": _rendezvous()}
-        )
-        if store or not deepspeed:
-            torch.distributed.init_process_group(backend.collective_library, rank=rank, world_size=size, **meeting)
+        _meet(backend.collective_library, rank, size, deepspeed)
     if deepspeed:
         comm = start_deepspeed(backend, rank, size)
         _world.comm = _world.comm if joined else comm
@@ -122,6 +117,15 @@ def leave_ranks() -> None:
         _world.comm.barrier()
         torch.distributed.destroy_process_group()
         _world.rank, _world.size = 0, 1
+
+
+def _meet(library: str, rank: int, size: int, deepspeed: bool) -> None:
+    """DeepSpeed starts torch's group in its own way, unless the meeting has to be kept to loopback."""
+    keep_to_loopback_on_one_host()
+    if store := _loopback_store(rank, size):
+        torch.distributed.init_process_group(library, store=store, rank=rank, world_size=size)
+    elif not deepspeed:
+        torch.distributed.init_process_group(library, _rendezvous(), rank=rank, world_size=size)
 
 
 def _loopback_store(rank: int, size: int) -> Any:

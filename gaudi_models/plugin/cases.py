@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from gaudi_models.options import RunOptions
-from gaudi_models.plugin.options import PLAN, RunPlan
+from gaudi_models.plugin.plan import PLAN, RunPlan
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.selection import EvalCase, recorded_rows
 

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from gaudi_models.options import EMULATED, RunOptions
-from gaudi_models.plugin.options import PLAN
+from gaudi_models.plugin.plan import PLAN
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Generator
 import pytest
 
 from gaudi_models.plugin.cases import case_of
-from gaudi_models.plugin.options import PLAN
+from gaudi_models.plugin.plan import PLAN
 
 
 @pytest.hookimpl(wrapper=True)

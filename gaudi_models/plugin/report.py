@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from gaudi_models.errors import GaudiModelsError, without_secrets
 from gaudi_models.files import prepare_folder
-from gaudi_models.plugin.options import PLAN
+from gaudi_models.plugin.plan import PLAN
 from gaudi_models.plugin.results import worker_died
 from gaudi_models.plugin.verdicts import RESULT_ATTRIBUTE
 from gaudi_models.records import from_plain

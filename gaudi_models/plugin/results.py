@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.plugin.options import PLAN
+from gaudi_models.plugin.plan import PLAN
 from gaudi_models.suite.outcome import Status, exit_status
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.update import commit_baselines

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from gaudi_models.plugin.cases import case_of
-from gaudi_models.plugin.options import PLAN, RunPlan
+from gaudi_models.plugin.plan import PLAN, RunPlan
 from gaudi_models.records import to_plain
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.outcome import Outcome, Status

@@ -38,20 +38,25 @@ class Fp8Linear(nn.Module):
         return backend.fp8_linear(self.input(x, backend), Scaled(self.weight, self.weight_scale), self.bias)
 
 
-class Fp8CacheCore(AttentionCore):
+class _Fp8Core(AttentionCore):
+    def __init__(self, keys: Quantizer, values: Quantizer) -> None:
+        super().__init__()
+        self.keys, self.values = keys, values
+
+    def to_stored(self, k: Tensor, v: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
+        return self._rounded(k, v, backend) if self.cache_dtype else (k, v)
+
+    def _rounded(self, k: Tensor, v: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
+        return self.keys(k, backend).values, self.values(v, backend).values
+
+
+class Fp8CacheCore(_Fp8Core):
     """Keys and values are kept in FP8, and attention runs in the model's dtype.
 
     A prefill attends to rounded keys too, so that a token's result does not depend on the step that runs it.
     """
 
     cache_dtype = FP8
-
-    def __init__(self, keys: Quantizer, values: Quantizer) -> None:
-        super().__init__()
-        self.keys, self.values = keys, values
-
-    def to_stored(self, k: Tensor, v: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
-        return self.keys(k, backend).values, self.values(v, backend).values
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, backend: Backend
@@ -60,16 +65,13 @@ class Fp8CacheCore(AttentionCore):
         return super().forward(q, k, v, visibility, scoring, backend)
 
 
-class Fp8MatmulCore(AttentionCore):
+class Fp8MatmulCore(_Fp8Core):
     """Both of attention's products take FP8."""
 
     def __init__(self, queries: Quantizer, keys: Quantizer, values: Quantizer, shares: Quantizer, cached: bool) -> None:
-        super().__init__()
-        self.queries, self.keys, self.values, self.probabilities = queries, keys, values, shares
+        super().__init__(keys, values)
+        self.queries, self.probabilities = queries, shares
         self.cache_dtype = FP8 if cached else None
-
-    def to_stored(self, k: Tensor, v: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
-        return self._rounded(k, v, backend) if self.cache_dtype else (k, v)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, backend: Backend
@@ -82,6 +84,3 @@ class Fp8MatmulCore(AttentionCore):
     ) -> Tensor:
         states = Scaled(q, self.queries.scale), Scaled(k, self.keys.scale), Scaled(v, self.values.scale)
         return backend.attend_fp8(*states, self.probabilities.scale, visibility, scoring)
-
-    def _rounded(self, k: Tensor, v: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
-        return self.keys(k, backend).values, self.values(v, backend).values

@@ -13,7 +13,7 @@ from gaudi_models.suite.workloads import FINETUNE, SEARCHES
 BUCKET_SIZE = 32
 WORLD_SIZES = (1, 2, 4, 8)
 SEEDED_ADAPTERS = ("lora", "prefix")
-SEEDED = "seeded:"  # starts the options' name for one, until `Expectations.measured` has built its folder
+SEEDED = "seeded:"  # starts the options' name for one, until its folder has been built
 _PARALLEL_TRAINING = ("zero1", "zero2", "zero3", "ulysses", "ulysses_zero3")
 _OF_SEGMENTATION = ("dtype", "fast_path", "hpu_mode", "emulated_card")
 

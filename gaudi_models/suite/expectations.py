@@ -37,13 +37,13 @@ class Expectations:
         """The reference's requests, none if it has no such workload, and its FP8 scales."""
         subject, workload = rig.subject, "mixed" if workload in SEARCHES else workload
         if needs_variant(rig, workload):
-            how = rig.options.precision, self.rounding(rig), self.measured(rig).options.adapter
+            how = rig.options.precision, self.rounding(rig), self.with_files(rig).options.adapter
             found = self.references.variant(subject, self.checkpoint(subject), workload, *how)
             return found.requests, found.fp8_scales
         self.references.require(OutputBaseline, subject)
         return self.references.outputs(subject, self.checkpoint(subject)).workloads.get(workload, []), {}
 
-    def measured(self, rig: Rig) -> Rig:
+    def with_files(self, rig: Rig) -> Rig:
         """With the files that a case lacks: its adapter, and for its FP8 the reference's measurements."""
         if rig.options.adapter.startswith(SEEDED):
             from gaudi_models.suite.checkpoints.adapters import build_adapter
@@ -61,7 +61,7 @@ class Expectations:
 
     def rounding(self, rig: Rig) -> Fp8Rounding | None:
         """What the reference does for this rig's FP8."""
-        options = self.measured(rig).options
+        options = self.with_files(rig).options
         if not (config := options.quantizes):
             return None
         if options.on_gaudi:

@@ -35,6 +35,10 @@ class Findings:
             self._problems.append(problem)
             self._symptoms.append(symptom)
 
+    def add_to_request(self, index: int, symptom: str, problems: Iterable[str]) -> None:
+        """Each once, since every rank may report the same."""
+        self.add(symptom, (f"request {index + 1}: {each}" for each in dict.fromkeys(problems)))
+
     def add_row(self, label: str, verdict: RowVerdict) -> bool:
         """Whether the row is wrong."""
         self.verdicts[label] = verdict

@@ -1,21 +1,15 @@
 """The work that a pool's ranks do. Each job takes one record and returns one, by way of JSON."""
 
-import functools
 import gc
 import itertools
 import json
-import operator
 import pkgutil
-import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines import protocol
 from gaudi_models.engines.fp8_use import observe_fp8
@@ -26,9 +20,7 @@ from gaudi_models.engines.registry import engine_class
 from gaudi_models.generation.text import encode, load_tokenizer, render_chat
 from gaudi_models.options import RunOptions
 from gaudi_models.request import Envelope, Request
-from gaudi_models.suite.gates.counts import Traffic
 from gaudi_models.suite.gates.scores import Answers, answers_from
-from gaudi_models.suite.gates.throughput import Timing
 
 _EVAL_BATCH_SIZE = 8
 
@@ -58,13 +50,6 @@ class Generated:
     notes: list[str]
     answers: list[list[GeneratedRow]]
     counted: list[Observation] = field(default_factory=list)  # for each request, from an engine that counts
-
-
-@dataclass(frozen=True)
-class Timed:
-    device: str
-    software: dict[str, str]
-    runs: list[Timing]
 
 
 class _Loaded:
@@ -136,27 +121,6 @@ def render_prompts(order: tuple[str, list[list[dict[str, str]]]]) -> list[list[i
     return [encode(tokenizer, render_chat(tokenizer, messages), templated=True) for messages in conversations]
 
 
-def time_runs(order: tuple[Setup, Request, int]) -> Timed:
-    setup, request, count = order
-    engine = ours(loaded.warm_engine(setup))
-    probe = machine_probe(engine.backend)
-    runs = []
-    for _ in range(count + 1):
-        generation = engine.generator.generate(request)
-        runs.append(Timing(generation.first_token_seconds, generation.decode_seconds / (generation.steps - 1), probe()))
-    return Timed(engine.backend.describe(), engine.backend.software(), runs[1:])  # the first run warms up
-
-
-def count_traffic(order: tuple[Setup, Request]) -> Traffic:
-    """On the emulated card alone."""
-    from gaudi_models.emulator.card import CARD
-
-    setup, request = order
-    engine, before = ours(loaded.warm_engine(setup)), replace(CARD.tally)
-    steps = engine.generator.generate(request).steps
-    return Traffic(engine.backend.describe(), steps, *map(operator.sub, astuple(CARD.tally), astuple(before)))
-
-
 def run_contract(order: tuple[RunOptions, str, str]) -> tuple[str, str]:
     """The device, and the traceback if the test failed. A failure is an answer, so the pool lives on."""
     import pytest
@@ -205,22 +169,3 @@ def warmed(engine: Engine, requests: Sequence[Request]) -> Iterator[int]:
         envelope = Envelope(batch_size, widest, max(request.max_new_tokens for request in alike.values()), *way)
         engine.warm_up(envelope, list(dict.fromkeys(request.sampling for request in alike.values())))
         yield from alike
-
-
-@functools.lru_cache(maxsize=1)
-def machine_probe(backend: Backend) -> Callable[[], float]:
-    """Times plain torch at the two things a model does: streaming weights, and multiplying matrices."""
-    weights = [torch.full((2048, 2048), 1 / 2048, device=backend.device) for _ in range(16)]
-    inputs = [torch.ones(rows, 2048, device=backend.device) for rows in (1, 1, 1, 1, 64)]
-
-    def probe() -> float:
-        backend.synchronize()
-        started = time.perf_counter()
-        for x in inputs:
-            for weight in weights:
-                x = x @ weight
-            backend.flush()
-        backend.synchronize()
-        return time.perf_counter() - started
-
-    return probe

@@ -129,6 +129,5 @@ def _attention(backend: Backend, queries: int = _LENGTH, causal: bool = False, l
     slots, padding = backend.upload(range(_LENGTH - queries, _LENGTH)), backend.upload([0, _PADDING])
     visibility = visible_keys(slots, _LENGTH, padding, None, causal)
     q, k, v = _put(backend, q, k, v)
-    return backend.attend(q, k, v, visibility, Scoring(1 / 8))[
-        :, :, _PADDING - _LENGTH :
-    ]  # padded rows may hold anything
+    out = backend.attend(q, k, v, visibility, Scoring(1 / 8))
+    return out[:, :, _PADDING - _LENGTH :]  # padded rows may hold anything

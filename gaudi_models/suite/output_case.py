@@ -77,7 +77,7 @@ class OutputCase:
                 if findings.add_row(_label(index, row), verdict):
                     bad.append(row)
             for symptom, problems in self._other_problems(trial, observations):
-                findings.add(symptom, [f"request {index + 1}: {each}" for each in dict.fromkeys(problems)])
+                findings.add_to_request(index, symptom, problems)
             if bad and findings.wants_texts:
                 self._show_texts(index, bad, findings)
         return self._outcome(findings, [trial.request for trial in self.trials], ranks[0])
@@ -103,15 +103,14 @@ class OutputCase:
             answers = [rank.answers[index] for rank in ranks]
             rows |= self._as_recorded(index, request, answers[0], ranks[0].device)
             parted = _parted_ranks([[row.token_ids for row in answer] for answer in answers])
-            findings.add(CHOICE, [f"request {index + 1}: {each}" for each in parted])
+            findings.add_to_request(index, CHOICE, parted)
         if not rows:
             raise GaudiModelsError(f"{self.setup.engine.name} reported no step that could be read")
         sweeps = Sweeps(self.checkpoint, "Reference", adapter=self.setup.options.adapter)
         judge_replayed(self.checkpoint, rows, findings, sweeps)
         self._check_searches(ranks[0].answers, findings, sweeps)
         for index, counted in enumerate(zip(*(rank.counted for rank in ranks), strict=True)):
-            problems = dict.fromkeys(self._needless_work(self.free_requests[index], counted))
-            findings.add(COUNTS, [f"request {index + 1}: {each}" for each in problems])
+            findings.add_to_request(index, COUNTS, self._needless_work(self.free_requests[index], counted))
         return self._outcome(findings, self.free_requests, ranks[0])
 
     def _check_searches(self, answers: list[list[GeneratedRow]], findings: Findings, sweeps: "Sweeps") -> None:
@@ -120,21 +119,21 @@ class OutputCase:
         tokens = [[row.token_ids for row in answer] for answer in answers]
         requests = {index: each for index, each in enumerate(self.free_requests) if not each.follows_the_model}
         for index, request in requests.items():
-            findings.add(CHOICE, (f"request {index + 1}: {each}" for each in broken_penalties(request, tokens[index])))
+            findings.add_to_request(index, CHOICE, broken_penalties(request, tokens[index]))
         repeatable = [index for index, request in requests.items() if not request.sampling]
         if repeatable and self.setup.options.precision == "float32" and findings.is_clean:
             error = max(verdict.step_limit for verdict in findings.verdicts.values())
 
             def compare(index: int, model: Any) -> None:
                 problems = wrong_answers(model, requests[index], tokens[index], error)
-                findings.add(CHOICE, (f"request {index + 1}: {each}" for each in problems))
+                findings.add_to_request(index, CHOICE, problems)
 
             sweeps.run("searching", compare, repeatable)
 
     def _outcome(self, findings: Findings, requests: list[Request], rank: jobs.Served | jobs.Generated) -> Outcome:
         bad, unpadded_are_right = [], []
         for index, request in enumerate(requests):
-            answers_each = len(request.answered_prompts) // len(request.prompts)
+            answers_each = request.answers_per_prompt
             for row, prompt in enumerate(request.answered_prompts):
                 if verdict := findings.verdicts.get(_label(index, row)):
                     bad += [BadRow(index, row // answers_each, verdict.finding.step)] if verdict.finding else []

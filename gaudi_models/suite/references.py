@@ -10,13 +10,14 @@ from filelock import FileLock
 
 from gaudi_models.adapters.files import Adapter
 from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.errors import GaudiModelsError, first_line
+from gaudi_models.errors import GaudiModelsError
 from gaudi_models.extras import require_extra
 from gaudi_models.quant.measurements import Measurements
 from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.training import TrainingBaseline
 from gaudi_models.suite.outcome import NotRun
+from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.selection import EVAL_TASKS, recorded_rows
 from gaudi_models.suite.store import Baseline, BaselineStore, Reference
 from gaudi_models.suite.subjects import Subject
@@ -149,11 +150,7 @@ class References:
         with FileLock(self._fresh.folder / f"{kind.FOLDER}-{name}.lock"):
             baseline = self._fresh.read(kind, name)
             if baseline is None:
-                try:
+                with blamed_on_the_reference(f"run {name}"):
                     baseline = record()
-                except GaudiModelsError:
-                    raise
-                except Exception as error:  # whatever fails in transformers is no regression of ours
-                    raise GaudiModelsError(f"the reference cannot run {name}: {first_line(error)}") from error
                 self._fresh.write(name, baseline)
         return baseline

@@ -8,7 +8,6 @@ from typing import Any
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.protocol import TOP_TOKENS, ObservedRow
 from gaudi_models.engines.recording import RecordedRow
-from gaudi_models.errors import GaudiModelsError, first_line
 from gaudi_models.generation.text import load_tokenizer, stop_token_ids
 from gaudi_models.suite.baseline import ReferenceRow
 from gaudi_models.suite.evidence import DRAWS
@@ -17,6 +16,7 @@ from gaudi_models.suite.gates.draws import can_judge_draws, judge_draws
 from gaudi_models.suite.gates.outputs import judge_row, limits_for
 from gaudi_models.suite.gates.stops import wrong_stop
 from gaudi_models.suite.outcome import Outcome
+from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.passes import greedy_tokens
 from gaudi_models.suite.reference.rows import Row, Sweeps, usual_shifts
 
@@ -43,16 +43,12 @@ def judge_replayed(checkpoint: Checkpoint, rows: Mapping[str, RecordedRow], find
         label: replace(row, stop_token_ids=eos) if row.stop_token_ids is None else row for label, row in rows.items()
     }
     bad: dict[str, RecordedRow] = {}
-    try:
+    with blamed_on_the_reference(f"run {checkpoint.folder}"):
         for precision in dict.fromkeys(row.precision for row in rows.values()):
             alike = {label: row for label, row in rows.items() if row.precision == precision}
             bad |= _judge_alike(alike, precision, sweeps, findings)
         shown = dict(itertools.islice(bad.items(), ROWS_SHOWN if findings.wants_texts else 0))
         texts = sweeps.run("generating", _continuation, list(shown.values())) if shown else []
-    except GaudiModelsError:
-        raise
-    except Exception as error:  # whatever fails in transformers is no fault of the engine's
-        raise GaudiModelsError(f"the reference cannot run {checkpoint.folder}: {first_line(error)}") from error
     for (label, row), text in zip(shown.items(), texts, strict=True):
         findings.show(label, row.prompt_token_ids, text, row.token_ids)
 

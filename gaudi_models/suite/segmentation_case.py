@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gaudi_models.errors import GaudiModelsError, first_line
 from gaudi_models.suite.evidence import COUNTS, Evidence
 from gaudi_models.suite.gates.masks import judge_masks
 from gaudi_models.suite.jobs import Setup
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.output_case import Call
+from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.clipseg import reference_logits
 from gaudi_models.suite.segmentation_job import Scene, segment
 
@@ -40,7 +40,5 @@ def run_segmentation_case(setup: Setup, scene: Scene, call: Call) -> Outcome:
 @functools.lru_cache(maxsize=4)
 def _reference(folder: str, dtype: str, scene: Scene) -> Tensor:
     images, prompts = scene.images(), scene.prompts()
-    try:
+    with blamed_on_the_reference(f"run {folder}"):
         return reference_logits(Path(folder), getattr(torch, dtype), images, prompts)
-    except Exception as error:  # whatever fails in transformers is no regression of ours
-        raise GaudiModelsError(f"the reference cannot run {folder}: {first_line(error)}") from error

@@ -13,7 +13,8 @@ from gaudi_models.model_folder import ModelFolder
 from gaudi_models.segmentation.images import COLOURS, read_image
 from gaudi_models.segmentation.model import Prompt, Segmenter
 from gaudi_models.suite.gates.throughput import Timing
-from gaudi_models.suite.jobs import Setup, Timed, loaded, machine_probe
+from gaudi_models.suite.jobs import Setup, loaded
+from gaudi_models.suite.throughput_job import Timed, machine_probe
 
 _TEXTS = ("a cat", "the remote control on a pink blanket", "a circle")
 

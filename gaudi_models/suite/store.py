@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gaudi_models.quant.measurements import Measurements
 from gaudi_models.records import read_record, write_record
@@ -27,6 +27,16 @@ Baseline = TypeVar(
     TrainingBaseline,
 )
 Reference = TypeVar("Reference", OutputBaseline, ScoreBaseline, TrainingBaseline)
+
+# Those that are named after a checkpoint, and hold its fingerprint.
+CHECKPOINT_KINDS: tuple[Any, ...] = (
+    OutputBaseline,
+    ScoreBaseline,
+    Measurements,
+    VariantBaseline,
+    CostBaseline,
+    TrainingBaseline,
+)
 
 
 class BaselineStore:

@@ -111,3 +111,8 @@ UNQUANTIZED = {SMALL_GPTQ: SMALL["llama"]}
 SEGMENTERS = {tier: Subject(_CLIPSEG, tier, DEFAULT_MODEL if tier == "full" else "") for tier in TIERS}
 _ALL = (*TINY.values(), *SMALL.values(), *FULL, *TINY_GPTQ.values(), SMALL_GPTQ, *SEGMENTERS.values())
 NAMED = {subject.name: subject for subject in _ALL}
+
+
+def named_subject(name: str) -> Subject:
+    """One of the suite's, or a folder or hub name."""
+    return NAMED[name] if name in NAMED and not Path(name).exists() else custom_subject(name)

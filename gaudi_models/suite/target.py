@@ -29,6 +29,10 @@ class Target:
         return RunOptions(device=self.device, hpu_mode=hpu_mode, emulated_card=card, emulated_release=release)
 
     @classmethod
+    def of(cls, options: RunOptions, engine: EngineChoice = engine) -> "Target":
+        return cls(options.device, options.hpu_mode, options.emulated_card, options.emulated_release, engine)
+
+    @classmethod
     def emulated(cls, hpu_mode: str = "") -> "Target":
         return cls(EMULATED, hpu_mode)
 

@@ -16,6 +16,7 @@ from gaudi_models.suite.gates.throughput import CaseThresholds, Round, Throughpu
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.output_case import Call
 from gaudi_models.suite.store import BaselineStore, machine_name
+from gaudi_models.suite.throughput_job import Timed, count_traffic, time_runs
 
 
 @dataclass
@@ -25,13 +26,13 @@ class ThroughputCase:
     setup: jobs.Setup
     request: Any  # what `timer` takes
     call: Call
-    timer: Callable[[Any], jobs.Timed] = jobs.time_runs
+    timer: Callable[[Any], Timed] = time_runs
 
     def count(self, num_layers: int) -> Outcome:
         """On the emulated card."""
         if not self.case.fast_path:
             raise GaudiModelsError("the emulator counts launches for cases with graphs or compile only")
-        traffic = self.call(jobs.count_traffic, (self.setup, self.request))[0]
+        traffic = self.call(count_traffic, (self.setup, self.request))[0]
         return judge_traffic(traffic, self.setup.options, num_layers)
 
     def record(self, fresh: BaselineStore) -> Outcome:

@@ -7,12 +7,12 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.errors import GaudiModelsError, first_line
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.gates.training import Recipe, TrainingBaseline, gradient_errors, judge_training, loss_errors
 from gaudi_models.suite.jobs import Setup
 from gaudi_models.suite.outcome import Outcome
 from gaudi_models.suite.output_case import Call
+from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.training import TrainingReference, learning_rate, make_batch, train_reference
 from gaudi_models.suite.training_job import Way, train
 from gaudi_models.transformers_compat import is_version_4
@@ -48,7 +48,5 @@ def _reference(
     # There, the routers' loss of a padded batch crashes on a CPU.
     router_loss &= not (is_version_4() and checkpoint.config.family == "qwen2_moe")
     recipe = Recipe([make_batch(checkpoint, pads_left)], _STEPS, rate, router_loss)
-    try:
+    with blamed_on_the_reference(f"train {folder}"):
         return recipe, train_reference(checkpoint, recipe, [precision])
-    except Exception as error:  # whatever fails in transformers is no regression of ours
-        raise GaudiModelsError(f"the reference cannot train {folder}: {first_line(error)}") from error

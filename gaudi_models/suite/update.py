@@ -2,29 +2,14 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any
 
-from gaudi_models.quant.measurements import Measurements
-from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
-from gaudi_models.suite.gates.cost import CostBaseline
-from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
-from gaudi_models.suite.gates.training import TrainingBaseline
-from gaudi_models.suite.store import BaselineStore, subject_of
+from gaudi_models.suite.store import CHECKPOINT_KINDS, BaselineStore, subject_of
 
 
 def commit_baselines(fresh: BaselineStore, stored: BaselineStore, passed: Collection[str]) -> Iterator[str]:
     """`passed` names the checkpoints whose cases all agreed with their new reference. Says what it does."""
-    kinds: tuple[Any, ...] = (
-        OutputBaseline,
-        ScoreBaseline,
-        Measurements,
-        VariantBaseline,
-        CostBaseline,
-        TrainingBaseline,
-        ThroughputBaseline,
-    )
-    for kind in kinds:
+    for kind in (*CHECKPOINT_KINDS, ThroughputBaseline):
         for name, baseline in fresh.all(kind).items():
             if kind is ThroughputBaseline:  # holds only cases that passed; the others keep their thresholds
                 earlier = stored.read(kind, name)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gaudi_models.request import Request
+from gaudi_models.request import Request, ending_of
 from gaudi_models.suite.baseline import ReferenceRequest, ReferenceRow
 from gaudi_models.suite.case import Case, Rig
-from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.outcome import Outcome
 from gaudi_models.suite.output_case import OutputCase
 from gaudi_models.suite.reference.passes import greedy_tokens
 from gaudi_models.suite.reference.rows import Row, Sweeps, usual_shifts
@@ -43,9 +43,7 @@ class Bench:
             if scenario.eval_rows:
                 return self.suite.score(scenario.rig, scenario.eval_rows, self._plant)
             searches = not all(each.follows_the_model for each in scenario.requests)
-            engine, name = self.suite.declaration(scenario.rig, searches), self.suite.settings.target.engine.name
-            if engine.cannot or (any(each.sampling for each in scenario.requests) and not engine.can_sample):
-                return Outcome(Status.NOT_RUN, f"{name}: {engine.cannot or 'it does not sample'}")
+            self.suite.require_served(scenario.rig, searches, samples=any(each.sampling for each in scenario.requests))
             return self.output_case(scenario, shows_texts).run()
 
         return self.suite.guarded(scenario.rig, check)
@@ -60,7 +58,7 @@ class Bench:
         return case
 
     def sweeps(self, rig: Rig) -> Sweeps:
-        fp8, adapter = self.suite.expectations.rounding(rig), self.suite.expectations.measured(rig).options.adapter
+        fp8, adapter = self.suite.expectations.rounding(rig), self.suite.expectations.with_files(rig).options.adapter
         return Sweeps(self.suite.checkpoint(self._subject), "Reference", fp8=fp8, adapter=adapter)
 
     def _with_references(self, requests: Sequence[Request], rig: Rig) -> tuple[list[ReferenceRequest], list[Trial]]:
@@ -103,15 +101,14 @@ class Bench:
 
 def _as_asked(row: ReferenceRow, request: Request) -> ReferenceRow | None:
     """The row as it ends under this request's budget and stop tokens, if enough of it is known."""
-    tokens = row.token_ids[: request.max_new_tokens]
-    stop = next((step + 1 for step, token in enumerate(tokens) if token in request.stop_token_ids), None)
-    if stop is None and len(tokens) < request.max_new_tokens:
+    tokens, reason = ending_of(row.token_ids[: request.max_new_tokens], request.stop_token_ids)
+    if reason == "length" and len(tokens) < request.max_new_tokens:
         return None
-    steps = stop or len(tokens)
+    steps = len(tokens)
     return replace(
         row,
-        token_ids=tokens[:steps],
+        token_ids=tokens,
         top_logprobs=row.top_logprobs[:steps],
-        finish_reason="stop" if stop else "length",
+        finish_reason=reason,
         noise={name: replace(noise, routing=noise.routing[:steps]) for name, noise in row.noise.items()},
     )

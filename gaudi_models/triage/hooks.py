@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gaudi_models.gaudi.mode import choose_mode
+from gaudi_models.gaudi.mode import with_its_mode
 from gaudi_models.layers.attention_core import AttentionCore
 from gaudi_models.options import RunOptions
 
 
 def watchable(options: RunOptions) -> RunOptions:
     """A graph or a compiled region runs no hooks, and a split batch runs them in parts, so these go. The mode stays."""
-    mode = choose_mode(options) if options.on_gaudi else ""
-    options = replace(options, batch_split=1, decode_batch_split=1)
-    return replace(options, graphs=False, limit_graphs=False, compile=False, static_compile=False, hpu_mode=mode)
+    options = replace(with_its_mode(options), batch_split=1, decode_batch_split=1)
+    return replace(options, graphs=False, limit_graphs=False, compile=False, static_compile=False)
 
 
 def on_host(tensor: Tensor) -> Tensor:

@@ -124,7 +124,7 @@ def test_could_not_run_is_2_or_for_git_bisect_125(command, words, message):
 def test_the_flags_of_every_case_parse_back_to_its_options(suite, tmp_path):
     parser = build_parser()
     for case in Selection().output_cases():
-        rig = suite.expectations.measured(Target().rig(case))
+        rig = suite.expectations.with_files(Target().rig(case))
         if case.fp8:
             rig = with_fp8_files(rig, suite.checkpoint(case.subject), tmp_path / case.id)
         args = parser.parse_args(["generate", *generate_flags(rig)])

@@ -25,7 +25,7 @@ def broken_penalties(request: Request, answers: Sequence[list[int]]) -> Iterator
 
 def wrong_answers(model: Any, request: Request, answers: Sequence[list[int]], error: float) -> Iterator[str]:
     """In fp32. A prompt is excused if an `error` that the numbers are allowed can change the reference's own answer."""
-    count = len(answers) // len(request.prompts)
+    count = request.answers_per_prompt
     for index, prompt in enumerate(request.prompts):
         found, wanted = list(answers[index * count : (index + 1) * count]), searched_tokens(model, request, prompt)
         if found == wanted:

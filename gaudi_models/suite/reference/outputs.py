@@ -7,6 +7,7 @@ from typing import Any
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.generation.text import load_tokenizer, pad_token_id
 from gaudi_models.quant.measurements import Measurements
+from gaudi_models.request import ending_of
 from gaudi_models.suite.baseline import STORED_PRECISIONS, OutputBaseline, ReferenceRequest, VariantBaseline
 from gaudi_models.suite.reference.fp8 import Fp8Rounding, measure_activations
 from gaudi_models.suite.reference.model import origin
@@ -34,7 +35,7 @@ class _Batch:
             # A row that loops has no new token late, and then stops earlier.
             stops += [token for token in usable if text.index(token) >= step][:1] or usable[-1:]
         for row, text in zip(self.rows, texts, strict=True):
-            row.tokens = text[: next((step + 1 for step, token in enumerate(text) if token in stops), len(text))]
+            row.tokens, _ = ending_of(text, stops)
         return tuple(stops)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request
+from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request, ending_of
 
 
 @torch.no_grad()
@@ -31,8 +31,7 @@ def generated_tokens(model: Any, request: Request, prompt: list[int]) -> list[li
     output = model.generate(
         input_ids=text, attention_mask=torch.ones_like(text), pad_token_id=0, logits_processor=processors, **settings
     )
-    rows = output[:, len(prompt) :].tolist()
-    return [row[: next((step + 1 for step, token in enumerate(row) if token in stops), len(row))] for row in rows]
+    return [ending_of(row, stops)[0] for row in output[:, len(prompt) :].tolist()]
 
 
 def _processors(request: Request, prompt_length: int) -> Any:

@@ -44,7 +44,7 @@ def locate(bench: Bench, scenario: Scenario, outcome: Outcome) -> Location:
         return Location(
             "no layer is compared, since a search moves rows about; if it is needed, suspect its reordering"
         )
-    if virtual_tokens(bench.suite.expectations.measured(scenario.rig).options.adapter):
+    if virtual_tokens(bench.suite.expectations.with_files(scenario.rig).options.adapter):
         return Location("no layer is compared under a prefix-tuning adapter")
     try:
         with tempfile.TemporaryDirectory(prefix="gaudi-models-trace-") as folder:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.engines.native import NativeEngine
+from gaudi_models.options import EMULATED_TIMINGS
 from gaudi_models.parallel.group import RankGroup
 from gaudi_models.records import from_plain, to_plain
 from gaudi_models.request import Request
@@ -67,7 +68,7 @@ class Tracer:
         for number, rank in enumerate(ranks):
             self._say(f"\nRank {number}: {text.closing_line(rank, options.dtype)}", f"  {text.costs_line(rank.costs)}")
         if backend.emulated:
-            self._say("These are the emulator's timings on a CPU. They say nothing of a Gaudi's speed.")
+            self._say(EMULATED_TIMINGS)
         if self._speaks:
             settings = {name: str(value) for name, value in asdict(options).items()}
             software = main_versions() | backend.software()

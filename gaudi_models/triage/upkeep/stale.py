@@ -7,14 +7,11 @@ from typing import Any
 
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.quant.measurements import Measurements
-from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
+from gaudi_models.suite.baseline import OutputBaseline
 from gaudi_models.suite.case import is_case_id
-from gaudi_models.suite.gates.cost import CostBaseline
-from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
-from gaudi_models.suite.gates.training import TrainingBaseline
 from gaudi_models.suite.known import read_known, write_known
-from gaudi_models.suite.store import BaselineStore, subject_of
+from gaudi_models.suite.store import CHECKPOINT_KINDS, BaselineStore, subject_of
 from gaudi_models.suite.subjects import NAMED
 
 
@@ -32,8 +29,7 @@ class Stale:
 def find_stale(store: BaselineStore) -> list[Stale]:
     """Nothing is downloaded. A custom checkpoint's reference is never stale, since only its owner can tell."""
     outputs = {name: baseline.origin.fingerprint for name, baseline in store.all(OutputBaseline).items()}
-    kinds = (OutputBaseline, ScoreBaseline, VariantBaseline, Measurements, CostBaseline, TrainingBaseline)
-    stale = [each for kind in kinds for each in _references(store, kind)]
+    stale = [each for kind in CHECKPOINT_KINDS for each in _references(store, kind)]
     for machine, thresholds in store.all(ThroughputBaseline).items():
         for case_id, each in thresholds.cases.items():
             checkpoint = subject_of(case_id)
