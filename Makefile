@@ -104,7 +104,8 @@ $(STACK_VENV)/.installed: pyproject.toml constraints-gaudi-stack.txt
 test_gaudi_stack: $(STACK_VENV)/.installed
 	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu --tier tiny $(ARGS)
 	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu --gate contract,outputs,training,segmentation -k emulated $(ARGS)
-	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu tests/triage/test_locate.py tests/api tests/models/test_searches.py $(ARGS)
+	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu tests/triage/test_locate.py tests/api tests/models/test_searches.py \
+		tests/models/test_adapters.py $(ARGS)
 
 baselines: $(INSTALLED)
 	$(if $(TIER),,$(error name a tier, as in: make baselines TIER=full))

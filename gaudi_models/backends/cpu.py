@@ -31,7 +31,7 @@ class CpuBackend(Backend):
     device = torch.device("cpu")
     collective_library = "gloo"
     stop_check_interval = 1
-    scores_at_once = 2**23
+    scores_at_once = 2**21
     int4_rows = 128
 
     def __init__(self, options: RunOptions) -> None:

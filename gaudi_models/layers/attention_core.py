@@ -27,7 +27,7 @@ class AttentionCore(nn.Module):
         for queries, keys, tile in tiles(visibility, q.shape[0] * q.shape[1], backend.scores_at_once):
             parts.append(self.attend(q[:, :, queries], k[:, :, keys], v[:, :, keys], tile, scoring, backend))
             backend.flush()  # or a lazy device would plan memory for all tiles at once
-        return torch.cat(parts, 2)
+        return torch.cat(parts[::-1], 2)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, backend: Backend
@@ -36,13 +36,16 @@ class AttentionCore(nn.Module):
 
 
 def tiles(visibility: Visibility, heads: int, scores_at_once: int) -> Iterator[tuple[slice, slice, Visibility]]:
-    """Runs of a prefill's queries, each with the keys that it can reach. `heads` counts those of all rows."""
+    """Runs of a prefill's queries, each with the keys that it can reach. `heads` counts those of all rows.
+
+    The last comes first, so that each tile fits in the memory that the one before it has left.
+    """
     slots, padding, window = visibility.span, visibility.padding, visibility.window
     length = len(slots)
     reach = min(length, window + _MOST_QUERIES) if window else length
     size = _MOST_QUERIES
     while size > _FEWEST_QUERIES and heads * size * reach > scores_at_once:
         size //= 2
-    for start in range(0, length, size):
+    for start in reversed(range(0, length, size)):
         queries, keys = slice(start, start + size), slice(max(0, start - window + 1) if window else 0, start + size)
         yield queries, keys, Visibility(slots[keys], padding, mask_of(slots[queries], slots[keys], padding, window))

@@ -35,6 +35,17 @@ def test_loglikelihood_is_lm_evals(models):
     assert [greedy for _, greedy in ours] == [greedy for _, greedy in theirs]
 
 
+def test_choices_of_one_token_share_a_row(models, monkeypatch):
+    runner, rows = models[0].generator.runner, []
+    score = runner.score
+    monkeypatch.setattr(runner, "score", lambda inputs, count: rows.append(len(inputs.tokens)) or score(inputs, count))
+    asked = [(text, letter) for letter in "ABC" for text in TEXTS] + [(TEXTS[0], " again.")]
+    ours, theirs = ask(models, "loglikelihood", asked)
+    assert [score for score, _ in ours] == pytest.approx([score for score, _ in theirs], abs=1e-3)
+    assert [greedy for _, greedy in ours] == [greedy for _, greedy in theirs]
+    assert sum(rows) == len(TEXTS) + 1
+
+
 def test_rolling_loglikelihood_is_lm_evals(models):
     ours, theirs = ask(models, "loglikelihood_rolling", [(text * 3,) for text in TEXTS])
     assert ours == pytest.approx(theirs, abs=1e-2)

@@ -7,9 +7,11 @@ import gaudi_models
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
 from gaudi_models.request import BeamSearch, Request
+from gaudi_models.suite.outcome import NotRun
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import score
 from gaudi_models.suite.subjects import TINY, TINY_GPTQ
+from gaudi_models.transformers_compat import is_version_4
 from tests.helpers import CACHE_MODES, PROMPTS, edit_json, load_engine
 
 TOKENS = torch.tensor([PROMPTS[1]])
@@ -51,7 +53,12 @@ def assert_same_logits(family, theirs, folder):
 @pytest.mark.parametrize("family", TINY)
 @pytest.mark.parametrize("config", [lora, prefix])
 def test_each_family(family, config, tmp_path):
-    assert_same_logits(family, adapted(family, config(), tmp_path), tmp_path)
+    theirs = adapted(family, config(), tmp_path)
+    if (family, config) == ("gemma2", prefix) and is_version_4():
+        with pytest.raises(NotRun, match="no reference"):
+            load_reference(TINY[family].checkpoint(), adapter=str(tmp_path))
+    else:
+        assert_same_logits(family, theirs, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -62,6 +62,13 @@ def test_tiles_add_up_to_the_whole_mask():
         assert torch.equal(joined, mask_of(slots, slots, padding, window))
 
 
+def test_no_whole_tile_is_larger_than_the_one_before():
+    visibility = visible_keys(torch.arange(4096), 4096, torch.tensor([0]), None, causal_flag=False)
+    sizes = [tile.mask.numel() for _, _, tile in tiles(visibility, 8, 2**21)]
+    assert sizes == sorted(sizes, reverse=True)
+    assert 8 * sizes[0] == 2**21
+
+
 def test_a_shard_plan_deals_everything_once_and_each_head_with_its_key():
     for draw in draws(500):
         kv_heads, group = draw.randint(1, 12), draw.randint(1, 9)
