@@ -4,4 +4,7 @@ Rule = tuple[bool, str]
 
 
 def first_broken(*rules: Rule) -> str | None:
-    return next((message for holds, message in rules if not holds), None)
+    for holds, message in rules:  # a loop, since torch 2.7 cannot compile next() with a default
+        if not holds:
+            return message
+    return None

@@ -42,6 +42,7 @@ class Segmenter:
         self.backend = backend
         model, self.processor = load_clipseg(folder, backend.dtype)
         self.model = model.to(backend.device)
+        self._no_causal_mask = {"causal_attention_mask": None} if is_version_4() else {}  # a compiled part cannot ask
         self._graphs: dict[Hashable, StepFunction] = {}
 
     @torch.no_grad()
@@ -84,7 +85,7 @@ class Segmenter:
         vision, wanted = self.model.clip.vision_model, self.model.extract_layers
         states = [vision.pre_layrnorm(vision.embeddings(pixels, interpolate_pos_encoding=True))]
         for layer in vision.encoder.layers[: max(wanted) + 1]:
-            out = layer(states[-1], None, **({"causal_attention_mask": None} if is_version_4() else {}))
+            out = layer(states[-1], None, **self._no_causal_mask)
             states.append(out[0] if isinstance(out, tuple) else out)
         return tuple(states[index + 1] for index in wanted)
 
