@@ -70,7 +70,7 @@ class Attention(nn.Module):
     def _project(self, x: Tensor, backend: Backend) -> tuple[Tensor, Tensor, Tensor]:
         """[B, H, T, D] each."""
         if self.fused_widths:
-            parts = self.qkv_proj(x, backend).split(self.fused_widths, -1)
+            parts = self.qkv_proj(x, backend).split_with_sizes(self.fused_widths, -1)
         else:
             parts = self.q_proj(x, backend), self.k_proj(x, backend), self.v_proj(x, backend)
         q, k, v = (part.view(x.shape[0], x.shape[1], -1, self.head_dim) for part in parts)

@@ -40,7 +40,7 @@ class ListedExperts(nn.Module):
         out = torch.zeros_like(tokens, dtype=weights.dtype)
         if backend.needs_static_shapes():  # every expert on every token
             shares = weights.new_zeros(len(tokens), len(self.gate_proj)).scatter(1, chosen, weights)
-            for expert, share in enumerate(shares.split(1, 1)):
+            for expert, share in enumerate(shares[..., None].unbind(1)):
                 # Zeros for the tokens that did not choose it: an overflow times a share of zero would be NaN.
                 out = out + self._run(expert, tokens * (share > 0), backend) * share
         else:

@@ -27,6 +27,7 @@ def on_the_emulator() -> list[Case]:
     placed = (
         (Case(TINY["llama"], "flash_causal", fast_path="graphs", fp8=_USUAL, flash_fp8=True), gaudi2),
         (Case(TINY["qwen2_moe"], "eager", False, "external", fp8=_PER_CHANNEL), gaudi3),
+        (Case(TINY["qwen3_moe"], bucketing="none", fast_path="compile", fp8=_USUAL), gaudi3),
         (Case(TINY_GPTQ["llama"], fast_path="graphs"), gaudi2),
         (Case(TINY_GPTQ["qwen2"]), gaudi2),
     )

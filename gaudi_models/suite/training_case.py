@@ -15,7 +15,6 @@ from gaudi_models.suite.output_case import Call
 from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.training import TrainingReference, learning_rate, make_batch, train_reference
 from gaudi_models.suite.training_job import Way, train
-from gaudi_models.transformers_compat import is_version_4
 
 _STEPS = 2  # the second loss shows what the optimiser did
 
@@ -45,8 +44,6 @@ def _reference(
     folder: str, precision: str, rate: float, pads_left: bool, router_loss: bool
 ) -> tuple[Recipe, TrainingReference]:
     checkpoint = Checkpoint(Path(folder))
-    # There, the routers' loss of a padded batch crashes on a CPU.
-    router_loss &= not (is_version_4() and checkpoint.config.family == "qwen2_moe")
     recipe = Recipe([make_batch(checkpoint, pads_left)], _STEPS, rate, router_loss)
     with blamed_on_the_reference(f"train {folder}"):
         return recipe, train_reference(checkpoint, recipe, [precision])

@@ -66,6 +66,8 @@ def load_reference(
     if attention == "sdpa" and getattr(config, "attn_logit_softcapping", None):
         transformers.AttentionInterface.register(attention := _CAPPED, _capped_attention)
         transformers.AttentionMaskInterface.register(_CAPPED, transformers.masking_utils.eager_mask)
+    if is_version_4() and config.model_type == "qwen2_moe":
+        _borrow_mixtrals_router_loss()
     arguments = loading_arguments(dtype, attention)
     if by_layer and adapter:
         raise CheckpointError(f"{checkpoint.folder} does not fit in memory in float32, which PEFT's reference needs")
@@ -93,6 +95,14 @@ def _capped_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **keywords
     """transformers' SDPA has no soft cap, so the family's eager attention stands in, with fp32 scores."""
     eager = sys.modules[type(module).__module__].eager_attention_forward
     return eager(module, q.float(), k.float(), v.float(), mask, **keywords)[0].to(q.dtype), None
+
+
+def _borrow_mixtrals_router_loss() -> None:
+    """The same sum. In transformers 4, Qwen2-MoE's own asks for a device's index, which a CPU lacks."""
+    from transformers.models.mixtral import modeling_mixtral
+    from transformers.models.qwen2_moe import modeling_qwen2_moe
+
+    modeling_qwen2_moe.load_balancing_loss_func = modeling_mixtral.load_balancing_loss_func
 
 
 def _adapted(model: Any, adapter: str) -> Any:
