@@ -148,7 +148,9 @@ def test_so_does_a_process_that_is_killed_halfway_through_a_file(stores):
     old, new = stores
     script = f"""
 import os, pathlib
-from gaudi_models.suite.update import BaselineStore, OutputBaseline, commit_baselines
+from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.suite.store import BaselineStore
+from gaudi_models.suite.update import commit_baselines
 old, new = (BaselineStore(pathlib.Path(folder)) for folder in {[str(old.folder), str(new.folder)]})
 for line in commit_baselines(new, old, new.names(OutputBaseline)):
     os.fsync = lambda descriptor: (os.ftruncate(descriptor, 1000), os.kill(os.getpid(), 9))
