@@ -37,6 +37,17 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
+class Judged:
+    """How many of a case's rows and steps were held to the reference, and how many were left out."""
+
+    rows: int = 0
+    steps: int = 0
+    rows_left: int = 0
+    steps_left: int = 0
+    reasons: list[str] = field(default_factory=list)  # why they were left out
+
+
+@dataclass(frozen=True)
 class BadRow:
     """All counted from 0."""
 
@@ -87,7 +98,9 @@ class Score:
 class Evidence:
     device: str = ""
     symptoms: list[str] = field(default_factory=list)  # the summary's comes first
+    sizes: dict[str, float] = field(default_factory=dict)  # by symptom, the worst figure as a share of its limit
     accuracy: Accuracy | None = None
+    judged: Judged = field(default_factory=Judged)
     bad_rows: list[BadRow] = field(default_factory=list)
     only_padded_rows: bool = False  # and a row without padding was right
     shown_rows: list[ShownRow] = field(default_factory=list)
