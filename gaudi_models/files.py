@@ -2,13 +2,17 @@
 
 import atexit
 import contextlib
+import fcntl
 import functools
 import itertools
 import json
 import os
 import shutil
+import stat
 import tempfile
+import threading
 import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +22,7 @@ from gaudi_models.errors import GaudiModelsError
 LFS_POINTER = b"version https://git-lfs"
 _PIECE = 2**20
 _SETTINGS = ("*.json", "*.jinja", "merges.txt")
+_held: set[tuple[int, Path]] = set()  # the locks of this process, by thread
 
 
 def read_text(path: Path) -> str:
@@ -131,18 +136,86 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
+def refuse_to_overwrite(outputs: Iterable[str | Path | None], inputs: Iterable[str | Path | None]) -> None:
+    """Raises if an output is an input under any name, or a file that an input folder already holds."""
+    sources = [Path(each) for each in inputs if each]
+    for output in (Path(each) for each in outputs if each and os.path.exists(each)):
+        for source in filter(os.path.exists, sources):
+            if source.samefile(output):
+                raise GaudiModelsError(f"cannot write {output}: it is the input {source}; name another output")
+            if output.is_file() and _holds(source, output):
+                raise GaudiModelsError(f"cannot write {output}: it is part of the input {source}; name another output")
+
+
+def _holds(folder: Path, file: Path) -> bool:
+    inside = (Path(root, name) for root, _, names in os.walk(folder) for name in names)
+    return any(os.path.exists(each) and each.samefile(file) for each in inside)
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Afterwards `path` holds the old content or the new, whatever happens on the way."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to fill, which then takes the place of `path` with its permissions. A symbolic link stays a link."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():  # a pipe or a device is written to, and never replaced
+            yield path
+            return
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".partial-{uuid.uuid4().hex}")
+        old = target.stat() if target.exists() else None
         try:
-            with partial.open("wb") as stream:
-                stream.write(content.encode() if isinstance(content, str) else content)
-                stream.flush()
+            partial.touch(0o600 if old else 0o666)  # a private file is never readable on the way
+            mode = stat.S_IMODE((old or partial.stat()).st_mode)
+            yield partial
+            with partial.open("rb") as stream:
                 os.fsync(stream.fileno())
-            partial.replace(path)
+            if old:
+                with contextlib.suppress(OSError):  # only a member can set the group, and only root the owner
+                    os.chown(partial, -1, old.st_gid)
+                    os.chown(partial, old.st_uid, -1)
+            with contextlib.suppress(PermissionError):  # some mounts have no permissions to set
+                partial.chmod(mode)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise GaudiModelsError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Around reading, changing and writing `path`, so that two changes take turns. It may be nested."""
+    target = Path(os.path.realpath(path))
+    if (key := (threading.get_ident(), target)) in _held:
+        yield
+        return
+    lock = target.with_name(f".{target.name}.lock")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        stream = _wait_for(lock)
+    except OSError as error:
+        raise GaudiModelsError(f"cannot write {path}: {error.strerror}") from error
+    with stream:
+        _held.add(key)
+        try:
+            yield
+        finally:
+            _held.remove(key)
+            with contextlib.suppress(OSError):
+                lock.unlink()  # filelock would leave it in a folder that people commit
+
+
+def _wait_for(lock: Path) -> BinaryIO:
+    while True:
+        stream = lock.open("ab")
+        fcntl.flock(stream, fcntl.LOCK_EX)
+        with contextlib.suppress(FileNotFoundError):  # whoever held it has removed it
+            if os.path.samestat(os.fstat(stream.fileno()), lock.stat()):
+                return stream
+        stream.close()

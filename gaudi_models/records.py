@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.files import read_json, write_atomically
 
 Record = TypeVar("Record")
+Migration = Callable[[dict[str, Any]], dict[str, Any]]  # from the values of one version to those of the next
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 _LINE_WIDTH = 400
@@ -25,14 +26,22 @@ def from_plain(kind: Any, values: Any) -> Any:
     return _adapter(kind).validate_python(values)
 
 
-def read_record(path: Path, kind: type[Record], format_name: str, version: int) -> Record:
-    values = read_json(path)
+def read_record(
+    path: Path, kind: type[Record], format_name: str, version: int, migrations: Mapping[int, Migration] | None = None
+) -> Record:
+    """`migrations` holds one step for each older version, under that version's number."""
+    values, steps = read_json(path), migrations or {}
     if not isinstance(values, dict) or values.get("format") != format_name:
         raise GaudiModelsError(f"{path} is not a {format_name} file")
-    if (found := values.get("version")) != version:
+    if type(found := values.get("version")) is not int or found not in (version, *steps):
         raise GaudiModelsError(
             f"{path} has format version {found!r:.20}, and this release reads {version}; upgrade gaudi-models"
         )
+    for step in [steps[older] for older in range(found, version)]:
+        try:
+            values = step(values)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise GaudiModelsError(f"{path} is not a whole {format_name} file of version {found}") from error
     try:
         return from_plain(kind, values)
     except ValidationError as error:

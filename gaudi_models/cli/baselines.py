@@ -3,27 +3,22 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch
-from gaudi_models.devices import DEVICES
-from gaudi_models.engines.protocol import NATIVE
+from gaudi_models.cli import known
+from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, reason
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.files import printable
-from gaudi_models.suite.known import KnownFailure, read_known, write_known
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import NAMED, TIERS, TINY, Subject, custom_subject
 from gaudi_models.triage.report.run import FILE, read_run
 from gaudi_models.triage.upkeep import importing
 from gaudi_models.triage.upkeep.accepting import accept
 from gaudi_models.triage.upkeep.differences import folder_differences, run_differences
-from gaudi_models.triage.upkeep.listing import known_in_words, list_baselines
+from gaudi_models.triage.upkeep.listing import list_baselines
 from gaudi_models.triage.upkeep.stale import find_stale, prune
 
 _GATES = ("outputs", "lm-eval", "training")
-_GATE_WORDS = {"-rows": "lm-eval", "-train": "training", "clipseg-": "segmentation"}
 _PATTERN = "a case id, or a quoted pattern with * and ?"
 
 Action = Callable[[argparse.Namespace, BaselineStore], int]
@@ -50,25 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     diff.add_argument("other", nargs="?", default="reports", metavar="RUN_OR_FOLDER", help="default: reports")
     accepting = add(actions, "accept", _accept, "take a run's timings of these cases as their thresholds")
     accepting.add_argument("cases", nargs="+", metavar="CASE", help=_PATTERN)
-    add_flag(accepting, "--reason", required=True, type=_words, help="stored beside them")
+    add_flag(accepting, "--reason", required=True, type=reason, help="stored beside them")
     add_flag(accepting, "--run", default="reports", metavar="RUN", help="a run.json, or its folder (default: reports)")
     add_switch(add(actions, "prune", _prune, "remove what no case can use any more"), "--dry_run", "only list it")
     add(actions, "import", _import, "optimum-habana's baseline JSON, as throughput thresholds").add_argument("file")
 
-    known = actions.add_parser("known", help="known failures").add_subparsers(dest="change", required=True)
-    declare = add(known, "add", _add_known, "excuse these cases while they fail; they go red once they pass")
-    declare.add_argument("cases", metavar="CASE", help=_PATTERN)
-    add_flag(declare, "--reason", required=True, type=_words)
-    add_flag(
-        declare,
-        "--gate",
-        choices=(*_GATES, "throughput", "cost", "segmentation"),
-        help="default: by the id",
-    )
-    add_flag(declare, "--engine", default=NATIVE, metavar="NAME", help="default: %(default)s")
-    add_flag(declare, "--device", choices=DEVICES[1:], default="", help="default: any")
-    add_flag(declare, "--shows", default="", metavar="WORDS", help="excuse only a verdict that holds these words")
-    add(known, "remove", _remove_known, "withdraw a declaration").add_argument("cases", metavar="CASE")
+    known.add_arguments(actions.add_parser("known", help="known failures"))
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
@@ -76,12 +58,6 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if args.action in ("list", "diff", "prune") and not folder.is_dir():
         raise GaudiModelsError(f"there is no baselines folder {folder}; name one with --baselines")
     return args.act(args, BaselineStore(folder))
-
-
-def _words(text: str) -> str:
-    if not text.strip():
-        raise argparse.ArgumentTypeError("must say why")
-    return text.strip()
 
 
 def _print(lines: Iterable[object], otherwise: str = "") -> int:
@@ -117,23 +93,6 @@ def _import(args: argparse.Namespace, store: BaselineStore) -> int:
     return _print(lines + [f"left out {count} of {test}, a workload not run here" for test, count in left_out.items()])
 
 
-def _add_known(args: argparse.Namespace, store: BaselineStore) -> int:
-    gate: Any = args.gate or next((gate for word, gate in _GATE_WORDS.items() if word in args.cases), "outputs")
-    new = KnownFailure(args.cases, args.reason, gate, args.engine, args.device, args.shows)
-    if new.names_no_case:
-        raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q` lists some")
-    others = [each for each in read_known(store.folder) if replace(each, reason=new.reason, shows=new.shows) != new]
-    return _print([known_in_words(new), f"wrote {write_known(store.folder, [*others, new])}"])
-
-
-def _remove_known(args: argparse.Namespace, store: BaselineStore) -> int:
-    declared = read_known(store.folder)
-    if not (gone := [each for each in declared if each.cases == args.cases]):
-        raise OptionError(f"{args.cases} is not declared; `gaudi-models baselines list` shows what is")
-    write_known(store.folder, [each for each in declared if each not in gone])
-    return _print(f"removed {known_in_words(each)}" for each in gone)
-
-
 def _record(args: argparse.Namespace, store: BaselineStore) -> int:
     from gaudi_models.suite.references import record_outputs, record_scores, record_training
     from gaudi_models.suite.selection import has_eval_case
@@ -163,7 +122,9 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
         if args.only:
             raise OptionError("--only chooses within a --tier")
         return [custom_subject(args.model)]
-    known = {subject.name: subject for subject in NAMED.values() if subject.tier == args.tier and not subject.segments}
-    if unknown := [name for name in args.only or () if name not in known]:
-        raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(known)}")
-    return [known[name] for name in args.only or known]
+    named = {
+        subject.name: subject for subject in NAMED.values() if subject.tier == args.tier and not subject.segments
+    }
+    if unknown := [name for name in args.only or () if name not in named]:
+        raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(named)}")
+    return [named[name] for name in args.only or named]

@@ -65,6 +65,12 @@ def add_baselines(group: Any) -> None:
     add_flag(group, "--baselines", metavar="DIR", default="baselines", help="the baselines folder (default: baselines)")
 
 
+def reason(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("must say why")
+    return text.strip()
+
+
 def positive(text: str) -> float:
     if not 0 < float(text) < float("inf"):
         raise argparse.ArgumentTypeError("must be a positive number")

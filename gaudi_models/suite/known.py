@@ -1,6 +1,7 @@
 """Known failures: declared with a reason, excused while they fail, and red once they pass."""
 
 import shlex
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Literal
 from pydantic import ConfigDict
 
 from gaudi_models.engines.protocol import NATIVE
+from gaudi_models.files import locked
 from gaudi_models.records import read_record, write_record
 from gaudi_models.suite.case import is_case_id
 from gaudi_models.suite.outcome import Outcome, Status
@@ -46,6 +48,14 @@ class KnownFailure:
         return outcome
 
 
+def apply_known(
+    failures: Iterable[KnownFailure], outcome: Outcome, case_id: str, gate: str, engine: str, device: str
+) -> Outcome:
+    """A case's outcome, given all that is declared."""
+    verdicts = [known.applied_to(outcome) for known in failures if known.covers(case_id, gate, engine, device)]
+    return next((verdict for verdict in verdicts if verdict is not outcome), outcome)
+
+
 @dataclass(frozen=True)
 class _KnownFailures:
     failures: list[KnownFailure]
@@ -59,3 +69,9 @@ def read_known(baselines: Path) -> list[KnownFailure]:
 def write_known(baselines: Path, failures: list[KnownFailure]) -> Path:
     write_record(baselines / _FILE, _KnownFailures(failures), _FORMAT, _VERSION)
     return baselines / _FILE
+
+
+def change_known(baselines: Path, change: Callable[[list[KnownFailure]], list[KnownFailure]]) -> Path:
+    """Safe beside another change."""
+    with locked(baselines / _FILE):
+        return write_known(baselines, change(read_known(baselines)))
