@@ -1,12 +1,18 @@
 """From a name to a folder: one on this host, or one that the hub serves."""
 
 import contextlib
+import os
 import warnings
 from pathlib import Path
 
 from gaudi_models.errors import CheckpointError, UnavailableError, first_line, keep_secret
 
 _OTHER_FORMATS = ["*/*", "consolidated*"]  # hub repositories often hold the same weights again
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gaudi-models"
+    return Path(os.environ.get("GAUDI_MODELS_CACHE") or default)
 
 
 def local_folder(name_or_path: str) -> Path | None:

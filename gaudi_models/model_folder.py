@@ -1,8 +1,6 @@
 """Any model's folder: its config and its tensors."""
 
 import copy
-import hashlib
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from gaudi_models.errors import CheckpointError, first_line
 from gaudi_models.files import LFS_POINTER, as_libraries_read, read_json
+from gaudi_models.fingerprint import Fingerprint, ends_digest, is_partial, same_checkpoint, text_digest, weights_digest
 from gaudi_models.hub import download, local_folder
 
 if TYPE_CHECKING:
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "*.tiktoken"]
-_FINGERPRINT_BYTES = 4096
 
 _Folder = TypeVar("_Folder", bound="ModelFolder")
 
@@ -84,29 +82,17 @@ class ModelFolder:
         return self._slice(name)[index].clone()
 
     def fingerprint(self) -> str:
-        """Tells checkpoints apart in seconds: the config, and the two ends of every tensor."""
-        digest = hashlib.sha256(json.dumps(self._settings_that_matter(), sort_keys=True).encode())
-        samples = {}
-        for path in set(self._stored_files.values()):
-            with path.open("rb") as stream:
-                header_size = int.from_bytes(stream.read(8), "little")
-                header = json.loads(stream.read(header_size))
-                header.pop("__metadata__", None)
-                for name, entry in header.items():
-                    start, end = entry["data_offsets"]
-                    size = min(_FINGERPRINT_BYTES, end - start)
-                    samples[name] = hashlib.sha256(f"{name} {entry['dtype']} {entry['shape']}".encode())
-                    for offset in (start, end - size):
-                        stream.seek(8 + header_size + offset)
-                        samples[name].update(stream.read(size))
-        for name in sorted(samples):
-            digest.update(samples[name].digest())
-        return digest.hexdigest()[:16]
+        """Covers the config, every tensor, the tokenizer, the chat template and the generation settings."""
+        files = set(self._stored_files.values())
+        parts = ends_digest(self.settings, files), weights_digest(self.folder, files), text_digest(self.folder)
+        return str(Fingerprint(*parts))
 
-    def _settings_that_matter(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in self.settings.items() if key not in ("_name_or_path", "transformers_version")
-        }
+    def matches(self, stored: str, weights_only: bool = False) -> bool:
+        """Whether `stored` is this checkpoint's fingerprint. `weights_only` suits what no text file can change."""
+        # The ends cost next to nothing, and tell most checkpoints apart.
+        if not same_checkpoint(stored, ends_digest(self.settings, set(self._stored_files.values()))):
+            return False
+        return is_partial(stored) or same_checkpoint(stored, self.fingerprint(), weights_only)
 
     def _slice(self, name: str) -> Any:
         if name not in self._stored_files:

@@ -7,7 +7,7 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "gaudi_models"
 # A module imports from its own row and from those before it.
 ROWS = (
-    "errors extras limits rules files hub records config fp8_config options request buckets",
+    "errors extras limits rules files hub fingerprint records config fp8_config options request buckets",
     "gaudi devices",
     "backends",
     "cache layers",

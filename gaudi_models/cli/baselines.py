@@ -122,9 +122,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
         if args.only:
             raise OptionError("--only chooses within a --tier")
         return [custom_subject(args.model)]
-    named = {
-        subject.name: subject for subject in NAMED.values() if subject.tier == args.tier and not subject.segments
-    }
+    named = {subject.name: subject for subject in NAMED.values() if subject.tier == args.tier and not subject.segments}
     if unknown := [name for name in args.only or () if name not in named]:
         raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(named)}")
     return [named[name] for name in args.only or named]

@@ -42,9 +42,7 @@ def _add(args: argparse.Namespace, store: BaselineStore) -> int:
     new = KnownFailure(args.cases, args.reason, gate, args.engine, args.device, args.shows)
     if new.names_no_case:
         raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q` lists some")
-    path = change_known(
-        store.folder, lambda old: [*(x for x in old if replace(x, reason=new.reason) != new), new]
-    )
+    path = change_known(store.folder, lambda old: [*(x for x in old if replace(x, reason=new.reason) != new), new])
     print(printable(f"{known_in_words(new)}\nwrote {path}"))
     return 0
 

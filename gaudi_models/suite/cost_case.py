@@ -46,7 +46,7 @@ class CostCase:
             raise OptionError(f"{shlex.quote(str(original.folder))} is not an unquantised checkpoint of this model")
         name = "-".join([rig.subject.name, rounding.label if rounding else "gptq"])
         stored = suite.store.read(CostBaseline, name) if suite.store and not record_in else None
-        if stored and stored.origin.fingerprint != checkpoint.fingerprint():
+        if stored and not checkpoint.matches(stored.origin.fingerprint):
             raise GaudiModelsError(f"the stored cost {name} is of other weights; store it anew with --update-baselines")
         if missing and not (stored or record_in):
             raise NotRun(f"no cost is stored as {name}; {missing}")

@@ -110,7 +110,7 @@ class References:
     ) -> Baseline:
         if (kind, name) not in self._known:
             found: Any = self._stored.read(kind, name) if self._stored and not self._update else None
-            if found and getattr(found, "origin", found).fingerprint != checkpoint.fingerprint():
+            if found and not checkpoint.matches(getattr(found, "origin", found).fingerprint):
                 found = None
             if not found and subject.tier == "full" and not (self._update or self._computes_missing):
                 raise NotRun("its reference is not stored, and may take hours; run it once with --update-baselines")
@@ -139,7 +139,7 @@ class References:
             return self._stored.find(kind, checkpoint.fingerprint())
         self.require(kind, subject)
         baseline = self._stored.read(kind, subject.name)
-        if baseline and baseline.origin.fingerprint != checkpoint.fingerprint():
+        if baseline and not checkpoint.matches(baseline.origin.fingerprint):
             raise GaudiModelsError(
                 f"{self._stored.path(kind, subject.name)} was recorded from other weights or another config than "
                 f"{checkpoint.folder} holds; if that is intended, run: {record_command(subject)}"

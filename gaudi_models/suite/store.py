@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gaudi_models.fingerprint import same_checkpoint
 from gaudi_models.quant.measurements import Measurements
 from gaudi_models.records import read_record, write_record
 from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
@@ -64,7 +65,7 @@ class BaselineStore:
     def find(self, kind: type[Reference], fingerprint: str) -> Reference | None:
         """By content, so that a folder of weights finds the baseline that was recorded under its hub name."""
         for name in self.names(kind):
-            if (baseline := self.read(kind, name)) and baseline.origin.fingerprint == fingerprint:
+            if (baseline := self.read(kind, name)) and same_checkpoint(baseline.origin.fingerprint, fingerprint):
                 return baseline
         return None
 

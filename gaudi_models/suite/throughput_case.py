@@ -48,7 +48,7 @@ class ThroughputCase:
         clock = _Clock(self, self.request)
         known = store.read(ThroughputBaseline, clock.machine) if store else None
         stored = known.cases.get(self.case.id) if known else None
-        if stored and stored.fingerprint == self.checkpoint.fingerprint():
+        if stored and self.checkpoint.matches(stored.fingerprint, weights_only=True):
             outcome = clock.with_evidence(throughput.judge_throughput(stored, clock.time_round), stored)
         elif store and (figures := imported.figures_for(store.all(imported.ImportedBaseline), clock.device, self.case)):
             outcome = self._judge_imported(figures)

@@ -16,7 +16,7 @@ from tests.helpers import ROOT, run_program
 
 def assert_like_the_shipped(baseline, name):
     shipped = BaselineStore(ROOT / "baselines").read(OutputBaseline, name)
-    assert baseline.origin.fingerprint == shipped.origin.fingerprint
+    assert baseline.origin.fingerprint.startswith(shipped.origin.fingerprint)
     for request, stored in zip(baseline.workloads["mixed"], shipped.workloads["mixed"], strict=True):
         for row, expected in zip(request.rows, stored.rows, strict=True):
             assert row.token_ids == expected.token_ids

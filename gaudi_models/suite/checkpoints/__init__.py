@@ -1,19 +1,14 @@
 """The checkpoints that the suite builds for itself, kept in a cache folder."""
 
 import hashlib
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
+from gaudi_models.hub import cache_folder
 from gaudi_models.models import FAMILIES
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gaudi-models"
-    return Path(os.environ.get("GAUDI_MODELS_CACHE") or default)
 
 
 def built(name: str, build: Callable[[Path], None]) -> Path:

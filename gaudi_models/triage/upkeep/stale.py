@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_models.errors import GaudiModelsError
+from gaudi_models.fingerprint import same_checkpoint
 from gaudi_models.quant.measurements import Measurements
 from gaudi_models.suite.baseline import OutputBaseline
 from gaudi_models.suite.case import is_case_id
@@ -35,7 +36,9 @@ def find_stale(store: BaselineStore) -> list[Stale]:
             checkpoint = subject_of(case_id)
             if not is_case_id(case_id):
                 stale.append(Stale(ThroughputBaseline.FOLDER, machine, "there is no such case", case_id))
-            elif (_tiny_fingerprint(checkpoint) or outputs.get(checkpoint, each.fingerprint)) != each.fingerprint:
+            elif not same_checkpoint(
+                _tiny_fingerprint(checkpoint) or outputs.get(checkpoint, each.fingerprint), each.fingerprint, True
+            ):
                 stale.append(Stale(ThroughputBaseline.FOLDER, machine, "it was timed on other weights", case_id))
     unknown = dict.fromkeys(each.cases for each in read_known(store.folder) if each.names_no_case)
     return stale + [Stale("known", name, "there is no such case") for name in unknown]
@@ -56,9 +59,8 @@ def _references(store: BaselineStore, kind: Any) -> Iterator[Stale]:
     for name, baseline in store.all(kind).items():
         if subject_of(name) not in NAMED and "-custom" not in name:
             yield Stale(kind.FOLDER, name, "the suite has no such checkpoint")
-        elif _tiny_fingerprint(subject_of(name)) not in (
-            None,
-            baseline.fingerprint if kind is Measurements else baseline.origin.fingerprint,
+        elif (tiny := _tiny_fingerprint(subject_of(name))) and not same_checkpoint(
+            tiny, baseline.fingerprint if kind is Measurements else baseline.origin.fingerprint
         ):
             yield Stale(kind.FOLDER, name, "it was recorded from other weights")
 
