@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -143,13 +144,21 @@ def refuse_to_overwrite(outputs: Iterable[str | Path | None], inputs: Iterable[s
         for source in filter(os.path.exists, sources):
             if source.samefile(output):
                 raise GaudiModelsError(f"cannot write {output}: it is the input {source}; name another output")
-            if output.is_file() and _holds(source, output):
+            if output.is_file() and _contains(source, output):
                 raise GaudiModelsError(f"cannot write {output}: it is part of the input {source}; name another output")
 
 
-def _holds(folder: Path, file: Path) -> bool:
+def _contains(folder: Path, file: Path) -> bool:
     inside = (Path(root, name) for root, _, names in os.walk(folder) for name in names)
     return any(os.path.exists(each) and each.samefile(file) for each in inside)
+
+
+def holds(path: Path, pattern: str) -> bool:
+    """False for what is no text file."""
+    try:
+        return path.is_file() and re.search(pattern, read_text(path)) is not None
+    except GaudiModelsError:
+        return False
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

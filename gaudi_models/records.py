@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.files import read_json, write_atomically
+from gaudi_models.files import holds, read_json, write_atomically
 
 Record = TypeVar("Record")
 Migration = Callable[[dict[str, Any]], dict[str, Any]]  # from the values of one version to those of the next
@@ -46,6 +47,15 @@ def read_record(
         return from_plain(kind, values)
     except ValidationError as error:
         raise GaudiModelsError(f"{path}: {first_problem(error)}") from error
+
+
+def format_mark(format_name: str) -> str:
+    return rf'"format":\s*"{re.escape(format_name)}"'
+
+
+def is_record(path: Path, format_name: str) -> bool:
+    """Of any version, and even with a merge conflict in it."""
+    return holds(path, format_mark(format_name))
 
 
 def first_problem(error: ValidationError) -> str:

@@ -20,6 +20,7 @@ from gaudi_models.cli import (
     trace,
     triage,
 )
+from gaudi_models.cli.outputs import check_outputs
 from gaudi_models.cli.parsing import Parser
 from gaudi_models.errors import GaudiModelsError, first_line, is_out_of_memory, keep_secret, without_secrets
 from gaudi_models.files import printable
@@ -74,6 +75,7 @@ def _run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes any script, whatever the terminal's
     try:
+        check_outputs(args)
         # A launcher's rank may be inside a collective, where Python sees no signal, and it has nothing to clean up.
         with interrupted_by_sigterm() if launched_world_size() == 1 else contextlib.nullcontext():
             return _COMMANDS[args.command].run(args, words)

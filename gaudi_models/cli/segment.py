@@ -13,7 +13,7 @@ from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, add_
 from gaudi_models.devices import Reservation, require_devices, resolve_device
 from gaudi_models.errors import OptionError
 from gaudi_models.extras import require_extra
-from gaudi_models.files import prepare_folder, printable
+from gaudi_models.files import prepare_folder, printable, refuse_to_overwrite
 from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.model_folder import ModelFolder
 from gaudi_models.options import DTYPES, EMULATED_TIMINGS, RunOptions
@@ -44,6 +44,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         raise OptionError("segment needs a --prompt that is not empty, or a --prompt_image")
     if not 0 < args.threshold < 1:
         raise OptionError("--threshold must be between 0 and 1")
+    refuse_to_overwrite(_outputs(args), map(os.path.expanduser, (args.image, *args.prompt_image)))
     require_extra("segment", "segment")
     device = resolve_device(args.device)
     fast_path = {"graphs": args.use_hpu_graphs, "compile": args.torch_compile, "hpu_mode": args.hpu_mode or ""}
@@ -55,13 +56,24 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     return 0
 
 
+def _names(args: argparse.Namespace) -> list[str]:
+    return [*args.prompt, *(Path(name).stem for name in args.prompt_image)]
+
+
+def _outputs(args: argparse.Namespace) -> list[Path]:
+    """Each prompt's mask, then the overlay."""
+    labels = (re.sub(r"\W+", "_", name)[:40].strip("_") for name in _names(args))
+    endings = [*(f"mask{number}-{label}" for number, label in enumerate(labels, 1)), "overlay"]
+    return [Path(args.output_dir) / f"{Path(args.image).stem}-{ending}.png" for ending in endings]
+
+
 def _segment(args: argparse.Namespace, options: RunOptions) -> None:
     from tqdm import trange
 
     from gaudi_models.segmentation.images import COLOURS, mask_of, overlay, read_image, write_png
 
     image, *pictures = (read_image(Path(name).expanduser()) for name in (args.image, *args.prompt_image))
-    prepare_folder(folder := Path(args.output_dir))
+    prepare_folder(Path(args.output_dir))
     checkpoint = ModelFolder.find(args.model_name_or_path, token=args.token)
 
     from gaudi_models.engines.opening import open_backend
@@ -72,18 +84,17 @@ def _segment(args: argparse.Namespace, options: RunOptions) -> None:
         started = time.perf_counter()
         for _ in trange(count, desc=label, leave=False):
             [logits] = segmenter.logits([image], prompts)
-    rate, backend, stem = args.n_iterations / (time.perf_counter() - started), segmenter.backend, Path(args.image).stem
+    rate, backend = args.n_iterations / (time.perf_counter() - started), segmenter.backend
     masks = [mask_of(each, image.size, args.threshold) for each in logits]
-    names = [*args.prompt, *(Path(name).stem for name in args.prompt_image)]
-    for index, (name, mask) in enumerate(zip(names, masks, strict=True)):
-        label = re.sub(r"\W+", "_", name)[:40].strip("_")
-        write_png(path := folder / f"{stem}-mask{index + 1}-{label}.png", mask)
+    *mask_paths, overlay_path = _outputs(args)
+    for index, (name, mask, path) in enumerate(zip(_names(args), masks, mask_paths, strict=True)):
+        write_png(path, mask)
         share = mask.histogram()[255] / (mask.width * mask.height)
         print(
             printable(f"{name!r}: {share:.1%} of the picture, {COLOURS[index % len(COLOURS)]} in the overlay; {path}")
         )
-    write_png(path := folder / f"{stem}-overlay.png", overlay(image, masks))
-    print(printable(f"Overlay: {path}"))
+    write_png(overlay_path, overlay(image, masks))
+    print(printable(f"Overlay: {overlay_path}"))
     print(f"Throughput (including preprocessing) = {rate:.2f} images/second, {rate * len(prompts):.2f} masks/second")
     print(f"Device = {backend.describe()}, {options.dtype}, {backend.graph_count} graphs")
     if backend.emulated:

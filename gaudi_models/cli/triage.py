@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -105,9 +106,10 @@ def _find_the_cause(args: argparse.Namespace, bench: "Bench", start: FromCase | 
     own = engine_words(start.target.engine) + ["--plant", args.plant] * bool(args.plant)
     own += ["--baselines", args.baselines] * (args.baselines != "baselines")
     own += ["--eval-data", args.eval_data] * bool(args.eval_data and shrunk.scenario.eval_rows)
-    spill = Path("reports") / time.strftime("requests-%Y%m%d-%H%M%S.json")
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"  # two runs may end in one second
+    spill = Path("reports") / f"requests-{stamp}.json"
     checkpoint, rig = bench.suite.checkpoint(start.subject), bench.suite.expectations.with_files(shrunk.scenario.rig)
-    rig = with_fp8_files(rig, checkpoint, spill.with_name(time.strftime("fp8-%Y%m%d-%H%M%S")))
+    rig = with_fp8_files(rig, checkpoint, spill.with_name(f"fp8-{stamp}"))
     _print(f"Replay: {replay_command(replace(shrunk.scenario, rig=rig), checkpoint, own, spill)}")
 
 
