@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gaudi_models.config import ModelConfig
+from gaudi_models.errors import CheckpointError
 from gaudi_models.files import read_json
 from gaudi_models.gptq_format import GptqFormat, read_gptq_format
 from gaudi_models.model_folder import ModelFolder
 from gaudi_models.models import read_config
 from gaudi_models.models.settings import Settings
+from gaudi_models.placement import require_places
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,6 +28,19 @@ class Checkpoint(ModelFolder):
         """As if config.json said so."""
         self.config = read_config(self.settings | changes, f"{self.folder / 'config.json'} with the keywords given")
         self._settings |= changes
+
+    def require_places(self) -> None:
+        """Raises if the weights hold more than config.json describes."""
+        from gaudi_models.models.decoder import Decoder
+
+        unloaded = Decoder(self.config).named_parameters(prefix="model")
+        require_places(self, ((name.replace("model.lm_head", "lm_head"), weight) for name, weight in unloaded))
+
+    def matches(self, stored: str, weights_only: bool = False) -> bool:
+        """No stored result vouches for weights that are at odds with their config, whichever engine runs them."""
+        if same := super().matches(stored, weights_only):
+            self.require_places()
+        return same
 
     @cached_property
     def generation_settings(self) -> Settings:
@@ -70,12 +85,15 @@ class Checkpoint(ModelFolder):
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         parts = slice(queries), slice(queries, queries + keys), slice(queries + keys, None)
         places: dict[str, tuple[str, slice | None]] = {}
+        held: dict[str, slice | None]
         for stored in self._stored_files:
             name = config.usual_name(stored)
             if name.endswith((".qkv_proj.weight", ".qkv_proj.bias")):
-                places |= {
-                    name.replace("qkv_proj", each): (stored, rows) for each, rows in zip(_QKV, parts, strict=True)
-                }
+                held = {name.replace("qkv_proj", each): rows for each, rows in zip(_QKV, parts, strict=True)}
             else:
-                places[name] = stored, None
+                held = {name: None}
+            for usual, rows in held.items():
+                if usual in places:
+                    raise CheckpointError(f"{self.folder}: {places[usual][0]} and {stored} are one weight; keep one")
+                places[usual] = stored, rows
         return places

@@ -1,6 +1,5 @@
 """From a checkpoint to a decoder on its device. A rank reads only its own share of each weight."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,13 +18,12 @@ from gaudi_models.quant.base import held_tensors
 from gaudi_models.quant.passes import choose_pass
 from gaudi_models.weights import WeightReader, stored_name
 
-logger = logging.getLogger(__name__)
-
 
 def load_decoder(
     checkpoint: Checkpoint, backend: Backend, group: RankGroup, see: Callable[[str, Tensor], None] | None = None
 ) -> Decoder:
     """`see` gets each weight once it is on the device. Quantising happens on the way, one module at a time."""
+    checkpoint.require_places()
     model, options = Decoder(checkpoint.config), backend.options
     adapter = Adapter(Path(options.adapter)) if options.adapter else None
     if adapter and adapter.kind == LORA:
@@ -51,8 +49,6 @@ def load_decoder(
         for block in model.attention_blocks:
             block.fuse_qkv()
     backend.flush()
-    if group.rank == 0 and (unused := reader.unused()):
-        logger.warning("%d weights have no place under this config.json, such as %s", len(unused), unused[0])
     return model.eval()
 
 

@@ -22,7 +22,6 @@ def stored_name(name: str) -> str:
 class WeightReader:
     def __init__(self, checkpoint: Checkpoint, shares: dict[nn.Parameter, Share]) -> None:
         self.checkpoint, self._shares = checkpoint, shares
-        self._used: set[str] = set()
 
     def share_of(self, unloaded: nn.Parameter) -> Share:
         return self._shares.get(unloaded, Share())
@@ -38,7 +37,6 @@ class WeightReader:
         return tensor.zero_() if share.zeroed else tensor
 
     def read_as_stored(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
-        self._used.add(name)
         return self.checkpoint.read(name, index)
 
     def head_is_tied(self, head: nn.Parameter) -> bool:
@@ -48,9 +46,6 @@ class WeightReader:
         if HEAD not in self.checkpoint.tensor_files:
             return True
         return torch.equal(self.read(HEAD, head), self.read(EMBEDDING, head))
-
-    def unused(self) -> list[str]:
-        return sorted(name for name in self.checkpoint.tensor_files.keys() - self._used if "rotary_emb" not in name)
 
     def _read_experts(
         self, prefix: str, projection: str, shape: tuple[int, ...], share: Share, dtype: torch.dtype | None

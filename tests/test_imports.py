@@ -11,7 +11,7 @@ ROWS = (
     "gaudi devices",
     "backends",
     "cache layers",
-    "models model_folder checkpoint gptq_format transformers_compat",
+    "models model_folder placement checkpoint gptq_format transformers_compat",
     "parallel weights quant adapters",
     "loading generation evaluation training segmentation",
     "emulator",

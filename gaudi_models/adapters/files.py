@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 LORA, PREFIX = "LORA", "PREFIX_TUNING"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX_WEIGHT = "prompt_embeddings"
 
 
 class Adapter:
@@ -45,6 +46,12 @@ class Adapter:
     @cached_property
     def names(self) -> list[str]:
         return list(open_tensors(self.folder / WEIGHTS_FILE).keys())
+
+    def prefix(self) -> "Tensor":
+        """A prefix-tuning adapter's keys and values, which are all that it may hold."""
+        if strays := sorted(set(self.names) - {_PREFIX_WEIGHT}):
+            raise CheckpointError(f"{self.folder}: prefix tuning has no place for {strays[0]}")
+        return self.read(_PREFIX_WEIGHT)
 
     def read(self, name: str) -> "Tensor":
         if name not in self.names:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from gaudi_models.adapters.files import Adapter
+from gaudi_models.adapters.files import CONFIG_FILE, Adapter
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
+from gaudi_models.models.settings import Settings
 from gaudi_models.weights import EMBEDDING, HEAD
 
 _PART = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
@@ -43,6 +44,18 @@ class LoraCheckpoint(Checkpoint):
             raise CheckpointError(f"{adapter.folder} holds no LoRA weights")
         if unknown := sorted((self._factors.keys() | self._replaced.keys()) - self.tensor_files.keys()):
             raise CheckpointError(f"{adapter.folder} adapts {unknown[0]}, which {base.folder} does not have")
+        self._require_the_targets()
+
+    def _require_the_targets(self) -> None:
+        """PEFT goes by its config, so it drops the factors of any other module, and makes up those that are absent."""
+        for name in sorted(self.tensor_files.keys() | {HEAD}):
+            module = name.removesuffix(".weight")
+            targeted = any(_is_target(self._adapter.settings, each) for each in (module, self.config.own_name(module)))
+            if name in self._factors and not targeted:
+                raise CheckpointError(f"{self._adapter.folder} adapts {module}, which {CONFIG_FILE} does not target")
+            is_linear = name.endswith("_proj.weight") and ".experts." not in name  # transformers 5 stacks those
+            if is_linear and targeted and name not in self._factors and name not in self._replaced:
+                raise CheckpointError(f"{self._adapter.folder} lacks the LoRA weights of its target {module}")
 
     @cached_property
     def tensor_files(self) -> dict[str, Path]:
@@ -91,6 +104,25 @@ class LoraCheckpoint(Checkpoint):
                 f"{self._adapter.folder} makes {name} {list(found)}, and the model's is {list(self.shape(name))}: "
                 "was the adapter trained on another model?"
             )
+
+
+def _is_target(settings: Settings, module: str) -> bool:
+    """By PEFT's rules, in which a text is a pattern and a list has the ends of names."""
+
+    def is_among(key: str) -> bool:
+        names = settings.values.get(key) or ()
+        if isinstance(names, str):
+            return bool(re.fullmatch(names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    targets, layers = settings.values.get("target_modules"), settings.token_ids("layers_to_transform")
+    if is_among("exclude_modules"):
+        return False
+    if targets == "all-linear":
+        return module.startswith("model.layers.")
+    if layers and isinstance(targets, list) and module not in targets:
+        return is_among("target_modules") and any(f".layers.{layer}." in module for layer in layers)
+    return is_among("target_modules")
 
 
 def _refuse_unsupported(adapter: Adapter) -> None:

@@ -9,7 +9,7 @@ from gaudi_models.parallel.plan import deal_heads
 
 
 def attach_prefix(model: Decoder, adapter: Adapter, backend: Backend, group: RankGroup) -> None:
-    config, stored = model.config, adapter.read("prompt_embeddings")
+    config, stored = model.config, adapter.prefix()
     shape = (adapter.virtual_tokens, config.num_layers, 2, config.num_kv_heads, config.head_dim)
     if stored.shape != (shape[0], 2 * config.num_layers * config.num_kv_heads * config.head_dim):
         raise CheckpointError(

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import gaudi_models
 from gaudi_models.checkpoint import Checkpoint
@@ -71,12 +72,25 @@ def test_each_family(family, config, tmp_path):
         ("llama", lora(modules_to_save=["lm_head", "norm"], bias="all")),
         ("mistral", lora(target_modules=["embed_tokens", "lm_head"])),
         ("gemma", lora(target_modules=["lm_head"])),
+        ("llama", lora(layers_to_transform=[1], exclude_modules=["o_proj"])),
+        ("llama", lora(target_modules=r".*\.0\..*[qv]_proj")),
         ("llama", prefix(prefix_projection=True, encoder_hidden_size=16)),
     ],
-    ids=["rslora", "dora", "patterns", "whole_modules", "embeddings", "tied_head", "projected_prefix"],
+    ids=[
+        "rslora",
+        "dora",
+        "patterns",
+        "whole_modules",
+        "embeddings",
+        "tied_head",
+        "one_layer",
+        "pattern",
+        "projected_prefix",
+    ],
 )
 def test_pefts_options(family, config, tmp_path):
     assert_same_logits(family, adapted(family, config, tmp_path), tmp_path)
+    load_reference(TINY[family].checkpoint(), adapter=str(tmp_path))  # which must not refuse it
 
 
 @pytest.mark.parametrize("mode", CACHE_MODES)
@@ -105,6 +119,29 @@ def test_an_adapter_that_does_not_fit_is_refused(config, base, changes, reason, 
     edit_json(tmp_path / "adapter_config.json", **changes)
     with pytest.raises(CheckpointError, match=reason):
         load_engine(base.checkpoint().folder, adapter=str(tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("config", "changes", "extra", "named"),
+    [
+        (lora, {"target_modules": ATTENTION[:3]}, None, "o_proj"),
+        (lora, {"target_modules": [*ATTENTION, "up_proj"]}, None, "up_proj"),
+        (lora, {"layers_to_transform": [0]}, None, "layers.1"),
+        (lora, {}, "base_model.model.model.layers.9.self_attn.q_proj.lora_A.weight", "layers.9"),
+        (prefix, {}, "base_model.lm_head.weight", "lm_head"),
+    ],
+)
+def test_an_adapters_tensors_must_be_those_of_its_config(config, changes, extra, named, tmp_path):
+    adapted("llama", config(), tmp_path)
+    edit_json(tmp_path / "adapter_config.json", **changes)
+    checkpoint, path = TINY["llama"].checkpoint(), tmp_path / "adapter_model.safetensors"
+    if extra:
+        save_file(load_file(path) | {extra: torch.ones(259, checkpoint.config.hidden_size)}, path)
+    with pytest.raises(CheckpointError, match=named):
+        load_engine(checkpoint.folder, adapter=str(tmp_path))
+    with pytest.raises(CheckpointError, match=named):
+        load_reference(checkpoint, adapter=str(tmp_path))
 
 
 def test_a_pickled_adapter_is_not_loaded(tmp_path):

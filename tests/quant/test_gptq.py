@@ -177,7 +177,7 @@ def _declared(**changes):
         (_changed("qzeros", lambda zeros: zeros[:, :9]), "has 3 bits"),
         (_changed("scales", lambda scales: scales.T), "not packed as GPTQ packs"),
         (_changed("qweight", lambda words: words.float()), "packs into int32"),
-        (_changed("bias", lambda _: torch.ones(96)), "has a bias"),
+        (_changed("bias", lambda _: torch.ones(96)), "no place .*bias"),
         (
             lambda folder: (folder / "model.safetensors").rename(
                 shutil.copy(folder / "model.safetensors", folder / "a.safetensors").with_name("b.safetensors")
@@ -193,11 +193,10 @@ def test_a_broken_checkpoint_is_named(tmp_path, edit, named):
         load_engine(tmp_path)
 
 
-def test_a_bias_of_zeros_from_an_old_packer_changes_nothing(tmp_path, caplog):
+def test_a_bias_of_zeros_from_an_old_packer_changes_nothing(tmp_path):
     shutil.copytree(TINY_GPTQ["gemma"].checkpoint().folder, tmp_path, dirs_exist_ok=True)
     _changed("bias", lambda _: torch.zeros(96))(tmp_path)
     assert load_engine(tmp_path).model.layers[0].mlp.down_proj.bias is None
-    assert "no place" not in caplog.text
 
 
 @pytest.mark.nightly

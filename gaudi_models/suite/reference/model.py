@@ -1,20 +1,22 @@
 """Loading transformers' own model, whole or one layer at a time."""
 
 import contextlib
+import copy
 import math
 import resource
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from gaudi_models.adapters.files import CONFIG_FILE, Adapter
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
 from gaudi_models.extras import require_extra
 from gaudi_models.files import as_libraries_read
+from gaudi_models.placement import require_places
 from gaudi_models.suite.baseline import Origin
 from gaudi_models.suite.outcome import NotRun
 from gaudi_models.suite.reference.gptq import dequantized
@@ -60,6 +62,7 @@ def load_reference(
     adapter: str = "",
 ) -> Any:
     import transformers
+    from accelerate import init_empty_weights
 
     transformers.utils.logging.disable_progress_bar()
     config = transformers_config(checkpoint)
@@ -71,12 +74,13 @@ def load_reference(
     arguments = loading_arguments(dtype, attention)
     if by_layer and adapter:
         raise CheckpointError(f"{checkpoint.folder} does not fit in memory in float32, which PEFT's reference needs")
+    with init_empty_weights(include_buffers=False):
+        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **arguments)
+    _respell(model, checkpoint)
+    # transformers would drop a weight that has no place, and only warn.
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    require_places(checkpoint, model.named_parameters(remove_duplicate=False), ignored)
     if by_layer or checkpoint.gptq or checkpoint.stores_fused_qkv:
-        from accelerate import init_empty_weights
-
-        with init_empty_weights(include_buffers=False):
-            model = transformers.AutoModelForCausalLM.from_config(config, **arguments)
-        _respell(model, checkpoint)
         _read_weights(model, checkpoint, dtype, by_layer)
         model = _adapted(model, adapter)
     else:
@@ -114,9 +118,14 @@ def _adapted(model: Any, adapter: str) -> Any:
     import peft
 
     model.generation_config = transformers.GenerationConfig()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Found missing adapter keys")
-        adapted = peft.PeftModel.from_pretrained(model, str(as_libraries_read(Path(adapter))), torch_device="cpu")
+    folder = str(as_libraries_read(Path(adapter)))
+    adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    # Only this call reports the tensors that PEFT left out, or left at their first values.
+    report = adapted.load_adapter(folder, adapted.active_adapter, torch_device="cpu")
+    if adapted.active_peft_config.is_prompt_learning:
+        Adapter(Path(adapter)).prefix()
+    elif names := sorted([*report.unexpected_keys, *report.missing_keys]):
+        raise CheckpointError(f"{adapter}: the tensors and {CONFIG_FILE} do not agree about {names[0]}")
     if not adapted.active_peft_config.is_prompt_learning:
         return adapted.merge_and_unload()
     if is_version_4() and model.config.model_type == "gemma2":
