@@ -3,7 +3,9 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from gaudi_models import limits
 from gaudi_models.errors import OptionError
@@ -30,17 +32,64 @@ class Sampling:
             raise OptionError("--top_p must be above 0 and at most 1")
 
 
+_Count = Annotated[int, Field(ge=0)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Factor = Annotated[float, Field(gt=0, lt=math.inf)]
+_Bias = tuple[Annotated[tuple[int, ...], Field(min_length=1)], Annotated[float, Field(le=math.inf)]]  # not NaN
+
+
+@dataclass(frozen=True)
+class Processors:
+    """The settings that transformers' own logits processors apply, under the names of its GenerationConfig."""
+
+    sequence_bias: tuple[_Bias, ...] = ()
+    encoder_repetition_penalty: _Factor = 1.0
+    no_repeat_ngram_size: _Count = 0
+    encoder_no_repeat_ngram_size: _Count = 0
+    min_length: _Count = 0
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: tuple[int, ...] = ()
+    remove_invalid_values: bool = False
+    exponential_decay_length_penalty: tuple[int, _Factor] | None = None
+    begin_suppress_tokens: tuple[int, ...] = ()
+    top_h: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_p: _Share = 0.0
+    typical_p: Annotated[float, Field(gt=0)] = 1.0
+    epsilon_cutoff: _Share = 0.0
+    eta_cutoff: _Share = 0.0
+    renormalize_logits: bool = False
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        bos = () if self.forced_bos_token_id is None else (self.forced_bos_token_id,)
+        biased = (token for tokens, _ in self.sequence_bias for token in tokens)
+        return *bos, *self.forced_eos_token_id, *self.begin_suppress_tokens, *biased
+
+
 @dataclass(frozen=True)
 class Penalties:
+    """Whatever changes a step's scores before a token is chosen."""
+
     repetition: float = 1.0  # on every token of a row so far; its padding does not count
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of token ids that are never completed
     min_new_tokens: int = 0  # before any stop token
+    suppressed: tuple[int, ...] = ()  # never chosen; unlike a bad word, a stop token may be one
+    processors: Processors | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.repetition < float("inf"):
             raise OptionError("--repetition_penalty must be positive")
         if not all(self.bad_words):
             raise OptionError("one of the bad words is empty")
+        if settings := self.processors:
+            for forced in (settings.forced_eos_token_id, (settings.forced_bos_token_id,)):
+                if forced and set(forced) <= set(self.suppressed):
+                    raise OptionError(f"token {forced[0]} is both forced and in suppress_tokens; remove one of the two")
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        words = (token for word in self.bad_words for token in word)
+        return *words, *self.suppressed, *(self.processors.token_ids if self.processors else ())
 
 
 @dataclass(frozen=True)
@@ -114,7 +163,7 @@ class Request:
     def require_vocabulary(self, size: int) -> None:
         if self.search and self.search.width > size:
             raise OptionError(f"a search of width {self.search.width} is wider than the vocabulary of {size}")
-        for prompt in (*self.prompts, [self.pad_token_id], *(self.penalties.bad_words if self.penalties else ())):
+        for prompt in (*self.prompts, [self.pad_token_id, *(self.penalties.token_ids if self.penalties else ())]):
             if not 0 <= min(prompt) <= max(prompt) < size:
                 raise OptionError(f"a token id is outside this model's vocabulary of {size}")
 

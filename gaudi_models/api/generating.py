@@ -1,5 +1,6 @@
 """`generate` with transformers' keywords, and its padded tensor of sequences."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +9,16 @@ import transformers
 from torch import Tensor
 
 from gaudi_models.errors import OptionError
-from gaudi_models.generation import strategy
-from gaudi_models.generation.generator import Generator
+from gaudi_models.generation.generator import Generator, StopAt
+from gaudi_models.generation.processors import ends_with_one_of
+from gaudi_models.generation.rows import Rows
+from gaudi_models.generation.settings import EXTRA_OUTPUTS, KEYWORDS, TOKEN_IDS
+from gaudi_models.generation.strategy import read_strategy
 from gaudi_models.models.settings import Settings
 from gaudi_models.request import Request
+from gaudi_models.transformers_compat import is_version_4
 
-_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "streamer")
-_OTHERS = (
-    *("max_new_tokens", "max_length", "eos_token_id", "pad_token_id", "ignore_eos", "seed", "use_cache"),
-    *("return_dict_in_generate", "output_logits"),
-)
+_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "streamer", "tokenizer")
 # transformers' own.
 _DEFAULT_NEW_TOKENS, _DEFAULT_TOP_K = 20, 50
 
@@ -32,29 +33,49 @@ class GenerateOutput(transformers.utils.ModelOutput):
 class _Stream:
     """A device runs a few steps past the last stop token, and a streamer must not see those."""
 
-    def __init__(self, streamer: Any, request: Request, prompts: Tensor) -> None:
+    def __init__(self, streamer: Any, request: Request, prompts: Tensor, stop_at: StopAt | None) -> None:
         if request.search:
             raise OptionError("a streamer cannot follow a search")
         self.streamer, self._request = streamer, request
-        self._ended = torch.zeros(len(request.prompts), dtype=torch.bool)
+        texts = prompts.repeat_interleave(len(request.prompts) // len(prompts), 0).tolist()
+        ends = (lambda row, new: stop_at(texts[row] + new)) if stop_at else None
+        self._rows = Rows(len(texts), request.stop_token_ids, ends)
         streamer.put(prompts)
 
     def put(self, tokens: Tensor) -> None:
-        if not self._ended.all():
-            shown = tokens.cpu().long().masked_fill(self._ended, self._request.pad_token_id)
+        if not all(ended := self._rows.stopped):
+            shown = tokens.cpu().long().masked_fill(torch.tensor(ended), self._request.pad_token_id)
             self.streamer.put(shown)
-            self._ended |= torch.isin(shown, torch.tensor(self._request.stop_token_ids))
+            self._rows.append(shown)
+            self._rows.read()
+
+
+def merged_settings(own: Any, given: Any) -> dict[str, Any]:
+    """As in transformers, the model's `own` generation config fills in what a `given` one leaves unset."""
+    values = own.to_diff_dict()
+    if given is None:
+        return values
+    if not isinstance(given, transformers.GenerationConfig):
+        raise OptionError("generation_config must be a GenerationConfig of transformers")
+    saved_by = [int(number) for number in re.findall(r"\d+", str(own.transformers_version))]
+    if is_version_4() and saved_by < [4, 50]:  # an older one gives only its ids
+        values = {name: values[name] for name in TOKEN_IDS if name in values}
+    return values | given.to_diff_dict()
 
 
 def generate(generator: Generator, stored: dict[str, Any], keywords: dict[str, Any]) -> Any:
     """`keywords` go before the `stored` generation config."""
     for name, value in keywords.items():
-        if name not in (*_INPUTS, *_OTHERS, *strategy.KEYS) and value not in (None, strategy.UNSUPPORTED.get(name)):
-            raise OptionError(f"generate does not support {name}; graphs, buckets and kernels go to from_pretrained")
+        if name not in (*_INPUTS, *KEYWORDS) and value is not None:
+            raise OptionError(
+                f"generate does not support {name}, so leave it out; graphs, buckets and kernels go to from_pretrained"
+            )
     given = {name: value for name, value in keywords.items() if name not in _INPUTS}
     if given.get("max_length"):
         stored = stored | {"max_new_tokens": None}
     settings = Settings({"top_k": _DEFAULT_TOP_K} | stored | given, "generate's settings")
+    for name in filter(settings.values.get, EXTRA_OUTPUTS if settings.flag("return_dict_in_generate") else ()):
+        raise OptionError(f"generate does not support {name}; pass {name}=False, and see output_logits")
     stops = () if settings.flag("ignore_eos") else settings.token_ids("eos_token_id")
     pad = next(token for token in (settings.values.get("pad_token_id"), *stops, 0) if token is not None and token >= 0)
     text, prompts, embeddings = _prompts(keywords, None if pad in stops else settings.values.get("pad_token_id"))
@@ -64,10 +85,13 @@ def generate(generator: Generator, stored: dict[str, Any], keywords: dict[str, A
         raise OptionError(f"max_length = {budget + width} leaves no room after {width} tokens; set max_new_tokens")
     # From torch's own generator, so that torch.manual_seed fixes a sample.
     seed = settings.integer("seed", minimum=0) if settings.has("seed") else int(torch.randint(2**31, ()))
-    way = strategy.read_strategy(settings, seed)
+    if embeddings is not None:  # the processors see only the new tokens
+        settings.values["min_length"] = max(0, settings.integer("min_length", 0, minimum=0) - width)
+    way = read_strategy(settings, seed)
+    stop_at = ends_with_one_of(way.stop_strings, keywords.get("tokenizer"))
     request = way.applied_to(Request(prompts, settings.integer("max_new_tokens", budget), width, pad, stops))
     backend, seen = generator.backend, []
-    stream = _Stream(keywords["streamer"], request, text) if keywords.get("streamer") else None
+    stream = _Stream(keywords["streamer"], request, text, stop_at) if keywords.get("streamer") else None
 
     def watch(logits: Tensor, tokens: Tensor) -> Tensor:
         seen.extend([logits] * settings.flag("output_logits"))
@@ -76,7 +100,8 @@ def generate(generator: Generator, stored: dict[str, Any], keywords: dict[str, A
         return tokens
 
     embeddings = None if embeddings is None else embeddings.to(backend.device, backend.dtype)
-    generation = generator.generate(request, watch, embeddings=embeddings)
+    inputs = text.repeat_interleave(way.copies, 0).tolist()
+    generation = generator.generate(request, watch, embeddings=embeddings, inputs=inputs, stop_at=stop_at)
     if stream:
         stream.streamer.end()
     steps = max(map(len, generation.token_ids))

@@ -18,9 +18,9 @@ from gaudi_models.api.past import PastKeyValues
 from gaudi_models.backends.base import Backend
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.opening import open_backend
-from gaudi_models.errors import OptionError
+from gaudi_models.errors import CheckpointError, OptionError, first_line
 from gaudi_models.generation.generator import Generator
-from gaudi_models.generation.strategy import warn_of_unsupported
+from gaudi_models.generation.settings import stored_settings
 from gaudi_models.loading import load_decoder
 from gaudi_models.parallel.group import RankGroup, join_ranks
 from gaudi_models.parallel.plan import deal_heads
@@ -75,9 +75,13 @@ class CausalLM(nn.Module):
 
     @cached_property
     def generation_config(self) -> Any:
-        warn_of_unsupported(self._checkpoint)
         eos = {"eos_token_id": list(self._checkpoint.eos_token_ids)} if self._checkpoint.eos_token_ids else {}
-        return transformers.GenerationConfig.from_dict(eos | self._checkpoint.generation_settings.values)
+        stored = stored_settings(self._checkpoint)
+        try:
+            # With this mark, transformers would drop the settings that it does not know.
+            return transformers.GenerationConfig.from_dict(eos | stored.values | {"_from_model_config": False})
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"{stored.source}: {first_line(error)}") from error
 
     @property
     def device(self) -> torch.device:
@@ -143,7 +147,7 @@ class CausalLM(nn.Module):
         """As transformers' `generate`, on static shapes. docs/python-api.md lists the keywords."""
         if self._sequence_ranks.size > 1:
             raise OptionError("generate does not run under sequence parallelism; save the model, and load it again")
-        stored, training = (generation_config or self.generation_config).to_diff_dict(), self.training
+        stored, training = generating.merged_settings(self.generation_config, generation_config), self.training
         self.eval()
         try:
             return generating.generate(

@@ -1,18 +1,19 @@
 """The flags that say how tokens are chosen. What they leave open, the checkpoint's generation_config.json decides."""
 
 import argparse
+import json
 from typing import Any
 
 from gaudi_models import limits
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.parsing import add_flag, add_switch, at_least
 from gaudi_models.errors import OptionError
-from gaudi_models.generation.strategy import Strategy, read_strategy, warn_of_unsupported
+from gaudi_models.generation.settings import EXTRA_OUTPUTS, LENGTHS, OF_THE_API, TOKEN_IDS, WAYS, stored_settings
+from gaudi_models.generation.strategy import Strategy, read_strategy
 from gaudi_models.models.settings import Settings
 from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Sampling
 from gaudi_models.rules import first_broken
 
-_OF_THE_FLAGS_ALONE = ("do_sample", "num_beams", "num_return_sequences", "penalty_alpha")
 _OR_OF_THE_CHECKPOINT = ("temperature", "top_k", "top_p", "repetition_penalty", "length_penalty")
 
 
@@ -32,6 +33,9 @@ def add_decoding_flags(parser: argparse.ArgumentParser, max_new_tokens: int) -> 
     add_flag(group, "--num_return_sequences", type=at_least(1), default=1, help="samples or beams for each prompt")
     add_flag(group, "--repetition_penalty", type=float, help=f"1 for none; {stored}")
     add_flag(group, "--bad_words", nargs="+", metavar="TEXT", help="never written, with a space before them or without")
+    add_flag(
+        group, "--generation_config", metavar="JSON", help="other settings of transformers'; null switches one off"
+    )
 
 
 def check_decoding_flags(args: argparse.Namespace) -> None:
@@ -47,6 +51,7 @@ def check_decoding_flags(args: argparse.Namespace) -> None:
     )
     if message := first_broken(*rules):
         raise OptionError(message)
+    _given_settings(args)
 
     def given(value: Any) -> Any:
         return 1.0 if value is None else value
@@ -61,11 +66,24 @@ def check_decoding_flags(args: argparse.Namespace) -> None:
 
 
 def flagged_strategy(args: argparse.Namespace, tokenizer: Any, checkpoint: Checkpoint) -> Strategy:
-    stored = checkpoint.generation_settings
-    values = stored.values | {name: getattr(args, name) for name in _OF_THE_FLAGS_ALONE}
+    stored, given = stored_settings(checkpoint), _given_settings(args)
+    values = stored.values | given | {name: getattr(args, name) for name in WAYS}
     values |= {name: value for name in _OR_OF_THE_CHECKPOINT if (value := getattr(args, name)) is not None}
     if args.bad_words:
         texts = [space + word for word in args.bad_words for space in ("", " ")]
         values["bad_words_ids"] = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    warn_of_unsupported(checkpoint)
-    return read_strategy(Settings(values, stored.source), args.seed)
+    source = f"{stored.source} with --generation_config" if given else stored.source
+    return read_strategy(Settings(values, source), args.seed)
+
+
+def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    try:
+        values = {} if args.generation_config is None else json.loads(args.generation_config)
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, dict):
+        raise OptionError("""--generation_config must be a JSON object, such as '{"no_repeat_ngram_size": 3}'""")
+    for name in sorted(values.keys() & {*WAYS, *LENGTHS, *TOKEN_IDS, *OF_THE_API, *EXTRA_OUTPUTS}):
+        advice = f"; use --{name}" if hasattr(args, name) else ""
+        raise OptionError(f"--generation_config cannot set {name}{advice}")
+    return values

@@ -55,8 +55,10 @@ class Prompts:
 
     def job(self, tokenizer: Any, checkpoint: Checkpoint, drop_graphs: bool = False) -> "TextJob":
         from gaudi_models.generation.measure import TextJob
+        from gaudi_models.generation.processors import ends_with_one_of
 
         args = self._args
+        strategy = flagged_strategy(args, tokenizer, checkpoint)
         return TextJob(
             prompts=self._texts(tokenizer),
             templated=bool(self._conversation or args.use_chat_template),
@@ -65,9 +67,10 @@ class Prompts:
             max_new_tokens=args.max_new_tokens,
             pad_token_id=pad_token_id(tokenizer, checkpoint),
             stop_token_ids=() if args.ignore_eos else stop_token_ids(tokenizer, checkpoint),
-            strategy=flagged_strategy(args, tokenizer, checkpoint),
+            strategy=strategy,
             drop_graphs=drop_graphs,
             one_pass=bool(self._listed),
+            stop_at=ends_with_one_of(strategy.stop_strings, tokenizer),
         )
 
     def _texts(self, tokenizer: Any) -> list[str]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gaudi_models.backends.base import Backend
-from gaudi_models.generation.decoding import Answer, Decoding, Steer
-from gaudi_models.generation.penalties import Penalizer
+from gaudi_models.generation.decoding import Answer, Decoding, Penalize, Steer
+from gaudi_models.generation.rows import Ends
 from gaudi_models.generation.sequences import Sequences
 from gaudi_models.request import BeamSearch, Request
 
@@ -19,11 +19,14 @@ class _Candidate(NamedTuple):
     score: float
     parent: int  # a row of the batch
     token: int
+    ends: bool = False
 
 
 class Beams(Decoding):
-    def __init__(self, request: Request, sequences: Sequences, penalize: Penalizer, backend: Backend) -> None:
-        super().__init__(request, sequences, penalize, backend)
+    def __init__(
+        self, request: Request, sequences: Sequences, penalize: Penalize, backend: Backend, ends: Ends | None
+    ) -> None:
+        super().__init__(request, sequences, penalize, backend, ends)
         assert isinstance(request.search, BeamSearch)
         self._width, count = request.search.width, len(request.prompts)
         # The copies of a prompt start alike, so only the first may have children.
@@ -33,6 +36,7 @@ class Beams(Decoding):
         self._results = [_Results(request, request.search, prompt * self._width) for prompt in range(count)]
         self._next: tuple[Tensor, Tensor] | None = None  # parents and tokens
         self._unread: list[tuple[Tensor, ...]] = []
+        self._texts: list[list[int]] = [[] for _ in request.running_prompts]  # kept only for stop strings
 
     def advance(self, steer: Steer) -> None:
         if self._next is None:
@@ -46,18 +50,28 @@ class Beams(Decoding):
         scores, places = totals.flatten(1).topk(width * min(vocab_size, max(2, 1 + len(self.request.stop_token_ids))))
         parents, tokens = (places // vocab_size).int() + self._first_rows, (places % vocab_size).int()
         ends = (tokens[..., None] == self._stop_token_ids).any(-1)
+        if self.ends:
+            ends = ends | self._complete_a_stop_string(self.ends, parents, tokens)
         self._scores, going_on = (scores + ends * _DEAD).topk(width)
         kept = parents.gather(1, going_on), tokens.gather(1, going_on)
         self._next = kept[0].flatten(), kept[1].flatten()
         self.penalize.note(self._next[1], self._next[0])
         self.backend.flush()
-        self._unread.append((scores, parents, tokens, self._scores, *kept))
+        if self.ends:
+            pairs = zip(*(each.tolist() for each in self._next), strict=True)
+            self._texts = [[*self._texts[parent], token] for parent, token in pairs]
+        self._unread.append((scores, parents, tokens, ends, self._scores, *kept))
         steer(logits, self._next[1])
+
+    def _complete_a_stop_string(self, ends: Ends, parents: Tensor, tokens: Tensor) -> Tensor:
+        pairs = zip(parents.flatten().tolist(), tokens.flatten().tolist(), strict=True)
+        found = [ends(parent // self._width, [*self._texts[parent], token]) for parent, token in pairs]
+        return self.backend.upload(found, torch.bool).view(tokens.shape)
 
     def read(self) -> bool:
         for step in self._unread:
             for results, *lists in zip(self._results, *(tensor.tolist() for tensor in step), strict=True):
-                results.follow(list(map(_Candidate, *lists[:3]))[: self._width], list(map(_Candidate, *lists[3:])))
+                results.follow(list(map(_Candidate, *lists[:4]))[: self._width], list(map(_Candidate, *lists[4:])))
         self._unread.clear()
         return all(results.done for results in self._results)
 
@@ -84,8 +98,7 @@ class _Results:
         if self.done:
             return
         search, length, budget = self.search, len(self._steps) + 1, self.request.max_new_tokens
-        stops = self.request.stop_token_ids
-        self._ended += [self._answer(each) for each in likeliest if each.token in stops or length == budget]
+        self._ended += [self._answer(each) for each in likeliest if each.ends or length == budget]
         self._ended = sorted(self._ended, key=lambda answer: -(answer.score or 0))[: search.width]
         self._steps.append(going_on)
         if len(self._ended) == search.width:
@@ -99,4 +112,4 @@ class _Results:
             line.append(beams[line[-1].parent - self.first_row])
         tokens, origins = [each.token for each in reversed(line)], [each.parent for each in reversed(line)]
         score = last.score / len(line) ** self.search.length_penalty
-        return Answer(tokens, last.token in self.request.stop_token_ids, origins, score)
+        return Answer(tokens, last.ends, origins, score)

@@ -8,15 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gaudi_models.backends.base import Backend
-from gaudi_models.generation.decoding import OneRowEach, Steer
-from gaudi_models.generation.penalties import Penalizer
+from gaudi_models.generation.decoding import OneRowEach, Penalize, Steer
+from gaudi_models.generation.rows import Ends
 from gaudi_models.generation.sequences import Sequences
 from gaudi_models.request import ContrastiveSearch, Request
 
 
 class Contrastive(OneRowEach):
-    def __init__(self, request: Request, sequences: Sequences, penalize: Penalizer, backend: Backend) -> None:
-        super().__init__(request, sequences, penalize, backend)
+    def __init__(
+        self, request: Request, sequences: Sequences, penalize: Penalize, backend: Backend, ends: Ends | None
+    ) -> None:
+        super().__init__(request, sequences, penalize, backend, ends)
         assert isinstance(request.search, ContrastiveSearch)
         self._width, self._alpha = request.search.width, request.search.alpha
         self._first_rows = backend.upload([prompt * self._width for prompt in range(len(request.prompts))])

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from gaudi_models.backends.base import Backend
 from gaudi_models.generation.penalties import Penalizer
-from gaudi_models.generation.rows import Rows
+from gaudi_models.generation.processors import HostPenalizer
+from gaudi_models.generation.rows import Ends, Rows
 from gaudi_models.generation.sequences import Sequences
 from gaudi_models.request import Request
 
 # Sees each step's logits [rows, V] and chosen tokens [rows], and returns the tokens to go on with.
 # A search only lets it look.
 Steer = Callable[[Tensor, Tensor], Tensor]
+Penalize = Penalizer | HostPenalizer
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,11 @@ class Answer:
 
 
 class Decoding(ABC):
-    def __init__(self, request: Request, sequences: Sequences, penalize: Penalizer, backend: Backend) -> None:
+    def __init__(
+        self, request: Request, sequences: Sequences, penalize: Penalize, backend: Backend, ends: Ends | None
+    ) -> None:
         self.request, self.sequences, self.penalize, self.backend = request, sequences, penalize, backend
+        self.ends = ends
 
     @abstractmethod
     def advance(self, steer: Steer) -> None:
@@ -43,9 +48,11 @@ class Decoding(ABC):
 
 
 class OneRowEach(Decoding):
-    def __init__(self, request: Request, sequences: Sequences, penalize: Penalizer, backend: Backend) -> None:
-        super().__init__(request, sequences, penalize, backend)
-        self.rows = Rows(len(request.prompts), request.stop_token_ids)
+    def __init__(
+        self, request: Request, sequences: Sequences, penalize: Penalize, backend: Backend, ends: Ends | None
+    ) -> None:
+        super().__init__(request, sequences, penalize, backend, ends)
+        self.rows = Rows(len(request.prompts), request.stop_token_ids, ends)
 
     def read(self) -> bool:
         self.rows.read()
@@ -63,11 +70,12 @@ class TokenByToken(OneRowEach):
         self,
         request: Request,
         sequences: Sequences,
-        penalize: Penalizer,
+        penalize: Penalize,
         backend: Backend,
+        ends: Ends | None,
         choose: Callable[[Tensor], Tensor],
     ) -> None:
-        super().__init__(request, sequences, penalize, backend)
+        super().__init__(request, sequences, penalize, backend, ends)
         self._choose = choose
         self._tokens: Tensor | None = None
 

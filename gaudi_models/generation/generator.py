@@ -12,8 +12,9 @@ from gaudi_models.backends.base import Backend
 from gaudi_models.buckets import plan_shapes
 from gaudi_models.generation.beams import Beams
 from gaudi_models.generation.contrastive import Contrastive
-from gaudi_models.generation.decoding import Answer, Decoding, Steer, TokenByToken
+from gaudi_models.generation.decoding import Answer, Decoding, Penalize, Steer, TokenByToken
 from gaudi_models.generation.penalties import Penalizer
+from gaudi_models.generation.processors import HostPenalizer
 from gaudi_models.generation.runner import StepRunner
 from gaudi_models.generation.sampling import Sampler, greedy
 from gaudi_models.generation.sequences import Sequences
@@ -25,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 # Sees the rows so far, and says whether to end the request.
 Enough = Callable[[list[list[int]]], bool]
+# Sees one row's whole text, and says whether it ends there.
+StopAt = Callable[[list[int]], bool]
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,18 @@ class Generator:
         steer: Steer | None = None,
         enough: Enough | None = None,
         embeddings: Tensor | None = None,
+        inputs: list[list[int]] | None = None,
+        stop_at: StopAt | None = None,
     ) -> Generation:
-        """With `embeddings` [B, T, H], left-padded, the request's prompts give only their lengths."""
+        """With `embeddings` [B, T, H], left-padded, the request's prompts give only their lengths.
+
+        `inputs` are the prompts as a caller padded them, which is what transformers' processors would see.
+        """
         self._check(request)
         backend, steer = self.backend, steer or (lambda logits, tokens: tokens)
-        may_stop = bool(request.stop_token_ids or enough)
+        may_stop = bool(request.stop_token_ids or enough or stop_at)
         started = time.perf_counter()
-        decoding = self._decoding(request, embeddings)
+        decoding = self._decoding(request, embeddings, inputs, stop_at)
         decoding.advance(steer)
         backend.synchronize()
         first_token = time.perf_counter()
@@ -94,15 +102,26 @@ class Generator:
             for edge in range(bucket, widest + virtual + bucket, bucket):
                 self.generate(envelope.request(max(1, min(edge - 1 - virtual, widest)), min(budget, 3)))
 
-    def _decoding(self, request: Request, embeddings: Tensor | None) -> Decoding:
+    def _decoding(
+        self, request: Request, embeddings: Tensor | None, inputs: list[list[int]] | None, stop_at: StopAt | None
+    ) -> Decoding:
         backend, laid_out = self.backend, request.after_virtual(self.model.virtual_tokens)
         sequences = Sequences(laid_out, plan_shapes(laid_out, backend.options, self._warmed), self.runner, embeddings)
-        texts = request.running_prompts if isinstance(request.search, BeamSearch) else request.prompts
-        texts = texts if embeddings is None else [[] for _ in texts]
-        parts = request, sequences, Penalizer(request, texts, self.model.config.vocab_size, backend), backend
+        prompts = request.prompts if embeddings is None else [[] for _ in request.prompts]
+        given, sampling = inputs or prompts, request.sampling
+        copies = request.search.width if isinstance(request.search, BeamSearch) else 1
+        penalize: Penalize
+        if request.penalties and request.penalties.processors:
+            penalize = HostPenalizer(request, prompts, given, copies, backend)
+            sampling = sampling and Sampling(seed=sampling.seed)  # the filters have run by then
+        else:
+            texts = [prompt for prompt in prompts for _ in range(copies)]
+            penalize = Penalizer(request, texts, self.model.config.vocab_size, backend)
+        ends = (lambda index, new: stop_at(given[index] + new)) if stop_at else None
+        parts = request, sequences, penalize, backend, ends
         if request.search:
             return Beams(*parts) if isinstance(request.search, BeamSearch) else Contrastive(*parts)
-        return TokenByToken(*parts, Sampler(request.sampling, backend, self.group) if request.sampling else greedy)
+        return TokenByToken(*parts, Sampler(sampling, backend, self.group) if sampling else greedy)
 
     def _check(self, request: Request) -> None:
         request.require_vocabulary(self.model.config.vocab_size)

@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from gaudi_models.generation.decoding import Steer
-from gaudi_models.generation.generator import Generation, Generator
+from gaudi_models.generation.generator import Generation, Generator, StopAt
 from gaudi_models.generation.strategy import Strategy
 from gaudi_models.generation.text import encode
 from gaudi_models.request import Request
@@ -29,6 +29,7 @@ class TextJob:
     strategy: Strategy
     drop_graphs: bool
     one_pass: bool = False  # as for a dataset: warm up on the first batch, then time each batch once
+    stop_at: StopAt | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def run_once(
 ) -> Run:
     prompts, token_ids, batches = [], [], []
     for request, wanted in batch_requests(tokenizer, job, turn):
-        batches.append(generator.generate(request, steer))
+        batches.append(generator.generate(request, steer, stop_at=job.stop_at))
         prompts += request.answered_prompts[:wanted]
         token_ids += batches[-1].token_ids[:wanted]
         after_a_batch()

@@ -1,4 +1,4 @@
-"""The repetition penalty, bad words and a least length.
+"""The repetition penalty, bad words, suppressed tokens and a least length, on the device.
 
 transformers' processors read the text so far, whose shape grows at each step. These keep a state of fixed shape.
 """
@@ -22,6 +22,7 @@ class Penalizer:
             self._seen = _marked(texts, vocab_size).to(backend.device)
         # As in transformers, a stop token alone is no bad word.
         self._words = [word for word in penalties.bad_words if len(word) > 1 or word[0] not in request.stop_token_ids]
+        self._words += [(token,) for token in penalties.suppressed]
         if self._words:
             length = max(map(len, self._words))
             words = [[_ANY] * (length + 1 - len(word)) + list(word) for word in self._words]

@@ -1,14 +1,16 @@
 """Choosing the next token, on the device."""
 
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gaudi_models.backends.base import Backend
+from gaudi_models.errors import OptionError
 from gaudi_models.parallel.group import RankGroup
-from gaudi_models.request import Sampling
+from gaudi_models.request import Processors, Sampling
 
 
 def greedy(logits: Tensor) -> Tensor:
@@ -21,7 +23,7 @@ class Sampler:
     def __init__(self, sampling: Sampling, backend: Backend, group: RankGroup) -> None:
         self._backend, self._group = backend, group
         self._random = random.Random(sampling.seed)
-        self._warpers = _warpers(sampling)
+        self._warpers = list(warpers(sampling, Processors()))
 
     def __call__(self, logits: Tensor) -> Tensor:
         for warper in self._warpers:
@@ -34,14 +36,26 @@ class Sampler:
         return self._group.agree((cumulative < threshold).sum(-1).int())
 
 
-def _warpers(sampling: Sampling) -> list[Any]:
-    if not sampling.reshapes:
-        return []
+def warpers(sampling: Sampling, settings: Processors) -> Iterator[Any]:
+    """In transformers' order."""
+    if not sampling.reshapes and settings == Processors():
+        return
     import transformers
 
-    warpers = [transformers.TemperatureLogitsWarper(float(sampling.temperature))]
+    yield transformers.TemperatureLogitsWarper(float(sampling.temperature))
+    if settings.top_h is not None:
+        if not hasattr(transformers, "TopHLogitsWarper"):
+            raise OptionError("top_h needs transformers 5; set it to None, or null, to switch it off")
+        yield transformers.TopHLogitsWarper(settings.top_h)
     if sampling.top_k is not None:
-        warpers.append(transformers.TopKLogitsWarper(sampling.top_k))
+        yield transformers.TopKLogitsWarper(sampling.top_k)
     if sampling.top_p < 1:
-        warpers.append(transformers.TopPLogitsWarper(sampling.top_p))
-    return warpers
+        yield transformers.TopPLogitsWarper(sampling.top_p)
+    if settings.min_p:
+        yield transformers.MinPLogitsWarper(settings.min_p)
+    if settings.typical_p < 1:
+        yield transformers.TypicalLogitsWarper(settings.typical_p)
+    if 0 < settings.epsilon_cutoff < 1:
+        yield transformers.EpsilonLogitsWarper(settings.epsilon_cutoff)
+    if 0 < settings.eta_cutoff < 1:
+        yield transformers.EtaLogitsWarper(settings.eta_cutoff)

@@ -60,9 +60,9 @@ class Settings:
 
     def integers(self, key: str) -> list[int]:
         value = self._get(key, [])
-        if not isinstance(value, list) or any(type(item) is not int for item in value):
+        if not isinstance(value, list | tuple) or any(type(item) is not int for item in value):
             raise self.error(key, "must be a list of whole numbers")
-        return value
+        return list(value)
 
     def token_ids(self, key: str) -> tuple[int, ...]:
         """One, or a list."""

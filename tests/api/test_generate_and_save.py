@@ -65,8 +65,8 @@ def test_a_streamer_gets_the_text():
 
 
 def test_what_generate_does_not_do_is_refused():
-    with pytest.raises(OptionError, match="does not support no_repeat_ngram_size"):
-        ours().generate(TOKENS, no_repeat_ngram_size=2)
+    with pytest.raises(OptionError, match="does not support bucket_size"):
+        ours().generate(TOKENS, bucket_size=16)
 
 
 @pytest.mark.parametrize("family", TINY)

@@ -221,7 +221,9 @@ def test_prompts_from_a_dataset_folder(generate, tmp_path, monkeypatch):
 
 def test_simulated_prompt_lengths_take_turns(generate, monkeypatch):
     widths, original = [], Generator.generate
-    monkeypatch.setattr(Generator, "generate", lambda *args: widths.append(args[1].prompt_width) or original(*args))
+    monkeypatch.setattr(
+        Generator, "generate", lambda *args, **rest: widths.append(args[1].prompt_width) or original(*args, **rest)
+    )
     generate("--simulate_dyn_prompt", 5, 70, 20, "--warmup", 1, "--n_iterations", 4)
     assert widths == [70, 20, 5, 5, 70, 20, 5]
 
