@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable
 
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "OPENAI_API_KEY")
@@ -53,5 +54,17 @@ def keep_secret(value: str | None) -> None:
 def without_secrets(text: str) -> str:
     """Libraries quote a header that they refuse, and a rank's log may hold anything."""
     for secret in (each.strip() for each in (*_given_secrets, *(os.environ.get(n, "") for n in _SECRET_VARIABLES))):
-        text = text.replace(secret, "[secret]") if len(secret) >= _SHORTEST_SECRET else text
+        text = hidden(text, secret, "[secret]") if len(secret) >= _SHORTEST_SECRET else text
     return text
+
+
+def hidden(text: str, secret: str, mark: str) -> str:
+    """Replaces the secret, also where JSON, a URL or HTML has escaped some of its characters, once or more."""
+
+    def spellings(sign: str) -> str:
+        code = ord(sign)
+        escapes = rf"\\{{1,8}}(?:u00|x){code:02x}|%(?:25)*{code:02x}|&#0*{code};|&#x0*{code:x};"
+        others = "" if sign.isalnum() else rf"|\\{{1,8}}{re.escape(sign)}|&[a-z]+;"
+        return rf"(?:(?i:{escapes}){others}|{re.escape(sign)})"
+
+    return re.sub("".join(map(spellings, secret)), lambda _: mark, text) if secret else text

@@ -1,41 +1,125 @@
 """Reading a completions server's answer, in vLLM's layout or llama.cpp's."""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
+from pydantic import BaseModel, BeforeValidator, Field, StrictFloat, StrictInt, ValidationError
+
+from gaudi_models.engines.omitted import TokenBytes, with_omitted
 from gaudi_models.engines.protocol import GeneratedRow
 from gaudi_models.errors import GaudiModelsError
+from gaudi_models.records import first_problem
 
 _ID_PREFIX = "token_id:"
 
 
-def read_completion(answer: Any, source: str) -> GeneratedRow:
-    try:
-        choice = answer["choices"][0]
-        logprobs, reason = choice["logprobs"], str(choice["finish_reason"])
-        if not logprobs:
-            raise GaudiModelsError(f"{source} reports no log-probabilities")
-        if "content" in logprobs:
-            row = _from_entries(logprobs["content"], answer["usage"]["completion_tokens"], reason)
-        else:
-            steps = [{_id(token): float(value) for token, value in top.items()} for top in logprobs["top_logprobs"]]
-            row = GeneratedRow([_id(token) for token in logprobs["tokens"]], steps, reason)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise GaudiModelsError(
-            f"{source} did not answer with a completion that has log-probabilities by token id ({error!r:.100})"
-        ) from error
-    return row
-
-
-def _id(token: str) -> int:
-    if not token.startswith(_ID_PREFIX):
-        raise ValueError(f"{token!r} is text")
+def _id(token: Any) -> int:
+    if not (isinstance(token, str) and token.startswith(_ID_PREFIX)):
+        raise ValueError("a token is given as text")
     return int(token.removeprefix(_ID_PREFIX))
 
 
-def _from_entries(entries: list[dict[str, Any]], generated: int, reason: str) -> GeneratedRow:
-    if len(entries) < generated:
-        # llama.cpp leaves out a token that ends inside a character, so the steps line up only until then.
-        gap = next((step for step, entry in enumerate(entries) if not entry["token"].isascii()), len(entries))
-        entries, reason = entries[:gap], "unknown"
-    steps = [{int(top["id"]): float(top["logprob"]) for top in entry["top_logprobs"]} for entry in entries]
-    return GeneratedRow([int(entry["id"]) for entry in entries], steps, reason)
+_Token = Annotated[int, BeforeValidator(_id)]
+
+
+class _Steps(BaseModel):
+    """vLLM's layout."""
+
+    tokens: list[_Token]
+    top_logprobs: list[Annotated[dict[_Token, StrictFloat], Field(min_length=1)]]
+    token_logprobs: list[StrictFloat] | None = None
+
+
+class _Candidate(BaseModel):
+    id: StrictInt
+    logprob: StrictFloat
+
+
+class _Entry(BaseModel):
+    """One step in llama.cpp's layout. Its text takes in that of any omitted tokens before it."""
+
+    id: StrictInt
+    token: str
+    bytes: list[Annotated[int, Field(ge=0, le=255)]] | None = None
+    logprob: StrictFloat | None = None
+    top_logprobs: Annotated[list[_Candidate], Field(min_length=1)]
+
+
+class _Entries(BaseModel):
+    content: list[_Entry]
+
+
+class _Choice(BaseModel):
+    finish_reason: Literal["stop", "length"]
+    logprobs: dict[str, Any] | None
+    text: str | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: StrictInt | None = None
+    completion_tokens: StrictInt | None = None
+
+
+class _Answer(BaseModel):
+    choices: Annotated[list[_Choice], Field(min_length=1, max_length=1)]
+    usage: _Usage | None = None
+
+
+def read_completion(answer: Any, source: str, token_bytes: Callable[[], TokenBytes] = dict) -> GeneratedRow:
+    """`token_bytes` is called only if llama.cpp has omitted a token."""
+    try:
+        parsed = _Answer.model_validate(answer)
+        [choice], usage = parsed.choices, parsed.usage or _Usage()
+        if not choice.logprobs:
+            raise GaudiModelsError(f"{source} reports no log-probabilities")
+        if "content" in choice.logprobs:
+            entries = _Entries.model_validate(choice.logprobs).content
+            tokens, steps = _from_entries(entries, usage.completion_tokens, token_bytes)
+        else:
+            tokens, steps = _from_steps(_Steps.model_validate(choice.logprobs))
+        if (unread := 0 if usage.completion_tokens is None else usage.completion_tokens - len(tokens)) < 0:
+            raise ValueError(f"it lists {len(tokens)} tokens, and its usage counts {usage.completion_tokens}")
+        if unread and "content" not in choice.logprobs:
+            raise ValueError(f"it lists only {len(tokens)} of its {usage.completion_tokens} tokens")
+    except ValueError as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else error
+        raise GaudiModelsError(
+            f"{source} did not answer with a completion that has log-probabilities by token id ({problem})"
+        ) from None
+    if "text" in choice.model_fields_set and choice.text is None:
+        raise GaudiModelsError(f"{source} answered with null for its text")
+    reason = "unknown" if unread else choice.finish_reason
+    return GeneratedRow(tokens, steps, reason, choice.text, usage.prompt_tokens, unread)
+
+
+def _from_steps(steps: _Steps) -> tuple[list[int], list[dict[int, float]]]:
+    own = [None] * len(steps.tokens) if steps.token_logprobs is None else steps.token_logprobs
+    if not len(steps.tokens) == len(steps.top_logprobs) == len(own):
+        raise ValueError("tokens, token_logprobs and top_logprobs differ in length")
+    return steps.tokens, list(map(_with_own, steps.top_logprobs, steps.tokens, own))
+
+
+def _from_entries(
+    entries: list[_Entry], generated: int | None, token_bytes: Callable[[], TokenBytes]
+) -> tuple[list[int], list[dict[int, float]]]:
+    if generated is None:
+        raise ValueError("usage.completion_tokens is missing")
+    steps = [_with_own({top.id: top.logprob for top in each.top_logprobs}, each.id, each.logprob) for each in entries]
+    if len(entries) >= generated:
+        return [each.id for each in entries], steps
+    texts = [(each.id, each.token.encode() if each.bytes is None else bytes(each.bytes)) for each in entries]
+    tokens, tops = [], []
+    for run, step in zip(with_omitted(texts, generated, token_bytes()), steps, strict=False):
+        tokens += run
+        tops += [*({} for _ in run[:-1]), step]
+    return tokens, tops
+
+
+def _with_own(top: dict[int, float], token: int, own: float | None) -> dict[int, float]:
+    """Adds the chosen token's own figure, so that it is judged too."""
+    if own is None:
+        return top
+    if token in top and math.isfinite(own + top[token]) and not math.isclose(own, top[token], abs_tol=1e-3):
+        raise ValueError(f"token {token} has the log-probability {own:.4g}, and {top[token]:.4g} in the list")
+    return top if token in top and not math.isfinite(top[token]) else top | {token: own}

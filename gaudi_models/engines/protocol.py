@@ -41,6 +41,9 @@ class GeneratedRow:
     token_ids: list[int]  # new tokens only, with the stop token if there was one
     top_logprobs: list[dict[int, float]]  # per step: the most likely tokens, before any temperature or filter
     finish_reason: str  # "stop", "length", or "unknown" if only the start of the row could be read
+    text: str | None = None  # what a user would read, from an engine that decodes it
+    prompt_length: int | None = None  # in tokens, from an engine that says how many it read
+    unread: int = 0  # how many more tokens it generated than `token_ids` holds
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Engine(ABC):
     forces_sampled = False
     can_sample = True  # if not, chat cases are not run
     takes_stop_tokens = True  # if not, its rows end at the checkpoint's own EOS
-    reports_raw_logprobs = True  # if not, they may follow temperature and filters, and such requests are left out
+    reports_raw_logprobs = True  # if not, they may follow temperature and filters, and then only the draws are judged
 
     @classmethod
     def cannot(cls, setup: Setup) -> str | None:

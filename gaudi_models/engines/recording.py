@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import Field, StrictFloat, StrictInt, ValidationError
 
+from gaudi_models import limits
 from gaudi_models.engines.protocol import GeneratedRow
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.files import numbered_json_lines, write_atomically
@@ -39,16 +40,20 @@ class RecordedRow:
     def precision(self) -> str:
         return "bfloat16_scores" if self.rounded_scores else self.dtype
 
-    def flaw(self, vocab_size: int) -> str | None:
-        """What makes the row impossible to judge, as opposed to wrong."""
+    def flaw(self, vocab_size: int, may_omit: bool = False) -> str | None:
+        """What makes the row impossible to judge, as opposed to wrong. llama.cpp `may_omit` a step's figures."""
         tokens = [*self.prompt_token_ids, *self.token_ids, *(token for step in self.top_logprobs for token in step)]
         outside = next((token for token in tokens if not 0 <= token < vocab_size), None)
-        steps = len(self.top_logprobs)
+        steps, length = len(self.top_logprobs), len(self.prompt_token_ids) + len(self.token_ids)
         return first_broken(
+            (
+                length <= limits.REPLAYED_TOKENS,
+                f"it has {length:,} tokens, and the limit is {limits.REPLAYED_TOKENS:,}",
+            ),
             (bool(self.token_ids), "there are no token_ids"),
             (steps == len(self.token_ids), f"{len(self.token_ids)} token_ids, and {steps} steps of top_logprobs"),
             (self.finish_reason in get_args(_Ending), f"it ended with the reason {self.finish_reason!r:.50}"),
-            (all(self.top_logprobs), "a step of top_logprobs is empty"),
+            (may_omit or all(self.top_logprobs), "a step of top_logprobs is empty"),
             (outside is None, f"token {outside} is outside this model's vocabulary of {vocab_size}"),
             (self.dtype == "bfloat16" or not self.rounded_scores, "rounded_scores needs the dtype bfloat16"),
         )
@@ -67,7 +72,10 @@ def recorded_rows(
         "searched": not request.follows_the_model,
     }
     prompts = request.answered_prompts
-    return [RecordedRow(prompt, **vars(row), **shared) for prompt, row in zip(prompts, rows, strict=True)]
+    return [
+        RecordedRow(prompt, row.token_ids, row.top_logprobs, cast(_Ending, row.finish_reason), **shared)
+        for prompt, row in zip(prompts, rows, strict=True)
+    ]
 
 
 def write_recording(path: Path, rows: Iterable[RecordedRow]) -> None:
@@ -101,4 +109,10 @@ def _read_row(values: Any, vocab_size: int) -> RecordedRow:
         raise GaudiModelsError(first_problem(error)) from error
     if flaw := row.flaw(vocab_size):
         raise GaudiModelsError(flaw)
-    return row
+    return replace(row, searched=True) if row.sampling and _has_other_filters(values["sampling"]) else row
+
+
+def _has_other_filters(sampling: dict[str, Any]) -> bool:
+    """Such as min_p. The draws then follow no distribution that is known here, as under a penalty."""
+    known = {field.name for field in fields(Sampling)}
+    return any(value and value != 1 for name, value in sampling.items() if name not in known)

@@ -1,15 +1,21 @@
 """A completions server of OpenAI's kind that reports log-probabilities by token id, as vLLM and llama.cpp do."""
 
+import contextlib
+import functools
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import requests
-from requests.adapters import HTTPAdapter, Retry
 
+from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.completions import read_completion
+from gaudi_models.engines.omitted import TokenBytes, token_bytes_of
 from gaudi_models.engines.protocol import TOP_TOKENS, Engine, GeneratedRow, Server, Setup
-from gaudi_models.errors import GaudiModelsError, OptionError, first_line
+from gaudi_models.errors import GaudiModelsError, OptionError, hidden
+from gaudi_models.generation.text import load_tokenizer
 from gaudi_models.options import RunOptions
 from gaudi_models.request import Request, Sampling
 from gaudi_models.rules import first_broken
@@ -22,24 +28,19 @@ _AT_ONCE = 8  # requests, so that the server batches unequal prompts
 _QUOTED = 300  # characters of a server's complaint
 
 
+class _Transient(GaudiModelsError):
+    """The same request may be answered the next time."""
+
+
 class ServerEngine(Engine):
     takes_stop_tokens = False  # the API has stop strings only
     reports_raw_logprobs = False  # vLLM's first engine reports them after temperature and filters
 
-    def __init__(self, server: Server) -> None:
-        self._server, self._key = server, os.environ.get(KEY_VARIABLE, "").strip()
+    def __init__(self, server: Server, folder: str = "") -> None:
+        self._server, self._folder, self._key = server, folder, os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise OptionError(f"{KEY_VARIABLE} holds characters that no key has")
-        retry = Retry(
-            total=_RETRIES,
-            backoff_factor=_PAUSE_SECONDS,
-            status_forcelist=_TRANSIENT,
-            allowed_methods=None,
-            raise_on_status=False,
-            respect_retry_after_header=False,  # it has no upper bound
-        )
         self._session = requests.Session()
-        self._session.mount(server.base_url, HTTPAdapter(max_retries=retry))
         self._model = server.model or self._only_model()
 
     @classmethod
@@ -55,7 +56,7 @@ class ServerEngine(Engine):
     @classmethod
     def open(cls, setup: Setup) -> "ServerEngine":
         assert setup.engine.server
-        return cls(setup.engine.server)
+        return cls(setup.engine.server, setup.folder)
 
     def describe(self) -> str:
         return f"the server at {self._server.base_url}, model {self._model!r}"
@@ -70,10 +71,14 @@ class ServerEngine(Engine):
                 "return_tokens_as_token_ids": True,
                 **_sampling_fields(request.sampling, row),
             }
-            return read_completion(self._ask("completions", body), self._server.base_url)
+            return read_completion(self._ask("completions", body), self._server.base_url, lambda: self._token_bytes)
 
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             return list(threads.map(complete, range(len(request.prompts))))
+
+    @functools.cached_property
+    def _token_bytes(self) -> TokenBytes:
+        return token_bytes_of(load_tokenizer(Checkpoint(Path(self._folder)))) if self._folder else {}
 
     def _only_model(self) -> str:
         listing = self._ask("models")
@@ -82,10 +87,19 @@ class ServerEngine(Engine):
         except (KeyError, TypeError):
             names = []
         if len(names) != 1:
-            raise OptionError(f"{self._server.base_url} lists the models {names}; name one with --served-model")
+            listed = self._quote(", ".join(names))
+            raise OptionError(f"{self._server.base_url} lists the models {listed}; name one with --served-model")
         return names[0]
 
     def _ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """urllib3's own retries end with the headers, so an answer that breaks off in its body needs this loop."""
+        for retry in range(_RETRIES):
+            with contextlib.suppress(_Transient):
+                return self._ask_once(path, body)
+            time.sleep(_PAUSE_SECONDS * 2**retry)
+        return self._ask_once(path, body)
+
+    def _ask_once(self, path: str, body: dict[str, Any] | None) -> Any:
         url, seconds = f"{self._server.base_url}/{path}", self._server.timeout
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
@@ -94,20 +108,21 @@ class ServerEngine(Engine):
             )
         except requests.RequestException as error:
             cause = getattr(error.args[0], "reason", error) if error.args else error
-            raise GaudiModelsError(
-                f"no answer from {url} in {_RETRIES + 1} tries of up to {seconds:g} s: {self._quote(first_line(cause))}"
+            raise _Transient(
+                f"no answer from {url} in {_RETRIES + 1} tries of up to {seconds:g} s: {self._quote(str(cause))}"
             ) from None
         if reply.status_code != 200:
             hint = {401: f"; check {KEY_VARIABLE}", 404: "; does --base-url end in /v1?"}.get(reply.status_code, "")
-            raise GaudiModelsError(f"{url} answered {reply.status_code}: {self._quote(reply.text)}{hint}")
+            kind = _Transient if reply.status_code in _TRANSIENT else GaudiModelsError
+            raise kind(f"{url} answered {reply.status_code}: {self._quote(reply.text)}{hint}")
         try:
             return reply.json()
-        except ValueError:
-            raise GaudiModelsError(f"{url} did not answer in JSON: {self._quote(reply.text)}") from None
+        except ValueError:  # An answer that states no length can break off with no other sign.
+            raise _Transient(f"{url} did not answer in JSON: {self._quote(reply.text)}") from None
 
     def _quote(self, text: str) -> str:
         """A server may echo the key, or send control characters."""
-        return repr((text.replace(self._key, "***") if self._key else text)[:_QUOTED])
+        return repr(hidden(text, self._key, "***")[:_QUOTED])
 
 
 def _sampling_fields(sampling: Sampling | None, row: int) -> dict[str, Any]:

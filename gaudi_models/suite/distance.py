@@ -28,11 +28,15 @@ def beyond_routing(found: Distances, routing: ArrayLike, precision: str) -> Dist
     return numpy.maximum(found ** (1 / power) - numpy.asarray(routing) ** (1 / power), 0) ** power
 
 
+def kl_terms(log_p: Distances, log_q: Distances | float) -> Distances:
+    """Each term is positive, so rounding cannot cancel an error, and some of them are a bound on their sum."""
+    p, q = numpy.exp(log_p), numpy.exp(log_q)
+    return p * (log_p - log_q) - p + q
+
+
 def _kl(expected: Distances, found: Distances) -> Distances:
     def with_remainder(logprobs: Distances) -> Distances:
         remainder = numpy.maximum(1 - numpy.exp(logprobs).sum(-1, keepdims=True), 0) + _REMAINDER_FLOOR
         return numpy.concatenate([logprobs, numpy.log(remainder)], axis=-1)
 
-    log_p, log_q = with_remainder(expected), with_remainder(found)
-    p, q = numpy.exp(log_p), numpy.exp(log_q)
-    return (p * (log_p - log_q) - p + q).sum(-1)  # each term is positive, so rounding cannot cancel an error
+    return kl_terms(with_remainder(expected), with_remainder(found)).sum(-1)

@@ -18,9 +18,10 @@ from gaudi_models.suite.baseline import ReferenceRequest
 from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT, BadRow
 from gaudi_models.suite.findings import ROWS_SHOWN, Findings
 from gaudi_models.suite.gates.counts import judge_counts
-from gaudi_models.suite.gates.draws import can_judge_draws, judge_draws
+from gaudi_models.suite.gates.draws import beyond_top_k, forced_draws, judge_draws
 from gaudi_models.suite.gates.fp8 import judge_fp8
-from gaudi_models.suite.gates.outputs import judge_row, limits_for
+from gaudi_models.suite.gates.outputs import Finding, judge_row, limits_for
+from gaudi_models.suite.gates.texts import wrong_text
 from gaudi_models.suite.outcome import Outcome
 from gaudi_models.suite.trials import Trial, trials_of
 
@@ -76,6 +77,8 @@ class OutputCase:
                 verdict = judge_row(reference, observed, limits, precision, greedy=trial.request.sampling is None)
                 if findings.add_row(_label(index, row), verdict):
                     bad.append(row)
+                unseen = len(reference.token_ids) - len(verdict.errors)
+                findings.leave_out(_label(index, row), unseen, "the engine reported no figures for a row's last steps")
             for symptom, problems in self._other_problems(trial, observations):
                 findings.add_to_request(index, symptom, problems)
             if bad and findings.wants_texts:
@@ -87,7 +90,7 @@ class OutputCase:
         """What an engine that cannot be given tokens is asked."""
         requests = [trial.request for trial in self.trials]
         if not self.engine.reports_raw_logprobs:
-            requests = [each for each in requests if not (each.sampling and each.sampling.reshapes)]
+            requests = [part for each in requests for part in _in_any_order(each)]
         if not self.engine.takes_stop_tokens:
             eos = stop_token_ids(load_tokenizer(self.checkpoint), self.checkpoint)
             requests = [replace(each, stop_token_ids=eos) for each in requests]
@@ -99,15 +102,22 @@ class OutputCase:
 
         findings = Findings(self.checkpoint, self.shows_texts)
         rows: dict[str, RecordedRow] = {}
+        others: dict[str, list[Finding]] = {}
         for index, request in enumerate(self.free_requests):
             answers = [rank.answers[index] for rank in ranks]
             rows |= self._as_recorded(index, request, answers[0], ranks[0].device)
+            for number, (prompt, row) in enumerate(zip(request.answered_prompts, answers[0], strict=True)):
+                label = _label(index, number)
+                others[label] = list(
+                    filter(None, [_wrong_prompt(prompt, row), wrong_text(findings.tokenizer, prompt, row)])
+                )
+                findings.leave_out(
+                    label, _unread(request, row), "the engine's answer does not hold all of a row's tokens"
+                )
             parted = _parted_ranks([[row.token_ids for row in answer] for answer in answers])
             findings.add_to_request(index, CHOICE, parted)
-        if not rows:
-            raise GaudiModelsError(f"{self.setup.engine.name} reported no step that could be read")
         sweeps = Sweeps(self.checkpoint, "Reference", adapter=self.setup.options.adapter)
-        judge_replayed(self.checkpoint, rows, findings, sweeps)
+        judge_replayed(self.checkpoint, rows, findings, sweeps, others)
         self._check_searches(ranks[0].answers, findings, sweeps)
         for index, counted in enumerate(zip(*(rank.counted for rank in ranks), strict=True)):
             findings.add_to_request(index, COUNTS, self._needless_work(self.free_requests[index], counted))
@@ -150,8 +160,10 @@ class OutputCase:
             raise GaudiModelsError(f"{name} answered {len(request.prompts)} prompts with {len(answer)} rows")
         for number, row in enumerate(recorded_rows(request, answer, self.setup.options, device)):
             if row.token_ids or row.finish_reason != "unknown":
-                if flaw := row.flaw(self.checkpoint.config.vocab_size):
+                if flaw := row.flaw(self.checkpoint.config.vocab_size, may_omit=bool(self.setup.engine.server)):
                     raise GaudiModelsError(f"{name}, {_label(index, number)}: {flaw}")
+                if not self.engine.reports_raw_logprobs and row.sampling and row.sampling.reshapes:
+                    row = replace(row, top_logprobs=[{} for _ in row.token_ids])  # Its draws are still judged.
                 rows[_label(index, number)] = row
         return rows
 
@@ -159,8 +171,10 @@ class OutputCase:
         """By symptom."""
         sampling, config = trial.request.sampling, self.checkpoint.config
         yield COUNTS, self._needless_work(trial.request, ranks)
-        if sampling and can_judge_draws(sampling):
-            yield DRAWS, list(filter(None, [judge_draws(trial.rows, ranks[0].rows, sampling, config.vocab_size)]))
+        if sampling:
+            pairs = enumerate(zip(trial.rows, ranks[0].rows, strict=True), 1)
+            draws = {f"row {number}": forced_draws(*pair, sampling) for number, pair in pairs}
+            yield DRAWS, judge_draws(draws, sampling, config.vocab_size) + beyond_top_k(ranks[0].rows, sampling)
         yield CHOICE, _parted_ranks([[row.chosen for row in each.rows] for each in ranks])
 
     def _needless_work(self, request: Request, ranks: Sequence[Observation]) -> list[str]:
@@ -190,6 +204,26 @@ class OutputCase:
 
 def _label(request: int, row: int) -> str:
     return f"request {request + 1}, row {row + 1}"
+
+
+def _in_any_order(request: Request) -> list[Request]:
+    """Servers differ in whether top_p comes before the temperature or after, so each gets a request of its own."""
+    if not (sampling := request.sampling) or 1 in (sampling.temperature, sampling.top_p):
+        return [request]
+    halves = replace(sampling, top_p=1.0), replace(sampling, temperature=1.0, top_k=None)
+    return [replace(request, sampling=half) for half in halves]
+
+
+def _unread(request: Request, row: GeneratedRow) -> int:
+    """An engine that does not say how much it left out may have gone on to its budget."""
+    is_cut = row.finish_reason == "unknown" and not set(row.token_ids[-1:]) & set(request.stop_token_ids)
+    return row.unread or (request.max_new_tokens - len(row.token_ids) if is_cut else 0)
+
+
+def _wrong_prompt(prompt: list[int], row: GeneratedRow) -> Finding | None:
+    if row.prompt_length in (None, len(prompt)):
+        return None
+    return Finding(0, f"was given a prompt of {len(prompt)} tokens, and says that it read {row.prompt_length}", PROMPT)
 
 
 def _parted_ranks(choices: Sequence[object]) -> list[str]:

@@ -1,19 +1,24 @@
 """Judging rows that ran free: the reference is given the engine's tokens. Any engine can be judged this way."""
 
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy
+from torch import Tensor
+
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.protocol import TOP_TOKENS, ObservedRow
 from gaudi_models.engines.recording import RecordedRow
-from gaudi_models.generation.text import load_tokenizer, stop_token_ids
-from gaudi_models.suite.baseline import ReferenceRow
-from gaudi_models.suite.evidence import DRAWS
+from gaudi_models.generation.text import stop_token_ids
+from gaudi_models.request import Sampling
+from gaudi_models.suite.evidence import CHOICE, DRAWS
 from gaudi_models.suite.findings import ROWS_SHOWN, Findings
-from gaudi_models.suite.gates.draws import can_judge_draws, judge_draws
-from gaudi_models.suite.gates.outputs import judge_row, limits_for
+from gaudi_models.suite.gates.draws import Draw, beyond_top_k, draw_from, judge_draws, searched_draw, wild_tokens
+from gaudi_models.suite.gates.outputs import Finding, Listing, judge_row, limits_for
 from gaudi_models.suite.gates.stops import wrong_stop
 from gaudi_models.suite.outcome import Outcome
 from gaudi_models.suite.reference import blamed_on_the_reference
@@ -22,93 +27,143 @@ from gaudi_models.suite.reference.rows import Row, Sweeps, usual_shifts
 
 _NOISE_SAMPLES = 512  # steps; the worst of a few dozen says little of the next one
 _MOST_SHIFTS = 64
+_MOST_SHIFTED_TOKENS = 8192  # Past this many, the prompt's own last steps are the further samples.
+_STEPS_SHOWN = 128
 
 
 def judge_recording(checkpoint: Checkpoint, rows: Mapping[int, RecordedRow]) -> Outcome:
     """`rows` are keyed by their line."""
-    findings = Findings(checkpoint)
-    judge_replayed(
-        checkpoint, {f"line {number}": row for number, row in rows.items()}, findings, Sweeps(checkpoint, "Reference")
-    )
+    findings, labelled = Findings(checkpoint), {f"line {number}": row for number, row in rows.items()}
+    judge_replayed(checkpoint, labelled, findings, Sweeps(checkpoint, "Reference"))
+    for label, row in labelled.items():
+        if row.finish_reason == "unknown" and row.token_ids[-1] not in _stops(row, findings):
+            reason = "a row whose finish_reason is unknown may have gone on to its max_new_tokens"
+            findings.leave_out(label, row.max_new_tokens - len(row.token_ids), reason)
     devices = [repr(device) for device in dict.fromkeys(row.device for row in rows.values()) if device]
-    unjudged = any(row.sampling and not can_judge_draws(row.sampling) for row in rows.values())
-    notes = [f"draws under a temperature or top_p are judged only with top_k <= {TOP_TOKENS}"] * unjudged
-    return findings.outcome(f"a recording from {', '.join(devices) or 'an unnamed device'}", notes)
+    return findings.outcome(f"a recording from {', '.join(devices) or 'an unnamed device'}")
 
 
-def judge_replayed(checkpoint: Checkpoint, rows: Mapping[str, RecordedRow], findings: Findings, sweeps: Sweeps) -> None:
-    """`rows` are keyed by what to call them in a finding."""
-    eos = stop_token_ids(load_tokenizer(checkpoint), checkpoint)
-    rows = {
-        label: replace(row, stop_token_ids=eos) if row.stop_token_ids is None else row for label, row in rows.items()
-    }
-    bad: dict[str, RecordedRow] = {}
+def judge_replayed(
+    checkpoint: Checkpoint,
+    rows: Mapping[str, RecordedRow],
+    findings: Findings,
+    sweeps: Sweeps,
+    others: Mapping[str, Sequence[Finding]] | None = None,
+) -> None:
+    """`rows` are keyed by what to call them in a finding. `others` has what is already known to be wrong with them."""
+    replays = {label: _Replay(replace(row, stop_token_ids=_stops(row, findings))) for label, row in rows.items()}
     with blamed_on_the_reference(f"run {checkpoint.folder}"):
         for precision in dict.fromkeys(row.precision for row in rows.values()):
-            alike = {label: row for label, row in rows.items() if row.precision == precision}
-            bad |= _judge_alike(alike, precision, sweeps, findings)
-        shown = dict(itertools.islice(bad.items(), ROWS_SHOWN if findings.wants_texts else 0))
-        texts = sweeps.run("generating", _continuation, list(shown.values())) if shown else []
-    for (label, row), text in zip(shown.items(), texts, strict=True):
-        findings.show(label, row.prompt_token_ids, text, row.token_ids)
+            alike = {label: each for label, each in replays.items() if each.row.precision == precision}
+            _judge_alike(alike, precision, sweeps, findings, others or {})
+        bad = ((label, found.step) for label in rows if (found := findings.verdicts[label].finding))
+        shown = itertools.islice(bad, ROWS_SHOWN if findings.wants_texts else 0)
+        starts = {label: max(0, step - _STEPS_SHOWN // 2) for label, step in shown}
+        parts = [_part(rows[label], start) for label, start in starts.items()]
+        texts = sweeps.run("generating", _continuation, parts) if parts else []
+    for (label, start), (prompt, tokens), text in zip(starts.items(), parts, texts, strict=True):
+        findings.show(label, prompt, text, tokens, start)
+
+
+class _Replay:
+    """One row, and what is learnt of it while the reference's whole distribution of each step passes by."""
+
+    def __init__(self, row: RecordedRow) -> None:
+        self.row, self.is_greedy = row, not (row.sampling or row.searched)
+        self.listings: list[Listing] = []
+        self.draws: list[Draw] = []
+        self._logprobs: list[list[float]] = []
+        self._chosen_logprobs: list[float] = []
+        self._held_back = {*row.prompt_token_ids, *(row.stop_token_ids or ())}
+
+    @property
+    def observed(self) -> ObservedRow:
+        tokens = self.row.token_ids
+        return ObservedRow(tokens, self.row.finish_reason, self._logprobs, tokens, self._chosen_logprobs)
+
+    def watch(self, step: int, exact: Tensor) -> None:
+        token, reported = self.row.token_ids[step], self.row.top_logprobs[step]
+        # NaN sorts first, so that it is judged wherever it stands.
+        ranked = sorted(reported, key=lambda each: -math.inf if math.isnan(reported[each]) else -reported[each])
+        best = ranked[:TOP_TOKENS]
+        listed = {each: reported[each] for each in ranked if each in best or each == token}
+        # Servers list a drawn token whatever its rank, so it says nothing of those that they leave out.
+        floor = min((reported[each] for each in best if self.is_greedy or each != token), default=0.0)
+        self.listings.append(Listing(dict(zip(listed, exact[list(listed)].tolist(), strict=True)), floor))
+        self._logprobs.append(list(listed.values()))
+        # A greedy choice is always listed. A drawn one that is not can at best tie with the last that is.
+        self._chosen_logprobs.append(listed.get(token, -math.inf if self.is_greedy else floor))
+        if not self.is_greedy:
+            self.draws.append(self._draw(exact, token, listed))
+            self._held_back.add(token)
+
+    def _draw(self, exact: Tensor, token: int, listed: dict[int, float]) -> Draw:
+        """The engine's own figures take the reference's place where it gave them, since its sampler saw those."""
+        sampling, logprobs = self.row.sampling or Sampling(), exact.double().numpy()
+        if self.row.searched:
+            return searched_draw(logprobs, token, self._held_back, sampling.temperature)
+        if numpy.isfinite(own := list(listed.values())).all():
+            logprobs = numpy.minimum(logprobs, self.listings[-1].floor)
+            logprobs[list(listed)] = own
+        return draw_from(logprobs, token, sampling, token in listed)
 
 
 def _judge_alike(
-    rows: Mapping[str, RecordedRow], precision: str, sweeps: Sweeps, findings: Findings
-) -> dict[str, RecordedRow]:
-    """The rows that are wrong."""
-    scored = [Row(row.prompt_token_ids, row.token_ids, _watched(row)) for row in rows.values()]
-    sweeps.measure(scored, {precision: _shifts(precision, sum(len(row.tokens) for row in scored))})
-    references = [each.finish("", row.finish_reason) for each, row in zip(scored, rows.values(), strict=True)]
-    observed = [_as_observed(row, each) for each, row in zip(scored, rows.values(), strict=True)]
-    bad = {}
-    for (label, row), each, reference, seen in zip(rows.items(), scored, references, observed, strict=True):
-        limits, greedy = limits_for(reference, references, precision), not (row.sampling or row.searched)
-        verdict = judge_row(reference, seen, limits, precision, greedy, each.watched_logprobs)
-        if findings.add_row(label, verdict.with_finding(wrong_stop(row))):
-            bad[label] = row
+    replays: Mapping[str, _Replay],
+    precision: str,
+    sweeps: Sweeps,
+    findings: Findings,
+    others: Mapping[str, Sequence[Finding]],
+) -> None:
+    scored = [Row(each.row.prompt_token_ids, each.row.token_ids, each.watch) for each in replays.values()]
+    sweeps.measure(scored, {precision: _plan_noise(scored, precision)})
+    references = [
+        each.finish("", replay.row.finish_reason) for each, replay in zip(scored, replays.values(), strict=True)
+    ]
+    for (label, each), reference in zip(replays.items(), references, strict=True):
+        limits = limits_for(reference, references, precision)
+        verdict = judge_row(reference, each.observed, limits, precision, each.is_greedy, each.listings)
+        findings.add_row(label, verdict.with_findings(wrong_stop(each.row), *others.get(label, ())))
+    _judge_tokens(replays, max(each.worst_error for each in scored), findings)
+
+
+def _judge_tokens(replays: Mapping[str, _Replay], error: float, findings: Findings) -> None:
+    """Judges the tokens that need not be the likeliest. Rows that differ only in their seed are tested together."""
     vocab_size = findings.checkpoint.config.vocab_size
-    findings.add(DRAWS, _wrong_draws(list(rows.values()), references, observed, vocab_size))
-    return bad
+    sampled: dict[Sampling, dict[str, _Replay]] = defaultdict(dict)
+    for label, each in replays.items():
+        if each.row.sampling and not each.row.searched:
+            sampled[replace(each.row.sampling, seed=0)][label] = each
+    for sampling, alike in sampled.items():
+        findings.add(DRAWS, beyond_top_k([each.observed for each in alike.values()], sampling))
+        draws = {label: each.draws for label, each in alike.items()}
+        findings.add(DRAWS, judge_draws(draws, sampling, vocab_size, error))
+    if searched := {label: each.draws for label, each in replays.items() if each.row.searched}:
+        findings.add(CHOICE, filter(None, [wild_tokens(searched, vocab_size)]))
 
 
-def _watched(row: RecordedRow) -> list[list[int]]:
-    """The engine's most likely tokens, as many at each step."""
-    count = min(TOP_TOKENS, *map(len, row.top_logprobs))
-    return [sorted(step, key=step.__getitem__, reverse=True)[:count] for step in row.top_logprobs]
+def _plan_noise(rows: Sequence[Row], precision: str) -> list[int]:
+    """Returns the shifts, and sets each row's lead, so that the noise is sampled on enough steps."""
+    usual, steps = usual_shifts(precision), sum(len(row.tokens) for row in rows)
+    wanted = min(_MOST_SHIFTS, math.ceil(_NOISE_SAMPLES / steps))
+    affordable = max(len(usual), _MOST_SHIFTED_TOKENS // (steps + sum(len(row.prompt) for row in rows)))
+    if wanted > affordable:
+        lead = math.ceil((wanted / affordable - 1) * steps / len(rows))
+        for row in rows:
+            row.lead = min(lead, len(row.prompt) - 1)
+    return [*usual, *range(max(usual) + 1, max(usual) + 1 + min(wanted, affordable) - len(usual))]
 
 
-def _as_observed(row: RecordedRow, scored: Row) -> ObservedRow:
-    steps = row.top_logprobs
-    logprobs = [[step[token] for token in tokens] for step, tokens in zip(steps, scored.watched, strict=True)]
-    if row.sampling is None and not row.searched:
-        unlisted = [-float("inf")] * len(steps)  # a greedy choice is always listed
-    elif row.sampling and row.sampling.reshapes:
-        unlisted = [min(step) for step in logprobs]  # at best it ties with the last listed, which top_k allows
-    else:
-        unlisted = scored.token_logprobs
-    chosen = [step.get(token, other) for step, token, other in zip(steps, row.token_ids, unlisted, strict=True)]
-    return ObservedRow(row.token_ids, row.finish_reason, logprobs, row.token_ids, chosen)
+def _stops(row: RecordedRow, findings: Findings) -> tuple[int, ...]:
+    given = row.stop_token_ids
+    return stop_token_ids(findings.tokenizer, findings.checkpoint) if given is None else given
 
 
-def _shifts(precision: str, steps: int) -> list[int]:
-    usual = usual_shifts(precision)
-    wanted = min(_MOST_SHIFTS, -(-_NOISE_SAMPLES // steps))
-    return [*usual, *range(max(usual) + 1, max(usual) + 1 + wanted - len(usual))]
+def _part(row: RecordedRow, start: int) -> tuple[list[int], list[int]]:
+    """Returns the text before the step `start`, and the tokens that are shown from there."""
+    return row.prompt_token_ids + row.token_ids[:start], row.token_ids[start : start + _STEPS_SHOWN]
 
 
-def _wrong_draws(
-    rows: Sequence[RecordedRow], references: Sequence[ReferenceRow], observed: Sequence[ObservedRow], vocab_size: int
-) -> list[str]:
-    problems = []
-    for sampling in dict.fromkeys(row.sampling for row in rows if not row.searched):
-        if sampling and can_judge_draws(sampling):
-            mine = [index for index, row in enumerate(rows) if row.sampling == sampling and not row.searched]
-            problems.append(
-                judge_draws([references[i] for i in mine], [observed[i] for i in mine], sampling, vocab_size)
-            )
-    return list(filter(None, problems))
-
-
-def _continuation(row: RecordedRow, model: Any) -> list[int]:
-    return greedy_tokens(model, [row.prompt_token_ids], len(row.token_ids))[0]
+def _continuation(part: tuple[list[int], list[int]], model: Any) -> list[int]:
+    prompt, tokens = part
+    return greedy_tokens(model, [prompt], len(tokens))[0]

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -10,53 +9,16 @@ from gaudi_models.cli.main import main
 from gaudi_models.engines import Request, server
 from gaudi_models.engines.completions import read_completion
 from gaudi_models.engines.protocol import GeneratedRow, Server
-from gaudi_models.errors import GaudiModelsError
+from gaudi_models.errors import GaudiModelsError, without_secrets
+from gaudi_models.request import Sampling
+from gaudi_models.suite.evidence import DRAWS
+from gaudi_models.suite.outcome import Status
 from gaudi_models.suite.subjects import TINY
-from tests.helpers import load_engine
+from tests.engines.answers import SILENCE, as_llama_cpp, as_vllm, judge_server
+from tests.helpers import PROMPTS, load_engine
 
 REQUEST = Request([[1, 5]], 1)
 ROW = GeneratedRow([7], [{7: -0.5, 8: -1.5}], "length")
-SILENCE = object()
-
-
-def as_vllm(row):
-    steps = [{f"token_id:{token}": value for token, value in step.items()} for step in row.top_logprobs]
-    logprobs = {"tokens": [f"token_id:{token}" for token in row.token_ids], "top_logprobs": steps}
-    return {"choices": [{"finish_reason": row.finish_reason, "logprobs": logprobs}]}
-
-
-@pytest.fixture
-def serve(monkeypatch):
-    """Takes a function from a request's body to a status and an answer; returns the URL and the requests seen."""
-    monkeypatch.setattr(server, "_PAUSE_SECONDS", 0)
-    seen, scripts, over = [], [], threading.Event()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.reply(200, {"data": [{"id": "the-model"}]})
-
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            seen.append((self.headers["Authorization"], body))
-            if (answer := scripts[0](body)) is SILENCE:
-                over.wait()
-            else:
-                self.reply(*answer)
-
-        def reply(self, status, content):
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(data := json.dumps(content).encode())))
-            self.end_headers()
-            self.wfile.write(data)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
-        threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
-        yield lambda script: scripts.append(script) or (f"http://127.0.0.1:{listener.server_port}/v1", seen)
-        over.set()
-        listener.shutdown()
 
 
 def test_a_busy_server_is_asked_again_with_the_key(serve, monkeypatch):
@@ -88,15 +50,78 @@ def test_trouble_is_one_error_after_bounded_tries(serve, monkeypatch, answer, tr
     assert "secret" not in str(raised.value)
 
 
-def test_a_row_of_llama_cpps_is_cut_where_it_left_a_token_out():
-    entries = [
-        {"id": token, "token": text, "top_logprobs": [{"id": token, "logprob": -0.1}]}
-        for token, text in enumerate(["a", "b", "é", "c"])
-    ]
-    answer = {"choices": [{"finish_reason": "length", "logprobs": {"content": entries}}]}
-    whole, cut = (read_completion(answer | {"usage": {"completion_tokens": count}}, "") for count in (4, 5))
-    assert (whole.token_ids, whole.finish_reason) == ([0, 1, 2, 3], "length")
-    assert (cut.token_ids, cut.finish_reason) == ([0, 1], "unknown")
+@pytest.mark.parametrize("missing", [40, None], ids=["short_of_its_length", "of_no_stated_length"])
+def test_an_answer_that_breaks_off_is_asked_for_again(serve, missing):
+    answers = iter([(200, json.dumps(as_vllm(ROW)).encode()[:-40], missing), (200, as_vllm(ROW))])
+    url, seen = serve(lambda body: next(answers))
+    assert (server.ServerEngine(Server(url)).generate(REQUEST), len(seen)) == ([ROW], 2)
+
+
+@pytest.mark.parametrize("slash", ["/", r"\/", r"\\\/", r"\u002F", "%2F", "%252f", "&#x2F;", "&#47;", "&sol;"])
+def test_an_echoed_key_is_hidden_however_it_is_escaped(serve, monkeypatch, slash):
+    monkeypatch.setenv("OPENAI_API_KEY", "front/back-end")
+    url, _ = serve(lambda body: (401, f"no such key: front{slash}back-end".encode()))
+    with pytest.raises(GaudiModelsError, match=r"no such key: \*\*\*'"):
+        server.ServerEngine(Server(url, "m")).generate(REQUEST)
+    assert without_secrets(f"front{slash}back-end!") == "[secret]!"
+
+
+SPELLINGS = {0: b"a", 1: "é".encode(), 2: b"\xe4\xb8", 3: b"\xe4", 4: b"\xb8", 5: b"\xad"}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "read"),
+    [([0, 1, 0], 3), ([0, 1, 2, 5, 0], 5), ([0, 1, 0, 3], 3), ([0, 1, 3, 4, 5, 0], 2)],
+    ids=["whole_characters", "one_spelling_fits", "ends_inside_a_character", "two_spellings_fit"],
+)
+def test_tokens_that_llama_cpp_omits_are_found_where_they_are_certain(tokens, read):
+    answer = as_llama_cpp(GeneratedRow(tokens, [{token: -0.1} for token in tokens], "length"), SPELLINGS)
+    row = read_completion(answer, "", lambda: SPELLINGS)
+    assert (row.token_ids, row.unread) == (tokens[:read], len(tokens) - read)
+    assert row.finish_reason == ("unknown" if row.unread else "length")
+
+
+@pytest.fixture(scope="module")
+def honest():
+    engine, lock = load_engine(TINY["llama"].checkpoint().folder), threading.Lock()
+
+    def generate(body, **changes):
+        body = body | changes
+        top_k = body["top_k"] if body["top_k"] > 0 else None
+        sampling = Sampling(body["temperature"], top_k, body["top_p"], body["seed"]) if body["temperature"] else None
+        with lock:
+            return engine.generate(Request([body["prompt"]], body["max_tokens"], 0, 0, (2,), sampling))[0]
+
+    return generate
+
+
+def test_llama_cpps_rows_are_judged_past_their_first_omitted_token(serve, honest):
+    rows = []
+    url, _ = serve(lambda body: rows.append(row := honest(body)) or (200, as_llama_cpp(row)))
+    outcome = judge_server(url, Request(PROMPTS, 32))
+    assert outcome.status is Status.PASS, outcome.summary
+    assert outcome.evidence.judged.steps == sum(len(row.token_ids) for row in rows)
+
+
+def test_too_few_judged_steps_are_no_pass(serve, honest):
+    def without_bytes(body):
+        answer = as_llama_cpp(honest(body))
+        for entry in answer["choices"][0]["logprobs"]["content"]:
+            del entry["bytes"]
+        return 200, answer
+
+    outcome = judge_server(serve(without_bytes)[0], Request(PROMPTS, 32))
+    judged = outcome.evidence.judged
+    assert outcome.status is Status.ERROR
+    assert f"{judged.steps} of {judged.steps + judged.steps_left} steps were judged" in outcome.summary
+
+
+@pytest.mark.parametrize("ignored", [{}, {"temperature": 1.0}, {"top_k": -1}, {"top_p": 1.0}], ids=str)
+def test_a_servers_draws_are_judged_under_every_filter(serve, honest, ignored):
+    url, _ = serve(lambda body: (200, as_vllm(honest(body, **ignored))))
+    outcome = judge_server(url, Request(PROMPTS * 4, 24, sampling=Sampling(0.4, 3, 0.7)))
+    assert outcome.evidence.symptoms == ([DRAWS] if ignored else []), outcome.summary
+    assert outcome.status is (Status.REGRESSION if ignored else Status.PASS)
 
 
 def test_check_judges_the_one_cell_that_a_server_has(serve, capsys, make_tiny):

@@ -9,7 +9,7 @@ from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.baseline import Noise, Origin, ReferenceRow
 from gaudi_models.suite.gates import throughput
-from gaudi_models.suite.gates.outputs import Limits, judge_row
+from gaudi_models.suite.gates.outputs import Limits, judge_row, limits_for
 from gaudi_models.suite.gates.scores import Answer, ScoreBaseline, judge_scores
 from gaudi_models.suite.outcome import Status, exit_status
 
@@ -44,6 +44,21 @@ def test_a_near_tie_between_experts_excuses_its_own_step_alone():
     reference = replace(REFERENCE, noise={"bfloat16": Noise(1e-3, 1e-2, [0, 0, 0.1, 0])})
     assert finding(with_step(2, [-0.9, -1.0]), reference) is None
     assert finding(with_step(1, [-0.9, -1.0]), reference).step == 1
+
+
+def test_a_near_tie_may_fall_either_way_and_a_clear_lead_may_not():
+    def chosen_second(top):
+        observed = ObservedRow([7] * 4, "length", [list(top.values())] * 4, [7, 9, 7, 7], [0.0] * 4)
+        return finding(observed, replace(REFERENCE, top_logprobs=[top] * 4))
+
+    assert chosen_second({7: -1.0, 9: -1.02}) is None
+    assert "chose token 9, and the reference chose 7" in chosen_second({7: -0.5, 8: -1.5}).reason
+
+
+def test_a_reference_that_overflows_sets_no_limit():
+    reference = replace(REFERENCE, noise={"float16": Noise(float("inf"), float("inf"), [])})
+    with pytest.raises(GaudiModelsError, match="NaN or Inf in float16"):
+        limits_for(reference, [reference], "float16")
 
 
 def test_a_wrong_stop_reason_fails():

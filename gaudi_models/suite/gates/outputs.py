@@ -4,15 +4,18 @@ Limits are multiples of what the precision costs transformers on the same checkp
 come from the engine under test.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy
 
 from gaudi_models.engines.protocol import ObservedRow
+from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.baseline import ReferenceRow
-from gaudi_models.suite.distance import beyond_routing, distances, measure_name
+from gaudi_models.suite.distance import Distances, beyond_routing, distances, measure_name
 from gaudi_models.suite.evidence import CHOICE, ENDING, NUMBERS
+from gaudi_models.suite.gates.choices import cost_of_choosing, cost_of_omitting
 
 MEAN_FACTOR = 2.5
 STEP_FACTOR = 4.0
@@ -20,6 +23,8 @@ STEP_FACTOR = 4.0
 FP32_FACTOR = 8.0
 FP32_FLOOR = 2e-4
 ROUTING_FACTOR = 2.0
+# Wrong numbers bring wrong choices with them. Only a choice that costs this many times more is a second fault.
+_CONSEQUENCE_FACTOR = 4.0
 
 
 @dataclass(frozen=True)
@@ -27,18 +32,24 @@ class Finding:
     step: int  # the first bad one, counted from 0
     reason: str
     symptom: str
+    size: float | None = None  # the row's worst figure as a share of its limit, if the fault has one
 
 
 @dataclass(frozen=True)
 class RowVerdict:
-    finding: Finding | None
+    findings: list[Finding]
     load: float  # the largest figure, as a share of its limit
     measure: str
     errors: list[float]  # by step
     step_limit: float
 
-    def with_finding(self, other: Finding | None) -> "RowVerdict":
-        return replace(self, finding=_earliest([self.finding, other]))
+    @property
+    def finding(self) -> Finding | None:
+        """The earliest one stands for the row."""
+        return min(self.findings, key=lambda finding: finding.step, default=None)
+
+    def with_findings(self, *others: Finding | None) -> "RowVerdict":
+        return replace(self, findings=[*self.findings, *filter(None, others)])
 
 
 @dataclass(frozen=True)
@@ -46,12 +57,25 @@ class Limits:
     mean: float
     step: float
 
+    def load(self, errors: Distances) -> float:
+        return max(float(errors.mean()) / self.mean, float(errors.max()) / self.step)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The tokens that a free-running engine listed at one step."""
+
+    expected: dict[int, float]  # the reference's log-probability of each
+    floor: float  # No token that the engine left out is likelier than this, by its own account.
+
 
 def limits_for(row: ReferenceRow, workload: Sequence[ReferenceRow], precision: str) -> Limits:
     """A row's own noise, but no less than the workload's: a few dozen steps may happen to be quiet."""
     noises = [each.noise[precision] for each in workload]
     mean = max(row.noise[precision].mean, float(numpy.mean([noise.mean for noise in noises])))
     worst = max(noise.worst for noise in noises)
+    if not math.isfinite(mean + worst + sum(row.noise[precision].routing)):
+        raise GaudiModelsError(f"transformers itself gives NaN or Inf in {precision} here, so there is no limit")
     if precision == "float32":
         return Limits(max(FP32_FACTOR * mean, FP32_FLOOR), max(FP32_FACTOR * worst, 2 * FP32_FLOOR))
     # One unlucky step weighs more in the mean of a short row.
@@ -64,46 +88,58 @@ def judge_row(
     limits: Limits,
     precision: str,
     greedy: bool,
-    expected: list[list[float]] | None = None,
+    listings: Sequence[Listing] = (),
 ) -> RowVerdict:
-    """`expected` has the reference's figures for the observed tokens, if those are not its own most likely."""
+    """Without `listings`, the observed figures are those of the reference's own most likely tokens."""
     steps = min(len(observed.logprobs), len(reference.token_ids))
-    expected = expected or [list(step.values()) for step in reference.top_logprobs[:steps]]
+    tops, measure = reference.top_logprobs[:steps], measure_name(precision)
     routing = ROUTING_FACTOR * numpy.array((reference.noise[precision].routing or [0.0] * steps)[:steps])
-    errors = beyond_routing(distances(expected, observed.logprobs[:steps], precision), routing, precision)
-    measure, mean = measure_name(precision), float(errors.mean())
 
-    findings = []
-    if (over := numpy.flatnonzero(errors > limits.step)).size:
-        step = int(over[0])
-        reason = f"{measure} {errors[step]:.2g} is over the limit of {limits.step:.2g}"
-        findings.append(Finding(step, reason, NUMBERS))
-    elif mean > limits.mean:
-        step = int(numpy.argmax(errors > limits.mean))
-        reason = f"the row's mean {measure} {mean:.2g} is over the limit of {limits.mean:.2g}"
-        findings.append(Finding(step, reason, NUMBERS))
+    def beyond(figures: Sequence[float]) -> Distances:
+        return beyond_routing(numpy.array(figures), routing, precision)
+
+    pairs = zip([each.expected for each in listings] or tops, observed.logprobs, strict=False)
+    errors = beyond([float(distances(list(want.values()), got, precision)) if want else 0.0 for want, got in pairs])
+    findings = list(_over(errors, limits, measure, NUMBERS))
+    load, explained = limits.load(errors), _CONSEQUENCE_FACTOR * errors.max() if findings else 0.0
     if greedy:
-        slack = 2 * (limits.step + routing) if precision == "float32" else numpy.full(steps, numpy.inf)
-        findings += _wrong_choices(reference, observed, slack.tolist())
-    findings += _wrong_ending(reference, observed)
-    load = max(mean / limits.mean, float(errors.max()) / limits.step)
-    return RowVerdict(_earliest(findings), load, measure, errors.tolist(), limits.step)
+        findings += _not_its_own_best(observed, steps)
+        costs = [cost_of_choosing(top, token, precision) for top, token in zip(tops, observed.chosen, strict=False)]
+        findings += [
+            replace(each, reason=f"chose token {observed.chosen[each.step]}, and {_best(tops, each)}: {each.reason}")
+            for each in _over(beyond(costs), limits, measure, CHOICE, explained)
+        ]
+    if listings:
+        pairs_of_lists = zip(tops, listings, strict=True)
+        costs = [cost_of_omitting(top, each.expected, each.floor, precision) for top, each in pairs_of_lists]
+        findings += [
+            replace(each, reason=f"its list of likeliest tokens lacks some of the reference's: {each.reason}")
+            for each in _over(beyond(costs), limits, measure, CHOICE, explained)
+        ]
+    return RowVerdict(findings + _wrong_ending(reference, observed), load, measure, errors.tolist(), limits.step)
 
 
-def _earliest(findings: Sequence[Finding | None]) -> Finding | None:
-    return min(filter(None, findings), key=lambda finding: finding.step, default=None)
+def _over(errors: Distances, limits: Limits, measure: str, symptom: str, explained: float = 0.0) -> Iterator[Finding]:
+    """Yields a finding if a step or the mean is over its limit, and over what another finding has `explained`."""
+    if explained and errors.max() <= explained:
+        return
+    if (over := numpy.flatnonzero(errors > limits.step)).size:
+        reason = f"{measure} {errors[over[0]]:.2g} is over the limit of {limits.step:.2g}"
+        yield Finding(int(over[0]), reason, symptom, limits.load(errors))
+    elif errors.mean() > limits.mean:
+        reason = f"the row's mean {measure} {errors.mean():.2g} is over the limit of {limits.mean:.2g}"
+        yield Finding(int(numpy.argmax(errors > limits.mean)), reason, symptom, limits.load(errors))
 
 
-def _wrong_choices(reference: ReferenceRow, observed: ObservedRow, slack: list[float]) -> list[Finding]:
-    """Greedy takes the engine's own best token. In fp32 that is the reference's, unless two are within `slack`."""
-    findings = []
-    for step, (top, allowed) in enumerate(zip(reference.top_logprobs, slack, strict=False)):
-        token, best = observed.chosen[step], next(iter(top))
-        if observed.chosen_logprobs[step] < max(observed.logprobs[step]):
-            findings.append(Finding(step, f"greedy chose token {token}, which is not the engine's most likely", CHOICE))
-        elif top[best] - top.get(token, min(top.values())) > allowed:
-            findings.append(Finding(step, f"chose token {token}, and the reference chose {best}", CHOICE))
-    return findings
+def _best(tops: Sequence[dict[int, float]], finding: Finding) -> str:
+    return f"the reference chose {next(iter(tops[finding.step]))}"
+
+
+def _not_its_own_best(observed: ObservedRow, steps: int) -> list[Finding]:
+    for step, token in enumerate(observed.chosen[:steps]):
+        if observed.chosen_logprobs[step] < max(observed.logprobs[step], default=-math.inf):
+            return [Finding(step, f"greedy chose token {token}, which is not the engine's most likely", CHOICE)]
+    return []
 
 
 def _wrong_ending(reference: ReferenceRow, observed: ObservedRow) -> list[Finding]:

@@ -28,7 +28,8 @@ class Routing:
     def __init__(self, logits: dict[int, Tensor] | None = None) -> None:
         """`logits` take the place of recorded ones."""
         self._exact = logits or {}  # by layer: [1, tokens, experts]
-        self._errors: dict[str, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+        # By precision and layer: the sum of the logits' squared errors, and their number.
+        self._errors: dict[tuple[str, int], Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
     @property
     def has_experts(self) -> bool:
@@ -49,7 +50,7 @@ class Routing:
                 return None
             exact = self._exact[layer][:, done[layer] : done[layer] + logits.shape[1]]
             done[layer] += logits.shape[1]
-            self._errors[precision][layer].append((logits - exact).flatten())
+            self._errors[precision, layer] += torch.tensor([(logits - exact).square().sum(), logits.numel()])
             winners = exact.topk(model.config.num_experts_per_tok).indices
             chosen = torch.zeros_like(exact, dtype=torch.bool).scatter(2, winners, True)
             lead = logits.masked_fill(~chosen, torch.inf).amin(2) - logits.masked_fill(chosen, -torch.inf).amax(2)
@@ -58,23 +59,24 @@ class Routing:
 
         return _nudged(model, copies, hold)
 
-    def flipped(self, model: Any, copies: int, precision: str) -> contextlib.AbstractContextManager[None]:
-        """Near ties fall the other way: all of them in the first copy, and a random half in each other."""
-        generator = torch.Generator().manual_seed(0)
+    def flipped(self, model: Any, copies: range, precision: str) -> contextlib.AbstractContextManager[None]:
+        """Near ties fall the other way: all of them in copy 0, and a random half in each other."""
+        generator = torch.Generator().manual_seed(copies.start)
         count = model.config.num_experts_per_tok
 
         def flip(layer: int, logits: Tensor) -> Tensor | None:
             if count == logits.shape[2]:
                 return None
-            width = _TIE_WIDTH * 2**0.5 * torch.cat(self._errors[precision][layer]).square().mean().sqrt()
+            squares, number = self._errors[precision, layer].tolist()
+            width = _TIE_WIDTH * (2 * squares / number) ** 0.5
             top = logits.topk(count + 1)
             gap = top.values[..., -2] - top.values[..., -1]
             coin = torch.rand(gap.shape, generator=generator) < 0.5
-            coin[0] = True
+            coin[0] |= copies.start == 0
             move = ((gap / 2 + 1e-5) * (coin & (gap < width)))[..., None]
             return torch.zeros_like(logits).scatter(2, top.indices[..., -2:], torch.cat([-move, move], 2))
 
-        return _nudged(model, copies, flip)
+        return _nudged(model, len(copies), flip)
 
 
 @contextlib.contextmanager

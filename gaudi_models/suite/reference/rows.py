@@ -1,11 +1,12 @@
 """Scoring rows with the reference, and measuring what each precision costs on them."""
 
 import gc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -16,7 +17,7 @@ from gaudi_models.suite.baseline import Noise, ReferenceRow
 from gaudi_models.suite.distance import Distances, distances
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference
-from gaudi_models.suite.reference.passes import score
+from gaudi_models.suite.reference.passes import copies_at_once, score_in_pieces
 from gaudi_models.suite.reference.routing import Routing
 
 _EXACT = (torch.float32, "sdpa")
@@ -42,47 +43,67 @@ class Row:
 
     prompt: list[int]
     tokens: list[int] = field(default_factory=list)
-    watched: list[list[int]] = field(default_factory=list)  # per step: tokens to score besides the most likely
-    watched_logprobs: list[list[float]] = field(init=False)
-    token_logprobs: list[float] = field(init=False)
-    top_ids: Tensor = field(init=False)  # [steps, TOP_TOKENS]
+    # It is shown each step's number and exact log-probabilities [V], which are too many to keep.
+    watcher: Callable[[int, Tensor], None] | None = None
+    lead: int = 0  # This many of the prompt's last tokens are scored too, as further samples of the noise.
+    top_ids: Tensor = field(init=False)  # [lead + steps, TOP_TOKENS]
     top_logprobs: Tensor = field(init=False)
     routing: Routing = field(default_factory=Routing)
-    rounding: dict[str, Distances] = field(default_factory=dict)  # by precision: [shifts, steps]
+    rounding: dict[str, Distances] = field(default_factory=dict)  # by precision: [shifts, lead + steps]
     flips: dict[str, list[float]] = field(default_factory=dict)
+    worst_error: float = 0.0  # in any one of the likely tokens' log-probabilities
 
     def score_exactly(self, model: Any) -> None:
+        tops, step = [], -self.lead
         with self.routing.recorded(model):
-            logprobs = score(model, self.prompt, self.tokens)[0]
-        self.top_logprobs, self.top_ids = logprobs.topk(TOP_TOKENS)
-        self.token_logprobs = logprobs[range(len(self.tokens)), self.tokens].tolist()
-        self.watched_logprobs = [step[ids].tolist() for step, ids in zip(logprobs, self.watched, strict=False)]
+            for [piece] in score_in_pieces(model, self.prompt, self.tokens, lead=self.lead):
+                tops.append(piece.topk(TOP_TOKENS))
+                for logprobs in piece:
+                    if self.watcher and step >= 0:
+                        self.watcher(step, logprobs)
+                    step += 1
+        self.top_logprobs, self.top_ids = (torch.cat(each) for each in zip(*tops, strict=True))
 
     def measure_rounding(self, model: Any, precision: str, shifts: Sequence[int]) -> None:
-        with self.routing.held(model, len(shifts), precision):
-            self.rounding[precision] = self._distances(model, shifts, precision)
+        found = []
+        for copies in self._batches(model, len(shifts)):
+            with self.routing.held(model, len(copies), precision):
+                found.append(self._distances(model, shifts[copies.start : copies.stop], precision))
+        self.rounding[precision] = numpy.concatenate(found)
 
     def measure_flips(self, model: Any) -> None:
         for precision, rounding in self.rounding.items():
-            with self.routing.flipped(model, _FLIPPED_COPIES, precision):
-                costs = self._distances(model, [0] * _FLIPPED_COPIES, precision).max(0)
+            found = []
+            for copies in self._batches(model, _FLIPPED_COPIES):
+                with self.routing.flipped(model, copies, precision):
+                    found.append(self._distances(model, [0] * len(copies), precision))
+            costs = numpy.concatenate(found).max(0)[self.lead :]
             # Costs within ordinary rounding are left out, so that only the steps at stake are excused.
             self.flips[precision] = [_brief(cost) if cost > rounding.mean() else 0.0 for cost in costs]
 
     def finish(self, text: str, finish_reason: str) -> ReferenceRow:
         noise = {
-            precision: Noise(_brief(found.mean()), _brief(found.max()), self.flips.get(precision, []))
+            precision: Noise(_brief(found[:, self.lead :].mean()), _brief(found.max()), self.flips.get(precision, []))
             for precision, found in self.rounding.items()
         }
         top = [
             {token: round(logprob, 5) for token, logprob in zip(ids, logprobs, strict=True)}
             for ids, logprobs in zip(self.top_ids.tolist(), self.top_logprobs.tolist(), strict=True)
         ]
-        return ReferenceRow(self.prompt, self.tokens, text, finish_reason, noise, top)
+        return ReferenceRow(self.prompt, self.tokens, text, finish_reason, noise, top[self.lead :])
+
+    def _batches(self, model: Any, copies: int) -> Iterator[range]:
+        size = copies_at_once(model, len(self.prompt) + len(self.tokens), self.lead + len(self.tokens))
+        return (range(copies)[start : start + size] for start in range(0, copies, size))
 
     def _distances(self, model: Any, shifts: Sequence[int], precision: str) -> Distances:
-        logprobs = score(model, self.prompt, self.tokens, shifts)
-        return distances(self.top_logprobs, logprobs.gather(2, self.top_ids.expand(len(shifts), -1, -1)), precision)
+        picked, done = [], 0
+        for piece in score_in_pieces(model, self.prompt, self.tokens, shifts, self.lead):
+            picked.append(piece.gather(2, self.top_ids[done : done + piece.shape[1]].expand(len(shifts), -1, -1)))
+            done += piece.shape[1]
+        logprobs = torch.cat(picked, 1)  # [shifts, lead + steps, TOP_TOKENS]
+        self.worst_error = max(self.worst_error, float((logprobs - self.top_logprobs).abs().max()))
+        return distances(self.top_logprobs, logprobs, precision)
 
 
 class Sweeps:

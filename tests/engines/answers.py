@@ -1,0 +1,62 @@
+"""A scripted server's answers, and the verdict on them."""
+
+import codecs
+import functools
+
+from gaudi_models.engines.omitted import token_bytes_of
+from gaudi_models.engines.protocol import EngineChoice, Server, Setup
+from gaudi_models.engines.registry import declare
+from gaudi_models.engines.server import ServerEngine
+from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.options import RunOptions
+from gaudi_models.suite.jobs import Generated
+from gaudi_models.suite.output_case import OutputCase
+from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.trials import Trial
+
+SILENCE = object()
+
+
+@functools.cache
+def tokenizer():
+    return load_tokenizer(TINY["llama"].checkpoint())
+
+
+def as_vllm(row):
+    steps = [{f"token_id:{token}": value for token, value in step.items()} for step in row.top_logprobs]
+    logprobs = {"tokens": [f"token_id:{token}" for token in row.token_ids], "top_logprobs": steps}
+    return {"choices": [{"finish_reason": row.finish_reason, "logprobs": logprobs}]}
+
+
+def in_full(row, prompt):
+    """vLLM's layout, with the fields that a server may leave out."""
+    [choice] = as_vllm(row)["choices"]
+    choice["text"] = tokenizer().decode(row.token_ids, skip_special_tokens=True)
+    choice["logprobs"]["token_logprobs"] = list(map(dict.get, row.top_logprobs, row.token_ids))
+    return {"choices": [choice], "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(row.token_ids)}}
+
+
+def as_llama_cpp(row, spellings=None):
+    """A token that ends inside a character gets no entry, and its bytes go to the next one's."""
+    spellings, decoder = spellings or token_bytes_of(tokenizer()), codecs.getincrementaldecoder("utf-8")("replace")
+    entries, unsent = [], b""
+    for token, step in zip(row.token_ids, row.top_logprobs, strict=True):
+        unsent += spellings[token]
+        decoder.decode(spellings[token])
+        if not decoder.getstate()[0]:
+            top = [{"id": each, "logprob": value} for each, value in step.items()]
+            text = unsent.decode(errors="replace")
+            entries.append({"id": token, "token": text, "bytes": [*unsent], "top_logprobs": top})
+            unsent = b""
+    choice = {"finish_reason": row.finish_reason, "logprobs": {"content": entries}}
+    return {"choices": [choice], "usage": {"completion_tokens": len(row.token_ids)}}
+
+
+def judge_server(url, request, dtype="float32"):
+    """The outputs gate on one request, with the client in this process."""
+    checkpoint, choice = TINY["llama"].checkpoint(), EngineChoice("openai", server=Server(url, "m", dtype))
+    setup = Setup(str(checkpoint.folder), RunOptions(attention="flash", dtype=dtype), engine=choice)
+    case = OutputCase(checkpoint, setup, [], None, declare(setup), shows_texts=False)
+    case.trials = [Trial(request, [])]
+    answers = list(map(ServerEngine.open(setup).generate, case.free_requests))
+    return case.judge_free([Generated("a server", [], answers)])
