@@ -75,6 +75,9 @@ class CausalLM(nn.Module):
 
     @cached_property
     def generation_config(self) -> Any:
+        return self._stored_generation_config()
+
+    def _stored_generation_config(self) -> Any:
         eos = {"eos_token_id": list(self._checkpoint.eos_token_ids)} if self._checkpoint.eos_token_ids else {}
         stored = stored_settings(self._checkpoint)
         try:
@@ -160,8 +163,11 @@ class CausalLM(nn.Module):
         """In the family's published layout, with any LoRA merged in. Under ZeRO 3, every rank must call it."""
         if cause := self._not_whole or ("has a prefix, which no checkpoint can hold" * bool(self.model.virtual_tokens)):
             raise OptionError(f"this model cannot be saved, since it {cause}")
-        generation = vars(self).get("generation_config")
-        saving.save(self, self._checkpoint, generation, Path(save_directory), max_shard_size)
+        folder, generation = Path(save_directory), vars(self).get("generation_config")
+        if self._backend.options.adapter and folder.resolve() == self._checkpoint.folder.resolve():
+            raise OptionError(f"the merged weights would replace the base model in {folder}; save to another folder")
+        changed = generation is not None and generation.to_dict() != self._stored_generation_config().to_dict()
+        saving.save(self, self._checkpoint, generation if changed else None, folder, max_shard_size)
 
     def allocate_kv_cache(self, batch_size: int, max_seq_len: int, inp_seq_len: int = 0) -> PastKeyValues:
         """From here on, a pass of this batch size that is given no cache starts anew in this one."""

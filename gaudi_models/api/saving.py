@@ -1,7 +1,6 @@
 """Writing a model as its family's published checkpoints are, which transformers 4 and 5 both load."""
 
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,17 +12,16 @@ from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from gaudi_models.api.destination import GENERATION_CONFIG, Destination
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import GaudiModelsError, first_line
-from gaudi_models.files import prepare_folder
+from gaudi_models.files import locked, prepare_folder
 from gaudi_models.layers.moe import RoutedExperts
 from gaudi_models.weights import HEAD
 
-_COPIED = ("*token*", "vocab.json", "merges.txt", "*.jinja", "generation_config.json")
-
 
 def save(model: Any, source: Checkpoint, generation_config: Any, folder: Path, max_shard_size: int | str) -> None:
-    """The files are moved into `folder` only once all are written."""
+    """The files are moved into `folder` only once all are written. A `generation_config` replaces any other."""
     weights = {source.config.own_name(name): tensor for name, tensor in _as_published(model)}
     if torch.distributed.is_initialized() and torch.distributed.get_rank() > 0:
         return
@@ -32,19 +30,15 @@ def save(model: Any, source: Checkpoint, generation_config: Any, folder: Path, m
     settings |= {"dtype": dtype} if "dtype" in settings else {}
     prepare_folder(folder)
     try:
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
-            new = Path(name)
+        with locked(folder / "config.json"), tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
+            new, destination = Path(name), Destination(folder, settings)
             save_torch_state_dict(weights, new, max_shard_size=max_shard_size, metadata={"format": "pt"})
             (new / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
-            for path in (path for pattern in _COPIED for path in source.plain_folder.glob(pattern) if path.is_file()):
+            for path in destination.files_to_copy(source.plain_folder):
                 shutil.copyfile(path, new / path.name)
             if generation_config is not None:
-                generation_config.to_json_file(new / "generation_config.json")
-            outdated = {path.name for path in folder.glob("model*.safetensors*")} - set(os.listdir(new))
-            for path in list(new.iterdir()):
-                path.replace(folder / path.name)
-            for each in outdated:  # a loader would prefer them, or mix them in
-                (folder / each).unlink()
+                generation_config.to_json_file(new / GENERATION_CONFIG)
+            destination.take(new)
     except (OSError, SafetensorError) as error:
         raise GaudiModelsError(f"cannot save the model in {folder}: {first_line(error)}") from error
 

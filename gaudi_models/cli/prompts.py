@@ -37,7 +37,7 @@ def add_prompt_flags(parser: argparse.ArgumentParser, max_new_tokens: int) -> No
     add_switch(group, "--input_embeds", "give the model the prompts' embeddings, and not their ids")
     add_flag(group, "--prompt_file", metavar="FILE", help="a prompt a line, or .jsonl, .json, .csv, .tsv or .parquet")
     add_flag(group, "--dataset_name", metavar="NAME", help="a hub dataset, a folder or such a file")
-    add_flag(group, "--column_name", help="default: the first that holds text")
+    add_flag(group, "--column_name", help="default: the only one that can hold the prompts")
     add_flag(group, "--dataset_max_samples", type=at_least(-1), default=-1, metavar="N", help="default: all")
     add_switch(group, "--run_partial_dataset", "stop after --n_iterations batches")
     add_decoding_flags(parser, max_new_tokens)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
+from gaudi_models.files import replacing
 from gaudi_models.generation.generator import Generator
 from gaudi_models.generation.measure import TextJob, batch_requests
 
@@ -33,7 +34,7 @@ def profile(generator: Generator, tokenizer: Any, job: TextJob, plan: ProfilePla
     profiler = torch.profiler.profile(
         activities={ProfilerActivity.CPU, device or ProfilerActivity.CPU},
         schedule=lambda step: _action(step, plan),
-        on_trace_ready=lambda finished: finished.export_chrome_trace(str(path)),
+        on_trace_ready=lambda finished: _export(finished, path),
         record_shapes=plan.shapes,
     )
 
@@ -54,6 +55,11 @@ def profile(generator: Generator, tokenizer: Any, job: TextJob, plan: ProfilePla
                 generator.generate(request, after_a_token)
                 if plan.whole_sequences:
                     end_step()
+
+
+def _export(profiler: torch.profiler.profile, path: Path) -> None:
+    with replacing(path) as partial:
+        profiler.export_chrome_trace(str(partial))
 
 
 def _action(step: int, plan: ProfilePlan) -> torch.profiler.ProfilerAction:
