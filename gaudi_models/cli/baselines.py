@@ -81,15 +81,13 @@ def _accept(args: argparse.Namespace, store: BaselineStore) -> int:
 
 
 def _prune(args: argparse.Namespace, store: BaselineStore) -> int:
-    stale = find_stale(store)
-    if not args.dry_run:
-        prune(store, stale)
+    stale = find_stale(store) if args.dry_run else prune(store)
     return _print((f"{'would remove' if args.dry_run else 'removed'} {each}" for each in stale), "Nothing is stale.")
 
 
 def _import(args: argparse.Namespace, store: BaselineStore) -> int:
     imported, left_out = importing.read_optimum_habana(Path(args.file))
-    lines = [f"wrote {len(imported.figures)} figures to {store.write(importing.NAME, imported)}"]
+    lines = [f"wrote {len(imported.figures)} figures to {importing.add_imported(store, imported)}"]
     return _print(lines + [f"left out {count} of {test}, a workload not run here" for test, count in left_out.items()])
 
 
@@ -102,15 +100,15 @@ def _record(args: argparse.Namespace, store: BaselineStore) -> int:
         try:
             checkpoint = subject.checkpoint()
             if args.gate in (None, "outputs"):
-                print(f"wrote {store.write(subject.name, record_outputs(subject, checkpoint))}", flush=True)
+                print(f"wrote {store.keep(subject.name, record_outputs(subject, checkpoint))}", flush=True)
             if args.gate == "lm-eval" or (args.gate is None and has_eval_case(subject)):
                 scores = record_scores(subject, checkpoint, args.eval_data)
-                print(f"wrote {store.write(subject.name, scores)}", flush=True)
+                print(f"wrote {store.keep(subject.name, scores)}", flush=True)
             if args.gate == "training" or (args.gate is None and subject in TINY.values()):
                 if checkpoint.gptq:
                     print(f"left out {subject.name}: a quantised model is not trained")
                 else:
-                    print(f"wrote {store.write(subject.name, record_training(subject, checkpoint))}", flush=True)
+                    print(f"wrote {store.keep(subject.name, record_training(subject, checkpoint))}", flush=True)
         except GaudiModelsError as error:  # one gated checkpoint does not cost the others their baselines
             print(f"error: {subject.name}: {error}", file=sys.stderr)
             status = 2

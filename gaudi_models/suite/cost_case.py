@@ -4,13 +4,14 @@ import shlex
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.errors import OptionError
 from gaudi_models.extras import require_extra
+from gaudi_models.fingerprint import is_partial
 from gaudi_models.suite.baseline import Origin
 from gaudi_models.suite.case import Rig
 from gaudi_models.suite.cost_job import CostOrder, measure_cost
-from gaudi_models.suite.gates.cost import CostBaseline, CostLimits, judge_cost
-from gaudi_models.suite.outcome import NotRun, Outcome, Status
+from gaudi_models.suite.gates.cost import Cost, CostBaseline, CostLimits, bf16_moved, judge_cost
+from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import Subject
 
@@ -45,16 +46,28 @@ class CostCase:
         if original.gptq or original.config.vocab_size != checkpoint.config.vocab_size:
             raise OptionError(f"{shlex.quote(str(original.folder))} is not an unquantised checkpoint of this model")
         name = "-".join([rig.subject.name, rounding.label if rounding else "gptq"])
-        stored = suite.store.read(CostBaseline, name) if suite.store and not record_in else None
-        if stored and not checkpoint.matches(stored.origin.fingerprint):
-            raise GaudiModelsError(f"the stored cost {name} is of other weights; store it anew with --update-baselines")
-        if missing and not (stored or record_in):
-            raise NotRun(f"no cost is stored as {name}; {missing}")
         order = CostOrder(bf16, setup, self.windows, self.rows, suite.settings.eval_data)
+        store = None if record_in else suite.store
+        stored = store.find(CostBaseline, checkpoint, name) if store else None
         device, software, cost = call(measure_cost, order)[0]
         outcome = judge_cost(cost, stored.cost if stored else None, self.limits, device)
-        if record_in and outcome.status is Status.PASS:
+        if stored and outcome.status is Status.REGRESSION and self._is_outdated(stored, cost):
+            stored, outcome = None, judge_cost(cost, None, self.limits, device)
+        if stored or outcome.status is not Status.PASS:
+            return outcome
+        if record_in:
             origin = Origin(rig.subject.provenance, checkpoint.fingerprint(), f"gaudi-models on {device}", software)
-            record_in.write(name, CostBaseline(origin, cost))
-            return replace(outcome, summary=f"{outcome.summary}; recorded as {name}")
-        return outcome if stored else replace(outcome, summary=f"{outcome.summary}; no earlier cost is stored")
+            path = record_in.keep(name, CostBaseline(origin, cost))
+            return replace(outcome, summary=f"{outcome.summary}; recorded as {path.stem}")
+        if store and store.namesakes(CostBaseline, name):
+            summary = (
+                f"the checkpoint has changed since the cost {name} was stored; store it anew with --update-baselines"
+            )
+            return replace(outcome, status=Status.ERROR, summary=summary)
+        if missing:
+            return replace(outcome, status=Status.ERROR, summary=f"no cost is stored as {name}; {missing}")
+        return replace(outcome, summary=f"{outcome.summary}; no earlier cost is stored")
+
+    def _is_outdated(self, stored: CostBaseline, cost: Cost) -> bool:
+        """A partial fingerprint misses an edit inside a tensor, which the unquantised model's loss shows."""
+        return bool(self.rig.subject.source) and is_partial(stored.origin.fingerprint) and bf16_moved(cost, stored.cost)

@@ -2,13 +2,14 @@
 
 import functools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gaudi_models.suite.evidence import COUNTS, Evidence
+from gaudi_models.suite.evidence import COUNTS
 from gaudi_models.suite.gates.masks import judge_masks
 from gaudi_models.suite.jobs import Setup
 from gaudi_models.suite.outcome import Outcome, Status
@@ -31,10 +32,13 @@ def run_segmentation_case(setup: Setup, scene: Scene, call: Call) -> Outcome:
         found = load_file(path)["logits"].clone()
     exact, noisy = (_reference(setup.folder, dtype, scene) for dtype in ("float32", setup.options.dtype))
     outcome = judge_masks(found, exact, noisy, device)
-    if outcome.status is Status.PASS and late_graphs:
-        summary = f"graphs captured or compiled after warm-up: {late_graphs}, over the limit of 0"
-        return Outcome(Status.REGRESSION, summary, evidence=Evidence(device, [COUNTS]))
-    return outcome
+    if not late_graphs:
+        return outcome
+    late = f"graphs captured or compiled after warm-up: {late_graphs}, over the limit of 0"
+    evidence = replace(outcome.evidence, symptoms=[*outcome.evidence.symptoms, COUNTS])
+    if outcome.status is Status.PASS:
+        return Outcome(Status.REGRESSION, late, evidence=evidence)
+    return replace(outcome, details=f"{outcome.details}\n{late}", evidence=evidence)
 
 
 @functools.lru_cache(maxsize=4)

@@ -3,10 +3,14 @@
 import hashlib
 import json
 import re
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gaudi_models.fingerprint import same_checkpoint
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.files import locked, read_json
+from gaudi_models.fingerprint import is_partial
+from gaudi_models.model_folder import ModelFolder
 from gaudi_models.quant.measurements import Measurements
 from gaudi_models.records import read_record, write_record
 from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
@@ -15,6 +19,7 @@ from gaudi_models.suite.gates.imported import ImportedBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
 from gaudi_models.suite.gates.training import TrainingBaseline
+from gaudi_models.suite.subjects import is_custom
 
 Baseline = TypeVar(
     "Baseline",
@@ -47,27 +52,76 @@ class BaselineStore:
     def path(self, kind: type[Baseline], name: str) -> Path:
         return self.folder / kind.FOLDER / f"{name}.json"
 
+    def locked(self) -> AbstractContextManager[None]:
+        """Around reading, changing and writing its files. Where a baseline goes depends on its neighbours."""
+        return locked(self.folder / "baselines")
+
     def read(self, kind: type[Baseline], name: str) -> Baseline | None:
-        path = self.path(kind, name)
-        return read_record(path, kind, f"gaudi-models/{kind.FOLDER}", kind.VERSION) if path.exists() else None
+        path, migrations = self.path(kind, name), getattr(kind, "MIGRATIONS", None)
+        return read_record(path, kind, _format(kind), kind.VERSION, migrations) if path.exists() else None
 
     def write(self, name: str, baseline: Baseline) -> Path:
-        path = self.path(type(baseline), name)
-        write_record(path, baseline, f"gaudi-models/{baseline.FOLDER}", baseline.VERSION)
+        kind = type(baseline)
+        with self.locked():
+            if _is_foreign(path := self.path(kind, name), kind):
+                raise GaudiModelsError(f"{path} is not a {_format(kind)} file, so it is not replaced; move it away")
+            write_record(path, baseline, _format(kind), kind.VERSION)
         return path
+
+    def keep(self, name: str, baseline: Baseline) -> Path:
+        """Writes a checkpoint's baseline. Custom checkpoints can share a name, so each replaces only its own."""
+        fingerprint = fingerprint_of(baseline)
+        with self.locked():
+            taken = self.namesakes(type(baseline), name) if is_custom(name) else {}
+            if own := [each for each, stored in taken.items() if fingerprint_of(stored) == fingerprint]:
+                return self.write(own[0], baseline)
+            suffix = hashlib.sha256(fingerprint.encode()).hexdigest()[:8]
+            return self.write(f"{name}.{suffix}" if name in taken else name, baseline)
 
     def names(self, kind: type[Baseline]) -> list[str]:
         return sorted(path.stem for path in (self.folder / kind.FOLDER).glob("*.json"))
 
     def all(self, kind: type[Baseline]) -> dict[str, Baseline]:
-        return {name: baseline for name in self.names(kind) if (baseline := self.read(kind, name))}
+        return self._read_each(kind, self.names(kind))
 
-    def find(self, kind: type[Reference], fingerprint: str) -> Reference | None:
+    def namesakes(self, kind: type[Baseline], name: str) -> dict[str, Baseline]:
+        """What was kept under this name, whichever checkpoint it is of."""
+        return self._read_each(kind, [each for each in self.names(kind) if each.partition(".")[0] == name])
+
+    def find(self, kind: type[Baseline], checkpoint: ModelFolder, name: str = "") -> Baseline | None:
         """By content, so that a folder of weights finds the baseline that was recorded under its hub name."""
-        for name in self.names(kind):
-            if (baseline := self.read(kind, name)) and same_checkpoint(baseline.origin.fingerprint, fingerprint):
-                return baseline
-        return None
+        candidates = (self.namesakes(kind, name) if name else self.all(kind)).values()
+        matching = [each for each in candidates if checkpoint.matches(fingerprint_of(each))]
+        return min(matching, key=lambda each: is_partial(fingerprint_of(each)), default=None)
+
+    def _read_each(self, kind: type[Baseline], names: list[str]) -> dict[str, Baseline]:
+        found: dict[str, Baseline] = {}
+        for name in names:
+            try:
+                if baseline := self.read(kind, name):
+                    found[name] = baseline
+            except GaudiModelsError:
+                if not _is_foreign(self.path(kind, name), kind):
+                    raise
+        return found
+
+
+def _format(kind: Any) -> str:
+    return f"gaudi-models/{kind.FOLDER}"
+
+
+def _is_foreign(path: Path, kind: Any) -> bool:
+    """A file that is no JSON may be a damaged baseline, which recording mends."""
+    try:
+        values = read_json(path)
+    except GaudiModelsError:
+        return False
+    return not isinstance(values, dict) or values.get("format") != _format(kind)
+
+
+def fingerprint_of(baseline: Any) -> str:
+    """For one of the `CHECKPOINT_KINDS`."""
+    return (baseline if isinstance(baseline, Measurements) else baseline.origin).fingerprint
 
 
 def subject_of(name: str) -> str:

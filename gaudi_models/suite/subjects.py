@@ -88,6 +88,16 @@ def custom_subject(name_or_path: str) -> Subject:
     return Subject(family, "custom", name_or_path, label)
 
 
+def is_built(provenance: str) -> bool:
+    """Whether this is the provenance of a checkpoint that the suite builds."""
+    return provenance in {subject.provenance for subject in NAMED.values() if not subject.source}
+
+
+def is_custom(name: str) -> bool:
+    """Whether a case id, or a baseline's name, starts with a checkpoint that the user brought."""
+    return name.partition("-")[2].startswith("custom")
+
+
 TINY = {family: Subject(family, "tiny") for family in FAMILIES}
 SMALL = {family: Subject(family, "small", SMALL_MODEL if family == "llama" else "") for family in FAMILIES}
 FULL = (

@@ -36,7 +36,7 @@ def run_training_case(case: Case, setup: Setup, call: Call, finetune: TrainingBa
         found = {key.split()[1]: tensor for key, tensor in sorted(load_file(path).items())}
         noise = reference.gradient_noise[precision] if reference else {}
         gradients = list(gradient_errors(found, reference.gradients, noise, precision)) if reference else []
-    return judge_training([first, *gradients, *later], ranks[0][0])
+    return judge_training([first, *gradients, *later], recipe, ranks[0][0])
 
 
 @functools.lru_cache(maxsize=4)

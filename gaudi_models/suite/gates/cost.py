@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import ClassVar
 
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.baseline import Origin
-from gaudi_models.suite.evidence import COST, Evidence, Score
-from gaudi_models.suite.gates.scores import Answer, Answers, judge_metric, paired
+from gaudi_models.suite.evidence import COST, NOT_FINITE, Evidence, Judged, Score
+from gaudi_models.suite.gates.scores import Answer, Answers, Check, counted, judge_metric, paired, within
 from gaudi_models.suite.outcome import Outcome, Status
 
 WINDOW = 512  # tokens
@@ -34,6 +34,17 @@ class Cost:
     windows: list[Window]
     answers: Answers
     bf16_answers: Answers
+
+    def __post_init__(self) -> None:
+        if len(self.windows) < 2:
+            raise ValueError("a cost needs two windows or more")
+
+    @property
+    def is_finite(self) -> bool:
+        figures = [figure for each in self.windows for figure in (each.kl, each.agreement, each.loss, each.bf16_loss)]
+        answers = [each for side in (self.answers, self.bf16_answers) for task in side.values() for each in task]
+        figures += [figure for answer in answers for figure in answer.loglikelihoods]
+        return all(abs(figure) < NOT_FINITE for figure in figures)
 
     @property
     def kl(self) -> float:
@@ -62,28 +73,54 @@ class CostBaseline:
 
 @dataclass(frozen=True)
 class CostLimits:
-    kl: float | None = None
-    perplexity_increase: float | None = None  # in percent
+    """A ceiling, whatever is stored. docs/baselines.md has the figures that the defaults rest on."""
+
+    kl: float = 1.0
+    perplexity_increase: float = 100.0  # in percent
 
 
 def judge_cost(cost: Cost, stored: Cost | None, limits: CostLimits, device: str) -> Outcome:
-    lines = list(_against_stored(cost, stored)) if stored else []
-    for name, found, limit in (
-        ("KL", cost.kl, limits.kl),
-        ("perplexity's increase in %", cost.perplexity_increase, limits.perplexity_increase),
-    ):
-        lines += [(found <= limit, f"{name}: {found:.3g}, limit {limit:g}")] if limit is not None else []
-    details = "\n".join(
-        [*sign_off_table(cost), "", *(f"{'ok  ' if ok else 'FAIL'} {line}" for ok, line in lines)]
-    ).strip()
+    if not cost.is_finite:
+        evidence = Evidence(device, [COST], {COST: NOT_FINITE}, judged=_judged(cost, None))
+        return Outcome(Status.REGRESSION, "the model's scores hold NaN or Inf", evidence=evidence)
+    checks = [
+        within(found, limit, f"{name}: {found:.3g}, limit {limit:g}")
+        for name, found, limit in (
+            ("KL", cost.kl, limits.kl),
+            ("perplexity's increase in %", cost.perplexity_increase, limits.perplexity_increase),
+        )
+    ]
+    try:
+        checks = [*_against_stored(cost, stored), *checks] if stored else checks
+    except GaudiModelsError:
+        if all(check.ok for check in checks):  # a regression outranks trouble
+            raise
+    details = "\n".join([*sign_off_table(cost), "", *map(str, checks)])
     scores = [
         Score(task, metric, len(marks), sum(new for _, new in marks), sum(old for old, _ in marks))
         for task, metric, marks in _marks(cost)
     ]
-    if failures := [line for ok, line in lines if not ok]:
-        return Outcome(Status.REGRESSION, failures[0], details, Evidence(device, [COST], scores=scores))
+    evidence = Evidence(device, judged=_judged(cost, stored), scores=scores)
+    if failures := [check for check in checks if not check.ok]:
+        evidence = replace(evidence, symptoms=[COST], sizes={COST: max(check.size for check in failures)})
+        return Outcome(Status.REGRESSION, failures[0].line, details, evidence)
     summary = f"KL {cost.kl:.3g} and perplexity {cost.perplexity_increase:+.1f}% against bf16, on {device}"
-    return Outcome(Status.PASS, summary, details, Evidence(device, scores=scores))
+    return Outcome(Status.PASS, summary, details, evidence)
+
+
+def bf16_moved(cost: Cost, stored: Cost) -> bool:
+    """Whether the unquantised model scores the text otherwise than it did, which no quantisation can cause."""
+    changes = [abs(new.bf16_loss - old.bf16_loss) for old, new in zip(stored.windows, cost.windows, strict=False)]
+    return cost.is_finite and fmean(changes) > _LOSS
+
+
+def _judged(cost: Cost, stored: Cost | None) -> Judged:
+    """Every window is held to the ceiling, and a question to its stored answer."""
+    held = {task: each[: len(stored.answers.get(task, [])) if stored else 0] for task, each in cost.answers.items()}
+    (rows, steps), (all_rows, all_steps) = counted(held), counted(cost.answers)
+    reasons = ["no stored cost holds these questions, so they are only scored"] if rows < all_rows else []
+    windows = len(cost.windows)
+    return Judged(windows + rows, windows * WINDOW + steps, all_rows - rows, all_steps - steps, reasons)
 
 
 def sign_off_table(cost: Cost) -> list[str]:
@@ -123,18 +160,22 @@ def _marks(cost: Cost) -> Iterator[tuple[str, str, list[tuple[bool, bool]]]]:
 
 
 def _error(values: list[float]) -> float:
-    return stdev(values) / len(values) ** 0.5
+    return stdev(values) / len(values) ** 0.5 if len(values) > 1 else math.nan
 
 
-def _against_stored(cost: Cost, stored: Cost) -> Iterator[tuple[bool, str]]:
+def _against_stored(cost: Cost, stored: Cost) -> Iterator[Check]:
+    if not stored.is_finite:
+        raise GaudiModelsError("the stored cost holds NaN or Inf; store it anew with --update-baselines")
     pairs = list(zip(stored.windows, cost.windows, strict=False))
     if any(old.text != new.text for old, new in pairs):
         raise GaudiModelsError("the stored cost is of other text: the data or the tokenizer has changed")
 
-    def line(name: str, harm: Callable[[Window], float], floor: float) -> tuple[bool, str]:
+    def line(name: str, harm: Callable[[Window], float], floor: float) -> Check:
         changes = [harm(new) - harm(old) for old, new in pairs]
         limit = max(STANDARD_ERRORS * _error(changes), floor)
-        return fmean(changes) <= limit, f"{name}: {fmean(changes):+.3g} from the stored figure, limit {limit:+.3g}"
+        return within(
+            fmean(changes), limit, f"{name}: {fmean(changes):+.3g} from the stored figure, limit {limit:+.3g}"
+        )
 
     yield line("KL", lambda each: each.kl, _KL_SHARE * stored.kl)
     yield line("share of other top tokens", lambda each: 1 - each.agreement, _AGREEMENT)

@@ -1,5 +1,6 @@
 """Gate 2 with another project's figures, for a case that has no threshold of its own yet."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from statistics import median
 from typing import ClassVar
 
 from gaudi_models.suite.case import Case
-from gaudi_models.suite.gates.throughput import ROUNDS_TO_FAIL, TOLERANCE, Round
+from gaudi_models.suite.gates.throughput import ROUNDS_TO_FAIL, TOLERANCE, Round, slowdown
 from gaudi_models.suite.outcome import Outcome, Status
 
 # optimum-habana's workload: its short built-in prompts, continued greedily.
@@ -24,6 +25,14 @@ class ImportedFigure:
     fast_path: str
     batch_size: int
     tokens_per_second: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.tokens_per_second < math.inf:
+            raise ValueError("tokens_per_second must be a positive number")
+
+    @property
+    def workload(self) -> tuple[str, str, int, str, int]:
+        return self.card, self.model.lower(), self.world_size, self.fast_path, self.batch_size
 
 
 @dataclass(frozen=True)
@@ -65,4 +74,4 @@ def judge_imported(figure: ImportedFigure, time_round: Callable[[], Round]) -> O
         return Outcome(Status.PASS, summary)
     if max(speeds) >= floor:
         return Outcome(Status.INCONCLUSIVE, f"the runs scatter too widely to tell: {summary}")
-    return Outcome(Status.REGRESSION, f"slower in every run: {summary}")
+    return slowdown(f"slower in every run: {summary}", (figure.tokens_per_second / median(speeds) - 1) / TOLERANCE)

@@ -4,12 +4,17 @@ Each timed run is followed by a probe: fixed work that runs none of our code. A 
 says something about the machine, not about the model.
 """
 
+import hashlib
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import ClassVar
 
+from gaudi_models.fingerprint import same_checkpoint
+from gaudi_models.suite.evidence import SPEED, Evidence, brief
 from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.subjects import is_custom
 
 TOLERANCE = 0.05
 NOISY_SPREAD = 0.15
@@ -33,6 +38,10 @@ class Timing:
 class Threshold:
     seconds: float  # the median of the rounds' medians
     spread: float  # how far the furthest round was from that, as a share
+
+    def __post_init__(self) -> None:
+        if not (0 < self.seconds < math.inf and 0 <= self.spread < math.inf):
+            raise ValueError("seconds must be positive, and the spread a number")
 
     def drop(self, seconds: float) -> float:
         """The share of the speed that is lost."""
@@ -59,7 +68,23 @@ class ThroughputBaseline:
 
     device: str
     software: dict[str, str]
-    cases: dict[str, CaseThresholds]
+    cases: dict[str, CaseThresholds]  # by id; a custom checkpoint whose name was taken adds a dot and a digest
+
+    def thresholds_for(self, case_id: str, fingerprint: str) -> CaseThresholds | None:
+        return self.cases.get(key) if (key := self._key(case_id, fingerprint)) else None
+
+    def with_case(self, case_id: str, new: CaseThresholds) -> "ThroughputBaseline":
+        """Custom checkpoints can share a name, so each replaces only its own thresholds."""
+        suffix = hashlib.sha256(new.fingerprint.encode()).hexdigest()[:8]
+        free = f"{case_id}.{suffix}" if case_id in self.cases and is_custom(case_id) else case_id
+        key = self._key(case_id, new.fingerprint) or free
+        return replace(self, cases=dict(sorted((self.cases | {key: new}).items())))
+
+    def _key(self, case_id: str, fingerprint: str) -> str | None:
+        alike = (key for key in self.cases if key.partition(".")[0] == case_id)
+        return next(
+            (key for key in alike if same_checkpoint(self.cases[key].fingerprint, fingerprint, weights_only=True)), None
+        )
 
 
 Round = Sequence[Timing]
@@ -110,6 +135,10 @@ def judge_throughput(stored: CaseThresholds, time_round: Callable[[], Round]) ->
             f"(speed {-threshold.drop(best):+.0%}, limit -{threshold.allowed_drop:.0%})"
         )
 
+    def size(phase: str) -> float:
+        threshold, best = getattr(stored, phase), min(_typical(runs, phase) for runs in rounds)
+        return (best / threshold.seconds - 1) / threshold.allowed_drop
+
     while slow and len(rounds) < ROUNDS_TO_FAIL:
         rounds.append(time_round())
         slow = [phase for phase in slow if drop(rounds[-1], phase) > getattr(stored, phase).allowed_drop]
@@ -125,8 +154,13 @@ def judge_throughput(stored: CaseThresholds, time_round: Callable[[], Round]) ->
         # Noise only ever adds time, so a real slowdown shows in the very fastest run too.
         threshold, fastest = (getattr(stored, phase), min(getattr(run, phase) for runs in rounds for run in runs))
         if threshold.drop(fastest) > threshold.allowed_drop + machine:
-            return Outcome(Status.REGRESSION, f"slower in {len(rounds)} rounds of {len(rounds)}: {summary}")
+            return slowdown(f"slower in {len(rounds)} rounds of {len(rounds)}: {summary}", max(map(size, slow)))
     return Outcome(Status.INCONCLUSIVE, f"the runs scatter too widely to tell: {summary}")
+
+
+def slowdown(summary: str, size: float) -> Outcome:
+    """`size` is the added time over the allowed share, which has no upper bound as lost speed has."""
+    return Outcome(Status.REGRESSION, summary, evidence=Evidence(symptoms=[SPEED], sizes={SPEED: brief(size)}))
 
 
 def _typical(runs: Round, phase: str) -> float:

@@ -1,12 +1,14 @@
 """The training gate: the loss at each step, and the first step's gradients, against transformers in one process."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.baseline import Origin
-from gaudi_models.suite.evidence import GRADIENTS, LOSS, Accuracy, Evidence, brief, spell
+from gaudi_models.suite.evidence import GRADIENTS, LOSS, NOT_FINITE, Accuracy, Evidence, Judged, brief, spell
 from gaudi_models.suite.outcome import Outcome, Status
 
 if TYPE_CHECKING:
@@ -45,6 +47,8 @@ class Curve:
     def __post_init__(self) -> None:
         if not self.losses or any(len(noise) != len(self.losses) for noise in self.noise.values()):
             raise ValueError("losses and noise must have one entry for each step")
+        if not all(map(math.isfinite, self.losses)):
+            raise ValueError("a loss is NaN or Inf")
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ def gradient_errors(
 ) -> Iterator[Measure]:
     """From the head down, as the backward pass goes, so that the first wrong one is nearest the fault."""
     typical = median(noise.values())
+    for name in sorted(exact.keys() - found.keys()):
+        yield Measure(GRADIENTS, f"the gradient of {name} is missing: its error", NOT_FINITE, _FLOOR)
     for name in reversed(list(found)):
         error = brief(relative_error(found[name], exact[name]))
         what = f"the gradient of {name}: its relative error"
@@ -92,11 +98,15 @@ def relative_error(found: "Tensor", exact: "Tensor") -> float:
     return ((found.float() - exact).norm() / exact.norm().clamp(min=1e-12)).item()
 
 
-def judge_training(measures: Sequence[Measure], device: str) -> Outcome:
+def judge_training(measures: Sequence[Measure], recipe: Recipe, device: str) -> Outcome:
     wrong = [each for each in measures if each.error > each.limit]
     worst = max(measures, key=lambda each: each.error / each.limit)
     accuracy = Accuracy("training error", worst.error, brief(worst.error / worst.limit))
-    evidence = Evidence(device, list(dict.fromkeys(each.symptom for each in wrong)), accuracy)
+    sizes: dict[str, float] = {}
+    for each in wrong:
+        sizes[each.symptom] = max(sizes.get(each.symptom, 0), min(brief(each.error / each.limit), NOT_FINITE))
+    judged = Judged(sum(len(batch.input_ids) for batch in recipe.batches), recipe.steps)
+    evidence = Evidence(device, list(sizes), sizes, accuracy, judged)
     if not wrong:
         return Outcome(Status.PASS, f"{accuracy.load:.0%} of the limit on {device}", evidence=evidence)
     lines = [f"{each.what} {spell(each.error)} is over the limit of {each.limit:.2g}" for each in wrong]
@@ -105,4 +115,6 @@ def judge_training(measures: Sequence[Measure], device: str) -> Outcome:
 
 
 def _limit(noise: float, precision: str) -> float:
+    if not math.isfinite(noise):
+        raise GaudiModelsError(f"the reference itself gives NaN or Inf in {precision}, so it sets no limit")
     return max(_FACTORS.get(precision, _USUAL_FACTOR) * noise, _FLOOR)

@@ -100,11 +100,15 @@ def record_requests(
     return recorded
 
 
+def rendered(tokenizer: Any, conversations: Iterable[list[dict[str, str]]]) -> list[list[int]]:
+    return [
+        list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
+        for messages in conversations
+    ]
+
+
 def _prompts(tokenizer: Any, plan: RequestPlan, number: int) -> list[list[int]]:
     if not plan.lengths:
-        return [
-            list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
-            for messages in CONVERSATIONS
-        ]
+        return rendered(tokenizer, CONVERSATIONS)
     texts = plan.texts or [prompt_text(3 * number + row, length) for row, length in enumerate(plan.lengths)]
     return [tokenizer.encode(text, verbose=False)[:length] for text, length in zip(texts, plan.lengths, strict=True)]

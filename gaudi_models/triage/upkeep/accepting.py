@@ -19,6 +19,11 @@ def accept(store: BaselineStore, run: Run, patterns: Sequence[str], reason: str)
     """All the chosen cases or none. Says what it wrote."""
     if run.plant:
         raise GaudiModelsError(f"this run had the planted fault {run.plant}, so its timings are no baseline")
+    with store.locked():
+        return _accept(store, run, patterns, reason)
+
+
+def _accept(store: BaselineStore, run: Run, patterns: Sequence[str], reason: str) -> list[str]:
     machines: dict[str, ThroughputBaseline] = {}
     lines = []
     for result in {each.key: each for pattern in patterns for each in _chosen(run, pattern)}.values():
@@ -28,8 +33,8 @@ def accept(store: BaselineStore, run: Run, patterns: Sequence[str], reason: str)
         assert speed
         empty = ThroughputBaseline(result.evidence.device, speed.software, {})
         stored = machines.get(speed.machine) or store.read(ThroughputBaseline, speed.machine) or empty
-        accepted = _thresholds(result, stored.cases.get(result.id), reason)
-        machines[speed.machine] = replace(stored, cases=dict(sorted((stored.cases | {result.id: accepted}).items())))
+        accepted = _thresholds(result, stored.thresholds_for(result.id, speed.fingerprint), reason)
+        machines[speed.machine] = stored.with_case(result.id, accepted)
         lines.append(f"{result.id}: {thresholds_in_words(accepted)}")
     return lines + [f"wrote {store.write(name, baseline)}" for name, baseline in machines.items()]
 

@@ -47,9 +47,10 @@ def run_differences(store: BaselineStore, run: Run) -> Iterator[str]:
         if speed := result.evidence.speed:
             machine = store.read(ThroughputBaseline, speed.machine)
             seconds = {phase: median(map(median, speed.seconds[phase])) for phase in PHASES}
-            if machine and result.id in machine.cases and not speed.imported:
+            stored = machine.thresholds_for(result.id, speed.fingerprint) if machine else None
+            if stored and not speed.imported:
                 stale = "; stale baseline" * speed.stale
-                yield f"{result.id}: {_change(machine.cases[result.id], seconds)}; {result.status.value}{stale}"
+                yield f"{result.id}: {_change(stored, seconds)}; {result.status.value}{stale}"
             else:
                 yield f"{result.id}: no recorded threshold; {result.status.value}: {result.summary}"
 

@@ -9,6 +9,7 @@ from typing import Any
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.files import read_json
 from gaudi_models.suite.gates.imported import ImportedBaseline, ImportedFigure
+from gaudi_models.suite.store import BaselineStore
 
 NAME = "optimum-habana"
 _SWITCHES = "(?:-True|-False)"  # releases keep adding such columns
@@ -19,6 +20,16 @@ _TESTS: dict[str, tuple[str, dict[str, Any]]] = {
     "torch_compile": (rf"(?P<model>.+?){_SWITCHES}*", {"fast_path": "compile"}),
     "torch_compile_distributed": (rf"(?P<model>.+?){_SWITCHES}*", {"fast_path": "compile", "world_size": 8}),
 }
+
+
+def add_imported(store: BaselineStore, new: ImportedBaseline) -> Path:
+    """Earlier figures stay, unless the new file has the same workload."""
+    with store.locked():
+        earlier, workloads = store.read(ImportedBaseline, NAME) or new, {each.workload for each in new.figures}
+        if kept := [each for each in earlier.figures if each.workload not in workloads]:
+            sources = dict.fromkeys([*earlier.imported_from.split(" and "), new.imported_from])
+            new = ImportedBaseline(" and ".join(sources), kept + new.figures)
+        return store.write(NAME, new)
 
 
 def read_optimum_habana(path: Path) -> tuple[ImportedBaseline, Counter[str]]:

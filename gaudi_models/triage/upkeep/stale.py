@@ -1,5 +1,6 @@
 """Entries that no case can use any more."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,13 +8,15 @@ from typing import Any
 
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.fingerprint import same_checkpoint
+from gaudi_models.models import FAMILIES
 from gaudi_models.quant.measurements import Measurements
-from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.case import is_case_id
+from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
 from gaudi_models.suite.known import read_known, write_known
-from gaudi_models.suite.store import CHECKPOINT_KINDS, BaselineStore, subject_of
-from gaudi_models.suite.subjects import NAMED
+from gaudi_models.suite.store import CHECKPOINT_KINDS, BaselineStore, fingerprint_of, subject_of
+from gaudi_models.suite.subjects import NAMED, is_built, is_custom
 
 
 @dataclass(frozen=True)
@@ -28,40 +31,50 @@ class Stale:
 
 
 def find_stale(store: BaselineStore) -> list[Stale]:
-    """Nothing is downloaded. A custom checkpoint's reference is never stale, since only its owner can tell."""
+    """Nothing is downloaded. What is of a custom checkpoint is never stale, since only its owner can tell."""
     outputs = {name: baseline.origin.fingerprint for name, baseline in store.all(OutputBaseline).items()}
     stale = [each for kind in CHECKPOINT_KINDS for each in _references(store, kind)]
     for machine, thresholds in store.all(ThroughputBaseline).items():
-        for case_id, each in thresholds.cases.items():
-            checkpoint = subject_of(case_id)
-            if not is_case_id(case_id):
-                stale.append(Stale(ThroughputBaseline.FOLDER, machine, "there is no such case", case_id))
-            elif not same_checkpoint(
-                _tiny_fingerprint(checkpoint) or outputs.get(checkpoint, each.fingerprint), each.fingerprint, True
-            ):
-                stale.append(Stale(ThroughputBaseline.FOLDER, machine, "it was timed on other weights", case_id))
+        for key, each in thresholds.cases.items():
+            checkpoint = subject_of(key)
+            current = _tiny_fingerprint(checkpoint) or outputs.get(checkpoint, each.fingerprint)
+            if not is_case_id(key.partition(".")[0]):
+                stale.append(Stale(ThroughputBaseline.FOLDER, machine, "there is no such case", key))
+            elif not is_custom(key) and not same_checkpoint(current, each.fingerprint, weights_only=True):
+                stale.append(Stale(ThroughputBaseline.FOLDER, machine, "it was timed on other weights", key))
     unknown = dict.fromkeys(each.cases for each in read_known(store.folder) if each.names_no_case)
     return stale + [Stale("known", name, "there is no such case") for name in unknown]
 
 
-def prune(store: BaselineStore, stale: list[Stale]) -> None:
-    for each in stale:
-        if each.folder == "known":
-            write_known(store.folder, [known for known in read_known(store.folder) if known.cases != each.name])
-        elif each.case and (thresholds := store.read(ThroughputBaseline, each.name)) and len(thresholds.cases) > 1:
-            kept = {case_id: value for case_id, value in thresholds.cases.items() if case_id != each.case}
-            store.write(each.name, replace(thresholds, cases=kept))
-        else:
-            _remove(store.folder / each.folder / f"{each.name}.json")
+def prune(store: BaselineStore) -> list[Stale]:
+    """Returns what it removed."""
+    with store.locked():
+        stale = find_stale(store)
+        for each in stale:
+            _prune(store, each)
+    return stale
+
+
+def _prune(store: BaselineStore, stale: Stale) -> None:
+    if stale.folder == "known":
+        write_known(store.folder, [known for known in read_known(store.folder) if known.cases != stale.name])
+    elif stale.case and (thresholds := store.read(ThroughputBaseline, stale.name)) and len(thresholds.cases) > 1:
+        kept = {case_id: value for case_id, value in thresholds.cases.items() if case_id != stale.case}
+        store.write(stale.name, replace(thresholds, cases=kept))
+    else:
+        _remove(store.folder / stale.folder / f"{stale.name}.json")
 
 
 def _references(store: BaselineStore, kind: Any) -> Iterator[Stale]:
+    """Only a baseline of a checkpoint that the suite builds, under a name that the suite could have given it."""
     for name, baseline in store.all(kind).items():
-        if subject_of(name) not in NAMED and "-custom" not in name:
+        provenance = (baseline if kind is Measurements else baseline.origin).checkpoint
+        shape = r"(\w+)-\w+" + (r"(-\w+)+" if kind in (VariantBaseline, CostBaseline) else "")
+        if not (is_built(provenance) and (found := re.fullmatch(shape, name)) and found[1] in FAMILIES):
+            continue
+        if subject_of(name) not in NAMED and not is_custom(name):
             yield Stale(kind.FOLDER, name, "the suite has no such checkpoint")
-        elif (tiny := _tiny_fingerprint(subject_of(name))) and not same_checkpoint(
-            tiny, baseline.fingerprint if kind is Measurements else baseline.origin.fingerprint
-        ):
+        elif (tiny := _tiny_fingerprint(subject_of(name))) and not same_checkpoint(tiny, fingerprint_of(baseline)):
             yield Stale(kind.FOLDER, name, "it was recorded from other weights")
 
 
