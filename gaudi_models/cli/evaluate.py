@@ -4,18 +4,22 @@ import argparse
 import json
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.cli.gating import add_gate_flag, print_verdict, require_baselines
 from gaudi_models.cli.model_flags import add_model_flags, run_options
-from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, at_least
+from gaudi_models.cli.parsing import add_eval_data, add_flag, add_switch, at_least
 from gaudi_models.cli.ranks import Load, run_on_ranks, trusts_remote_code
 from gaudi_models.errors import OptionError
 from gaudi_models.evaluation import DEFAULT_BUCKETS
 from gaudi_models.extras import require_extra
 from gaudi_models.files import prepare_folder, read_json, write_atomically
 from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.suite.outcome import Status, exit_status
+from gaudi_models.suite.store import BaselineStore
 
 # Flags that lm-eval takes as they are. Any of them makes the questions differ from a stored reference's.
 _PROMPTING = ("num_fewshot", "system_instruction", "apply_chat_template", "fewshot_as_multiturn", "gen_kwargs")
@@ -38,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(group, "--samples", "-E", metavar="JSON", help='chosen questions, as {"task": [0, 5]} or a file of that')
     add_flag(group, "--buckets", type=at_least(1), nargs="+", default=DEFAULT_BUCKETS, help="padded input lengths")
     add_eval_data(group)
-    add_baselines(group)
+    add_gate_flag(group)
     add_flag(group, "--num_fewshot", "-f", type=at_least(0))
     add_flag(group, "--system_instruction")
     add_flag(group, "--apply_chat_template", nargs="?", const=True, default=False)
@@ -57,6 +61,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     require_extra("eval", "eval")
     options = run_options(args)
     _check(args)
+    require_baselines(args)
     metadata, samples = _json_flag(args, "metadata"), _json_flag(args, "samples")
     prepare_folder(Path(args.output_file).parent)
 
@@ -65,6 +70,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
         from gaudi_models.evaluation.model import GaudiModelsLM
         from gaudi_models.evaluation.tasks import load_tasks
+        from gaudi_models.suite.evaluation_case import judge_evaluation
 
         names = [name for word in args.tasks for name in word.split(",")]
         tasks, manager = load_tasks(names, args.eval_data, metadata, needs_examples=bool(args.num_fewshot))
@@ -89,13 +95,14 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         if engine.group.rank > 0:
             return 0
         _report(args, results | {"duration": time.perf_counter() - started})
-        if options.adapter:
-            print("Not judged: the stored references are of models without adapters.")
-            return 0
-        if options.quantizes:
-            print("Not judged: FP8 moves the scores. `gaudi-models signoff` pairs them with bf16's.")
-            return 0
-        return _judge(args, checkpoint, results["samples"], options.precision)
+        outcome = judge_evaluation(
+            BaselineStore(Path(args.baselines)), checkpoint, options, results["samples"], args.eval_data
+        )
+        if args.gated and outcome.status is not Status.REGRESSION and (left := outcome.evidence.judged.rows_left):
+            summary = f"--baselines {args.baselines} cannot judge {left} of the questions"
+            outcome = replace(outcome, status=Status.ERROR, summary=summary)
+        print_verdict(outcome, "a question, and a step one of its choices")
+        return 0 if outcome.status is Status.NOT_RUN and not args.gated else exit_status([outcome.status])
 
     return run_on_ranks(args, words, options, work)
 
@@ -137,25 +144,3 @@ def _report(args: argparse.Namespace, results: dict[str, Any]) -> None:
     text = json.dumps(kept, indent=2, default=handle_non_serializable, ensure_ascii=False)
     write_atomically(Path(args.output_file), text + "\n")
     print(text if args.show_config else "", make_table(results), sep="\n")
-
-
-def _judge(args: argparse.Namespace, checkpoint: Checkpoint, samples: dict[str, Any], precision: str) -> int:
-    from gaudi_models.suite.gates.scores import ScoreBaseline, answers_from, judge_scores, shared_with
-    from gaudi_models.suite.outcome import exit_status
-    from gaudi_models.suite.store import BaselineStore
-
-    stored = BaselineStore(Path(args.baselines)).find(ScoreBaseline, checkpoint.fingerprint())
-    if stored is None:
-        print(
-            f"Not judged: {args.baselines} holds no reference for this checkpoint. "
-            "`gaudi-models baselines record --gate lm-eval --model M` records one."
-        )
-        return 0
-    answers = shared_with(stored, answers_from(samples))
-    if left_out := [task for task in samples if task not in answers]:
-        print(f"Not judged: {', '.join(left_out)}, since the reference does not hold these questions.")
-    if not answers:
-        return 0
-    outcome = judge_scores(stored, answers, precision)
-    print(f"{outcome.details}\n{outcome.status.value}: {outcome.summary}")
-    return exit_status([outcome.status])

@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from gaudi_models.cli.gating import add_gate_flag, print_verdict, require_baselines
 from gaudi_models.cli.model_flags import add_model_flags, check_gptq_flag, flagged_subject, run_options
-from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, at_least, positive
+from gaudi_models.cli.parsing import add_eval_data, add_flag, add_switch, at_least, positive
 from gaudi_models.errors import OptionError
 from gaudi_models.extras import require_extra
 from gaudi_models.files import prepare_folder, printable
@@ -26,10 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(group, "--unquantized", metavar="M", help="for a GPTQ checkpoint, the one that it was made from")
     add_flag(group, "--windows", type=at_least(2), default=32, help=f"of {WINDOW} tokens of WikiText-2 (default: 32)")
     add_flag(group, "--rows", type=at_least(0), default=EVAL_ROWS, help="of each lm-eval task (default: %(default)s)")
-    add_flag(group, "--max_kl", type=positive, help="fail above this mean KL")
-    add_flag(group, "--max_perplexity_increase", type=positive, metavar="PERCENT", help="fail above this")
+    above = "fail above this (default: %(default)g)"
+    add_flag(group, "--max_kl", type=positive, default=CostLimits.kl, help=above)
+    add_flag(
+        group,
+        "--max_perplexity_increase",
+        type=positive,
+        default=CostLimits.perplexity_increase,
+        metavar="PERCENT",
+        help=above,
+    )
     add_switch(group, "--update_baselines", "store this cost; later runs fail if theirs is higher")
-    add_baselines(group)
+    add_gate_flag(group)
     add_eval_data(group)
     add_model_flags(parser)
     parser.set_defaults(use_kv_cache=True)
@@ -49,6 +58,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         raise OptionError("--unquantized goes with a GPTQ checkpoint; FP8 is compared with the checkpoint itself")
     if args.update_baselines:
         prepare_folder(Path(args.baselines))
+    require_baselines(args)
 
     from gaudi_models.suite.cost_case import CostCase
     from gaudi_models.suite.session import temporary_suite
@@ -64,6 +74,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     stored = store.folder if store.folder.is_dir() else None
     settings = {"eval_data": args.eval_data, "deadline": _DEADLINE, "workloads": ["mixed"], "computes_missing": True}
     with temporary_suite(Target.of(options), baselines=stored, **settings) as suite:
-        outcome = case.run(suite, store if args.update_baselines else None)
-    print(printable(f"{outcome.details}\n\n{outcome.status.value}: {outcome.summary}".strip()))
+        missing = f"store one in {args.baselines} with --update_baselines" if args.gated else ""
+        outcome = case.run(suite, store if args.update_baselines else None, missing)
+    print_verdict(outcome, "a prompt, a window of text or a question")
     return exit_status([outcome.status])

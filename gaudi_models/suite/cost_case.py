@@ -1,7 +1,8 @@
 """Measuring one quantisation's cost, and holding it to the stored one or storing it."""
 
+import operator
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING
 
 from gaudi_models.errors import OptionError
@@ -10,6 +11,7 @@ from gaudi_models.fingerprint import is_partial
 from gaudi_models.suite.baseline import Origin
 from gaudi_models.suite.case import Rig
 from gaudi_models.suite.cost_job import CostOrder, measure_cost
+from gaudi_models.suite.evidence import Judged
 from gaudi_models.suite.gates.cost import Cost, CostBaseline, CostLimits, bf16_moved, judge_cost
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.store import BaselineStore
@@ -33,8 +35,9 @@ class CostCase:
         """A wrong implementation is not measured. `missing` says how to store a cost, if one is needed."""
         outputs = suite.check_rig(self.rig, "mixed", plant)
         if outputs.status is not Status.PASS:
-            return outputs
+            return _with_judged(outputs, Judged(reasons=["the cost was not measured"]))
         outcome = suite.guarded(self.rig, lambda: self._measure(suite, record_in, missing, plant))
+        outcome = _with_judged(outcome, outputs.evidence.judged)
         return replace(outcome, details=f"The implementation is right: {outputs.summary}\n\n{outcome.details}".strip())
 
     def _measure(self, suite: "Suite", record_in: BaselineStore | None, missing: str, plant: str | None) -> Outcome:
@@ -71,3 +74,8 @@ class CostCase:
     def _is_outdated(self, stored: CostBaseline, cost: Cost) -> bool:
         """A partial fingerprint misses an edit inside a tensor, which the unquantised model's loss shows."""
         return bool(self.rig.subject.source) and is_partial(stored.origin.fingerprint) and bf16_moved(cost, stored.cost)
+
+
+def _with_judged(outcome: Outcome, more: Judged) -> Outcome:
+    judged = Judged(*map(operator.add, astuple(outcome.evidence.judged), astuple(more)))
+    return replace(outcome, evidence=replace(outcome.evidence, judged=judged))

@@ -86,7 +86,9 @@ class BaselineStore:
 
     def namesakes(self, kind: type[Baseline], name: str) -> dict[str, Baseline]:
         """What was kept under this name, whichever checkpoint it is of."""
-        return self._read_each(kind, [each for each in self.names(kind) if each.partition(".")[0] == name])
+        first = self.read(kind, name)
+        later = self._read_each(kind, [each for each in self.names(kind) if each.startswith(f"{name}.")])
+        return ({name: first} if first else {}) | later
 
     def find(self, kind: type[Baseline], checkpoint: ModelFolder, name: str = "") -> Baseline | None:
         """By content, so that a folder of weights finds the baseline that was recorded under its hub name."""

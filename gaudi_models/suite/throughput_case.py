@@ -57,8 +57,8 @@ class ThroughputCase:
             versions = ", ".join(f"{package} {version}" for package, version in clock.software.items())
             changed = "the checkpoint has changed, so there is " if known and self.case.id in known.cases else ""
             raise GaudiModelsError(
-                f"{changed}no throughput threshold for this case on {clock.device} with {versions}; on a quiet machine, "
-                f"record one with: pytest --gate throughput --update-baselines {selector}"
+                f"{changed}no throughput threshold for this case on {clock.device} with {versions}; "
+                f"on a quiet machine, record one with: pytest --gate throughput --update-baselines {selector}"
                 + (" (or all of them: make hpu_thresholds), and commit it" if self.setup.options.on_gaudi else "")
             )
         return replace(outcome, summary=f"{outcome.summary}, on {clock.device}")

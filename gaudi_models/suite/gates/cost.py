@@ -110,8 +110,8 @@ def judge_cost(cost: Cost, stored: Cost | None, limits: CostLimits, device: str)
 
 def bf16_moved(cost: Cost, stored: Cost) -> bool:
     """Whether the unquantised model scores the text otherwise than it did, which no quantisation can cause."""
-    changes = [abs(new.bf16_loss - old.bf16_loss) for old, new in zip(stored.windows, cost.windows, strict=False)]
-    return cost.is_finite and fmean(changes) > _LOSS
+    changes = [new.bf16_loss - old.bf16_loss for old, new in zip(stored.windows, cost.windows, strict=False)]
+    return cost.is_finite and abs(fmean(changes)) > max(STANDARD_ERRORS * _error(changes), _LOSS)
 
 
 def _judged(cost: Cost, stored: Cost | None) -> Judged:

@@ -14,7 +14,7 @@ from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.case import is_case_id
 from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.throughput import ThroughputBaseline
-from gaudi_models.suite.known import read_known, write_known
+from gaudi_models.suite.known import change_known, read_known
 from gaudi_models.suite.store import CHECKPOINT_KINDS, BaselineStore, fingerprint_of, subject_of
 from gaudi_models.suite.subjects import NAMED, is_built, is_custom
 
@@ -57,7 +57,7 @@ def prune(store: BaselineStore) -> list[Stale]:
 
 def _prune(store: BaselineStore, stale: Stale) -> None:
     if stale.folder == "known":
-        write_known(store.folder, [known for known in read_known(store.folder) if known.cases != stale.name])
+        change_known(store.folder, lambda declared: [each for each in declared if each.cases != stale.name])
     elif stale.case and (thresholds := store.read(ThroughputBaseline, stale.name)) and len(thresholds.cases) > 1:
         kept = {case_id: value for case_id, value in thresholds.cases.items() if case_id != stale.case}
         store.write(stale.name, replace(thresholds, cases=kept))
