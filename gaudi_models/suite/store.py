@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.files import locked, read_json
+from gaudi_models.files import locked
 from gaudi_models.fingerprint import is_partial
 from gaudi_models.model_folder import ModelFolder
 from gaudi_models.quant.measurements import Measurements
-from gaudi_models.records import read_record, write_record
+from gaudi_models.records import is_record, read_record, write_record
 from gaudi_models.suite.baseline import OutputBaseline, VariantBaseline
 from gaudi_models.suite.gates.cost import CostBaseline
 from gaudi_models.suite.gates.imported import ImportedBaseline
@@ -113,12 +113,8 @@ def _format(kind: Any) -> str:
 
 
 def _is_foreign(path: Path, kind: Any) -> bool:
-    """A file that is no JSON may be a damaged baseline, which recording mends."""
-    try:
-        values = read_json(path)
-    except GaudiModelsError:
-        return False
-    return not isinstance(values, dict) or values.get("format") != _format(kind)
+    """An empty or damaged baseline is ours, and recording mends it."""
+    return path.is_file() and path.stat().st_size > 0 and not is_record(path, _format(kind))
 
 
 def fingerprint_of(baseline: Any) -> str:
