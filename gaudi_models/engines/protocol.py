@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gaudi_models.options import RunOptions
 from gaudi_models.request import Envelope, Request, Sampling
@@ -92,6 +92,7 @@ class Observation:
 class Fp8Use:
     scales: dict[str, float]  # of each point that is rounded and each weight; of a weight with several, the largest
     caches: list[str]  # the attention modules whose cache holds FP8
+    attention_kept: dict[str, float] = field(default_factory=dict)  # by module: its share of a long, even tail
 
 
 class Engine(ABC):

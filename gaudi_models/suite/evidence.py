@@ -107,3 +107,5 @@ class Evidence:
     shown_rows: list[ShownRow] = field(default_factory=list)
     speed: Speed | None = None
     scores: list[Score] = field(default_factory=list)
+    findings: dict[str, str] = field(default_factory=dict)  # by symptom, the words of its first problem
+    gate: str = ""  # the one that found it, since throughput and cost check the outputs first

@@ -81,7 +81,8 @@ class Findings:
     def outcome(self, device: str, notes: Sequence[str] = ()) -> Outcome:
         where, judged = "; ".join([f"on {device}", *notes]), self._judged()
         symptoms, accuracy = list(dict.fromkeys(self._symptoms)), self._accuracy()
-        evidence = Evidence(device, symptoms, self._sizes, accuracy, judged, shown_rows=self._shown)
+        first = {symptom: self._problems[self._symptoms.index(symptom)] for symptom in symptoms}
+        evidence = Evidence(device, symptoms, self._sizes, accuracy, judged, shown_rows=self._shown, findings=first)
         if self._problems:
             listed, hidden = self._problems[:_PROBLEMS_SHOWN], len(self._problems) - _PROBLEMS_SHOWN
             lines = [line for row in self._shown for line in _lines(row)]

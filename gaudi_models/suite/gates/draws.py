@@ -59,10 +59,12 @@ def _excess(leads: Logprobs, before: Logprobs, sampling: Sampling) -> float:
 
 
 def forced_draws(reference: ReferenceRow, row: ObservedRow, sampling: Sampling) -> list[Draw]:
-    """Only the reference's likeliest tokens are stored, so a reshaped sampling must have a top_k within them."""
+    """The engine reports on the reference's likeliest tokens, so a reshaped sampling needs a top_k within them."""
     draws = []
-    for top, token, own in zip(reference.top_logprobs, row.chosen, row.chosen_logprobs, strict=False):
-        listed = numpy.array(list(top.values()))
+    steps = zip(reference.top_logprobs, numpy.array(row.logprobs), row.chosen, row.chosen_logprobs, strict=False)
+    for top, listed, token, own in steps:
+        if not numpy.isfinite(listed).all():
+            continue  # The step fails on its numbers.
         rank = list(top).index(token) if token in top else len(top)
         if sampling.reshapes:
             # Whether top_k rules the token out is judged on the engine's own figures, by `beyond_top_k`.
@@ -92,6 +94,8 @@ def judge_draws(
         label: [each if each.is_listed else replace(each, logprob=each.logprob + doubt) for each in draws]
         for label, draws in rows.items()
     }
+    if not any(rows.values()):
+        return []
     problems = _leaning(rows, sampling), wild_tokens(excused, vocab_size), _ruled_out(rows, sampling, error)
     return [problem for problem in problems if problem]
 
