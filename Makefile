@@ -17,6 +17,7 @@ OPTIMUM_VENV ?= .venv-optimum-habana
 
 .PHONY: check install test test_nightly test_perf test_hpu hpu_thresholds hpu_environment test_gaudi_stack
 .PHONY: test_segmentation test_faults test_peers optimum_habana_environment baselines bench lint style
+.PHONY: unfinished hpu_unfinished
 
 # On a Gaudi host, only the environment that keeps Intel's torch can reach the cards.
 GAUDI_HOST := $(shell command -v hl-smi)
@@ -27,6 +28,11 @@ check: $(if $(GAUDI_HOST),hpu_environment,$(INSTALLED))
 
 install: $(INSTALLED)
 
+# A run's first step, so that an environment that fails to build leaves no green report. It needs no package.
+UNFINISHED := $(PYTHON) -m gaudi_models.triage.report.folder
+unfinished:
+	@$(UNFINISHED) --report-dir="$${GAUDI_MODELS_REPORTS:-reports}" $(ARGS)
+
 # torch goes first: DeepSpeed's build looks for it.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -34,22 +40,22 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
 
-test: $(INSTALLED)
+test: unfinished $(INSTALLED)
 	$(PYTEST) -n $(WORKERS) $(ARGS)
 
-test_nightly: $(INSTALLED)
+test_nightly: unfinished $(INSTALLED)
 	$(PYTEST) -n $(WORKERS) --nightly $(ARGS)
 
-test_perf: $(INSTALLED)
+test_perf: unfinished $(INSTALLED)
 	$(PYTEST) --gate throughput $(ARGS)
 
-test_segmentation: $(INSTALLED)
+test_segmentation: unfinished $(INSTALLED)
 	$(PYTEST) tests/test_image_segmentation.py $(ARGS)
 
 test_faults: $(INSTALLED)
 	$(BIN)/python -m tests.detection.record $(ARGS)
 
-test_peers: $(INSTALLED) optimum_habana_environment
+test_peers: unfinished $(INSTALLED) optimum_habana_environment
 	OPTIMUM_HABANA_PYTHON=$(OPTIMUM_VENV)/bin/python $(PYTEST) tests/peers $(ARGS)
 
 optimum_habana_environment: $(OPTIMUM_VENV)/.installed
@@ -69,20 +75,31 @@ HPU_PYTHON := $(if $(filter hpu,$(DEVICE)),$(HPU_VENV),$(VENV))/bin/python
 HPU_PYTEST := $(HPU_PYTHON) -m pytest --device $(DEVICE)
 comma := ,
 HPU_TIERS := small$(if $(filter full,$(TIER)),$(comma)full)
-report_as = --report-dir=$(REPORTS)/$(DEVICE)-$(1) --junitxml $(REPORTS)/$(DEVICE)-$(1).xml
+report_as = --report-dir=$(REPORTS)/$(DEVICE)-$(1) --junitxml=$(REPORTS)/$(DEVICE)-$(1).xml
+# With fewer cards the nightly fails. Unstated, it is those that are named as visible, or else a whole host's.
+CARDS ?= $(if $(HABANA_VISIBLE_MODULES),$(words $(subst $(comma), ,$(HABANA_VISIBLE_MODULES))),8)
 
-# Both runs always happen, and the timed one has the host to itself.
-test_hpu: hpu_environment
-	$(HPU_PYTEST) -n $(WORKERS) --nightly --tier tiny,$(HPU_TIERS) --gate contract,outputs,lm-eval,training,segmentation \
-		$(call report_as,accuracy) $(ARGS); accuracy=$$?; \
-	$(HPU_PYTEST) --tier $(HPU_TIERS) --gate throughput $(call report_as,throughput) $(ARGS) && exit $$accuracy
+# Both runs always happen, and the timed one has the host to itself. A regression in either outranks trouble.
+test_hpu: hpu_unfinished
+	@$(MAKE) --no-print-directory hpu_environment NEEDED_CARDS=$(CARDS)
+	$(HPU_PYTEST) --cards $(CARDS) -n $(WORKERS) --nightly --tier tiny,$(HPU_TIERS) \
+		--gate contract,outputs,lm-eval,training,segmentation $(call report_as,accuracy) $(ARGS); accuracy=$$?; \
+	$(HPU_PYTEST) --cards $(CARDS) --tier $(HPU_TIERS) --gate throughput $(call report_as,throughput) $(ARGS); \
+	case "$$accuracy,$$?" in 0,0) exit 0;; 1,*|*,1) exit 1;; *) exit 2;; esac
 
-hpu_thresholds: hpu_environment
-	$(HPU_PYTEST) --tier $(HPU_TIERS) --gate throughput --update-baselines --report-dir=$(REPORTS)/$(DEVICE)-thresholds $(ARGS)
+hpu_unfinished:
+	@$(UNFINISHED) $(call report_as,accuracy) $(ARGS)
+	@$(UNFINISHED) $(call report_as,throughput) $(ARGS)
+
+hpu_thresholds:
+	@$(UNFINISHED) --report-dir=$(REPORTS)/$(DEVICE)-thresholds $(ARGS)
+	@$(MAKE) --no-print-directory hpu_environment NEEDED_CARDS=$(CARDS)
+	$(HPU_PYTEST) --cards $(CARDS) --tier $(HPU_TIERS) --gate throughput --update-baselines \
+		--report-dir=$(REPORTS)/$(DEVICE)-thresholds $(ARGS)
 
 ifeq ($(DEVICE),hpu)
 hpu_environment:
-	@$(PYTHON) -m gaudi_models.gaudi
+	@$(PYTHON) -m gaudi_models.gaudi $(if $(NEEDED_CARDS),--cards $(NEEDED_CARDS))
 	@$(MAKE) --no-print-directory $(HPU_VENV)/.installed
 else ifeq ($(DEVICE),hpu-emulated)
 hpu_environment: $(INSTALLED)
@@ -101,7 +118,7 @@ $(STACK_VENV)/.installed: pyproject.toml constraints-gaudi-stack.txt
 	$(STACK_VENV)/bin/pip install -c constraints-gaudi-stack.txt -e '.[all]'
 	touch $@
 
-test_gaudi_stack: $(STACK_VENV)/.installed
+test_gaudi_stack: unfinished $(STACK_VENV)/.installed
 	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu --tier tiny $(ARGS)
 	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu --gate contract,outputs,training,segmentation -k emulated $(ARGS)
 	$(STACK_VENV)/bin/pytest -n $(WORKERS) --device cpu tests/triage/test_locate.py tests/api tests/models/test_searches.py \

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from gaudi_models.errors import DeviceError
-from gaudi_models.gaudi.cards import VISIBLE_VARIABLE, require_cards, visible_modules
+from gaudi_models.gaudi.cards import VISIBLE_VARIABLE, require_cards, too_few_cards, visible_modules
 from gaudi_models.gaudi.locks import CardLocks
 from gaudi_models.gaudi.mode import mode_environment
 from gaudi_models.options import EMULATED, EMULATED_CARD_COUNT, GAUDI_DEVICES
@@ -18,6 +18,10 @@ _ASK_TORCH = (
     "import torch; gpus = range(torch.cuda.device_count()); "
     "print('\\nGPUs', *(torch.cuda.get_device_properties(index).total_memory for index in gpus))"
 )
+
+
+class SmallHostError(DeviceError):
+    """The devices answer, and are too few or too small."""
 
 
 def resolve_device(name: str) -> str:
@@ -56,7 +60,14 @@ def device_count(device: str) -> int | None:
 def require_devices(device: str, ranks: int) -> None:
     count = device_count(device)
     if count is not None and count < ranks:
-        raise DeviceError(f"--device {device}: {ranks} needed, and this host has {count}")
+        kind = SmallHostError if count else DeviceError  # with no card at all, the driver has failed
+        raise kind(f"--device {device}: {ranks} needed, and this host has {count}")
+
+
+def require_expected(device: str, cards: int) -> None:
+    """Fewer cards than a run expects is a fault of the host, and excuses no case."""
+    if cards and (count := device_count(device)) is not None and count < cards:
+        raise too_few_cards(cards, count)
 
 
 def find_cxx() -> str | None:

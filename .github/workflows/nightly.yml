@@ -45,14 +45,19 @@ jobs:
     env:
       TIER: ${{ inputs.tier || vars.GAUDI_TIER || 'small' }}
       WORKERS: ${{ matrix.cards }}
+      CARDS: ${{ matrix.cards }} # a runner with fewer fails
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - name: Say that the run has not finished
+        run: make hpu_unfinished
       - name: Fetch the earlier runs
         uses: actions/cache/restore@v4
         with:
-          path: reports/*/history
+          path: |
+            reports/*/history
+            reports/*/first_seen.json
           key: history-${{ matrix.cards }}-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: history-${{ matrix.cards }}-
       - name: Install beside the container's torch and DeepSpeed
@@ -81,7 +86,9 @@ jobs:
         if: always()
         uses: actions/cache/save@v4
         with:
-          path: reports/*/history
+          path: |
+            reports/*/history
+            reports/*/first_seen.json
           key: history-${{ matrix.cards }}-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v4
         if: always()

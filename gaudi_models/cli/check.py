@@ -1,9 +1,10 @@
 """Judge an engine on a cover of the matrix, or a recording, against a reference computed on the spot."""
 
 import argparse
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,16 +13,18 @@ from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, at_l
 from gaudi_models.devices import require_devices
 from gaudi_models.engines.flags import ENGINE_FLAGS, read_engine
 from gaudi_models.engines.recording import read_recording
-from gaudi_models.errors import OptionError
-from gaudi_models.files import prepare_folder
+from gaudi_models.errors import OptionError, first_line
+from gaudi_models.files import printable
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.suite.case import WORLD_SIZES, Case
-from gaudi_models.suite.outcome import Outcome, Status, exit_status
+from gaudi_models.suite.case import WORLD_SIZES
 from gaudi_models.suite.selection import check_cases
-from gaudi_models.suite.subjects import custom_subject
-from gaudi_models.suite.target import Target
-from gaudi_models.triage.report.run import Result
-from gaudi_models.triage.report.writing import finished_run, write_report
+from gaudi_models.suite.subjects import Subject, custom_subject
+from gaudi_models.suite.target import Target, refuse_quant_config
+from gaudi_models.triage.report.folder import PAGE
+from gaudi_models.triage.report.judged import closing_lines
+from gaudi_models.triage.report.results import Declarations, case_result
+from gaudi_models.triage.report.run import Result, Run
+from gaudi_models.triage.report.writing import finish_report, new_run, opened_report, save_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,19 +36,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_gaudi_flags(parser, default_mode="both, in turns")
     add_flag(parser, "--world_size", type=int, choices=WORLD_SIZES, help="ranks of the sharded case (default: 2)")
     add_flag(parser, "--case_timeout", type=at_least(1), metavar="SECONDS", help="how long a rank may stay silent")
+    add_flag(parser, "--baselines", metavar="DIR", help="the folder that declares known failures (default: baselines)")
     add_flag(parser, "--report_dir", metavar="DIR", help="write a report there, as pytest does")
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if args.recorded is not None:
         return _check_recording(args)
-    started, target = time.time(), read_target(args, read_engine(args))
-    device = target.device
-    require_devices(device, args.world_size or 1)
-    subject = custom_subject(args.model)
-    if args.report_dir:
-        prepare_folder(Path(args.report_dir))
+    with opened_report(Path(args.report_dir)) if args.report_dir else contextlib.nullcontext() as folder:
+        started, target = time.time(), read_target(args, read_engine(args))
+        refuse_quant_config("check")
+        reports = Path(args.report_dir) if args.report_dir else None
+        known = Declarations.read(Path(args.baselines or "baselines"), bool(args.baselines), reports)
+        require_devices(target.device, args.world_size or 1)
+        subject, so_far = custom_subject(args.model), new_run(target, Path.cwd())
+        try:
+            for so_far in _judge(args, subject, target, known, so_far):  # noqa: B020
+                if folder:
+                    save_progress(folder, so_far)
+        except (Exception, KeyboardInterrupt) as error:
+            so_far = replace(so_far, troubles=[first_line(error)])
+            if _conclude(so_far, started, folder) == 1:  # a regression outranks what came after it
+                return 1
+            raise
+        return _conclude(replace(so_far, interrupted=False), started, folder)
 
+
+def _judge(args: argparse.Namespace, subject: Subject, target: Target, known: Declarations, run: Run) -> Iterator[Run]:
+    """Yields the run as it grows. Each row is printed as it runs, so the table is the progress too."""
     from gaudi_models.suite.session import temporary_suite
 
     with temporary_suite(target, deadline=args.case_timeout, workloads=("mixed", "chat")) as suite:
@@ -54,31 +72,35 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
             raise OptionError(f"--world-size {args.world_size} is more than this model's attention heads")
         ranks = args.world_size or min(2, checkpoint.config.num_heads)
         cases = check_cases(subject, ranks, bool(load_tokenizer(checkpoint).chat_template), target)
+        yield replace(run, unreached=len(cases))
         if all(reasons := [suite.declaration(suite.rig(case)).cannot for case in cases]):
             raise OptionError(f"{target.engine.name} can serve none of the cases: {reasons[0]}")
-        where = f"of {target.engine.name} on {target.engine.server.base_url if target.engine.server else device}"
+        where = f"of {target.engine.name} on {target.engine.server.base_url if target.engine.server else target.device}"
         print(f"{args.model} ({subject.family}): {len(cases)} cases {where}, against transformers in fp32")
         suite.references.outputs(subject, checkpoint)
-        outcomes = _table(cases, suite.check_outputs)
-
-    for case, outcome in outcomes.items():
-        if outcome.status not in (Status.PASS, Status.NOT_RUN):
-            print(f"\n{case.id}: {outcome.summary}\n{outcome.details}")
-            print(f"Find the cause: {target.triage_command(case, case.id)}")
-    if args.report_dir:
-        print(f"\nReport: {_report(Path(args.report_dir), target, started, outcomes)}")
-    counts = Counter(outcome.status for outcome in outcomes.values())
-    totals = ", ".join(f"{count} {status.value}" for status, count in counts.items())
-    print(f"\n{totals} in {time.time() - started:.0f} s")
-    return exit_status(counts)
+        names = [case.id.removeprefix(f"{case.subject.name}-") for case in cases]
+        width, words = max(map(len, names)), ["--baselines", args.baselines] if args.baselines else []
+        print(f"\n{'':5}  {'case':<{width}}  {'verdict':<13}  figure")
+        for number, (name, case) in enumerate(zip(names, cases, strict=True), 1):
+            print(f"{f'{number}/{len(cases)}':>5}  {name:<{width}}  ", end="", flush=True)
+            result = case_result(case, "outputs", suite.check_outputs(case), target, known, words)
+            yield (run := replace(run, results=[*run.results, result], unreached=len(cases) - number))
+            print(f"{result.status.value:<13}  {result.summary}", flush=True)
 
 
-def _report(folder: Path, target: Target, started: float, outcomes: dict[Case, Outcome]) -> Path:
-    results = [
-        replace(Result.of(case.id, "outputs", outcome, case), triage=target.triage_command(case, case.id))
-        for case, outcome in outcomes.items()
-    ]
-    return write_report(folder, finished_run(target, started, results, Path.cwd()))
+def _conclude(run: Run, started: float, folder: Path | None) -> int:
+    run = replace(run, seconds=round(time.time() - started, 1))
+    run = finish_report(folder, run) if folder else run
+    for result in run.results:
+        if result.triage:
+            print(f"\n{result.id}: {result.summary}\n{result.details}\nFind the cause: {result.triage}")
+    if folder and not run.troubles:
+        print(f"\nReport: {folder / PAGE}")
+    if counts := Counter(result.status.value for result in run.results):
+        print(f"\n{', '.join(f'{count} {status}' for status, count in counts.items())} in {run.seconds:.0f} s")
+    if run.results or run.unreached:
+        print(printable("\n".join(closing_lines(run))))
+    return run.exit_status
 
 
 def _check_recording(args: argparse.Namespace) -> int:
@@ -89,10 +111,12 @@ def _check_recording(args: argparse.Namespace) -> int:
         "--emulated_release",
         "--world_size",
         "--case_timeout",
+        "--baselines",
         "--report_dir",
     )
     if given := [flag for flag in flags if getattr(args, flag[2:])] + ["--device"] * (args.device != "auto"):
         raise OptionError(f"--recorded runs no engine, so {given[0].replace('_', '-')} has nothing to act on")
+    refuse_quant_config("check")
     vocab_size = Checkpoint.find(args.model, weights=False).config.vocab_size
     rows = read_recording(Path(args.recorded), vocab_size)
 
@@ -101,16 +125,7 @@ def _check_recording(args: argparse.Namespace) -> int:
     print(f"{args.recorded}: {len(rows)} rows of {args.model}, against transformers in fp32", flush=True)
     outcome = judge_recording(Checkpoint.find(args.model), rows)
     print(f"{outcome.status.value}: {outcome.summary}\n{outcome.details}".rstrip())
-    return exit_status([outcome.status])
-
-
-def _table(cases: Sequence[Case], check: Callable[[Case], Outcome]) -> dict[Case, Outcome]:
-    """Each row is printed as it runs, so the table is the progress too."""
-    names = [case.id.removeprefix(f"{case.subject.name}-") for case in cases]
-    width, outcomes = max(map(len, names)), {}
-    print(f"\n{'':5}  {'case':<{width}}  {'verdict':<13}  figure")
-    for number, (name, case) in enumerate(zip(names, cases, strict=True), 1):
-        print(f"{f'{number}/{len(cases)}':>5}  {name:<{width}}  ", end="", flush=True)
-        outcomes[case] = outcome = check(case)
-        print(f"{outcome.status.value:<13}  {outcome.summary}", flush=True)
-    return outcomes
+    result = Result.of(args.recorded, "outputs", outcome)
+    judged = replace(new_run(Target(), Path.cwd()), results=[result], interrupted=False)
+    print(printable("\n".join(closing_lines(judged))))
+    return judged.exit_status

@@ -1,4 +1,4 @@
-"""Set two runs side by side in accuracy and speed, as Markdown. Exits with 1 if B fails a case that A passes."""
+"""Set two runs side by side in accuracy and speed, as Markdown. Exits with 1 if B is worse, and 2 if unsure."""
 
 import argparse
 from collections.abc import Sequence
@@ -16,4 +16,4 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
     both = SideBySide.of(read_run(Path(args.a)), read_run(Path(args.b)))
     print(both.markdown())
-    return int(both.worse)
+    return both.exit_status

@@ -1,13 +1,19 @@
 """Write a saved run's page, summary and JUnit file again, or merge the runs of several shards into one report."""
 
 import argparse
+import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gaudi_models.cli.parsing import add_flag
-from gaudi_models.errors import OptionError
-
-_EXIT_STATUSES = {"passed": 0, "failed": 1}
+from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.files import printable
+from gaudi_models.triage.report.folder import PAGE, RUN_FILE, claimed
+from gaudi_models.triage.report.judged import closing_lines
+from gaudi_models.triage.report.merging import merged
+from gaudi_models.triage.report.run import read_run
+from gaudi_models.triage.report.writing import finish_report, opened_report, render_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,23 +24,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
-    from gaudi_models.triage.report.merging import merged
-    from gaudi_models.triage.report.run import read_run
-    from gaudi_models.triage.report.writing import render_report, write_report
-
-    runs = {name: read_run(Path(name)) for name in args.runs}
-    earlier, path = read_run(Path(args.earlier)) if args.earlier else None, Path(args.runs[0])
     if args.merge:
-        folder, homes = Path(args.report_dir or "reports"), map(_home, map(Path, runs))
-        if any(folder.resolve() == home.resolve() for home in homes):
-            raise OptionError(f"{folder} holds one of the shards; name another --report-dir")
-        whole = merged(runs)
-        print(f"{whole.verdict}: {len(whole.results)} results; wrote {write_report(folder, whole, earlier)}")
-        return _EXIT_STATUSES.get(whole.verdict, 2)
-    if len(runs) > 1:
+        return _merge(args)
+    if len(args.runs) > 1:
         raise OptionError("several runs need --merge; `compare` shows two side by side")
-    print(f"wrote {render_report(Path(args.report_dir or _home(path)), runs[args.runs[0]], earlier, _home(path))}")
-    return 0
+    path = Path(args.runs[0])
+    saved, earlier = read_run(path), read_run(Path(args.earlier)) if args.earlier else None
+    with claimed(Path(args.report_dir or _home(path))) as folder:
+        if (folder / RUN_FILE).exists() and read_run(folder).started != saved.started:
+            raise OptionError(f"{folder} holds the report of another run; name another --report-dir")
+        print(f"wrote {render_report(folder, saved, earlier, _home(path))}")
+    print(printable("\n".join(closing_lines(saved))))
+    return 2 if saved.problems else 0
+
+
+def _merge(args: argparse.Namespace) -> int:
+    wanted = Path(args.report_dir or "reports")
+    if any(wanted.resolve() == _home(Path(name)).resolve() for name in args.runs):
+        raise OptionError(f"{wanted} holds one of the shards; name another --report-dir")
+    with contextlib.ExitStack() as held:
+        try:  # it may be the run that the next step replaces
+            earlier = read_run(Path(args.earlier)) if args.earlier else None
+        finally:
+            folder = held.enter_context(opened_report(wanted))
+        parts, unread = {}, []
+        for name in args.runs:
+            try:
+                parts[name] = read_run(Path(name))
+            except GaudiModelsError as error:  # another shard may hold a regression
+                unread.append(str(error))
+        if not parts:
+            raise GaudiModelsError(unread[0])
+        whole = merged(parts)
+        whole = finish_report(folder, replace(whole, troubles=whole.troubles + unread), earlier)
+    print(f"{whole.verdict}: {len(whole.results)} results; report: {folder / PAGE}")
+    print(printable("\n".join(closing_lines(whole))))
+    return whole.exit_status
 
 
 def _home(path: Path) -> Path:

@@ -14,6 +14,7 @@ VISIBLE_VARIABLE = "HABANA_VISIBLE_MODULES"
 PLUGIN = "habana-torch-plugin"
 _QUERY = ("hl-smi", "-Q", "index,module_id,name,memory.total", "-f", "csv,noheader,nounits")
 _QUERY_SECONDS = 60
+_ROW = re.compile(r"([0-9]+) *, *([0-9]+|N/A) *, *([^,]+?) *, *([1-9][0-9]*)(?: *MiB)?")
 
 
 @dataclass(frozen=True)
@@ -54,19 +55,42 @@ def require_cards() -> list[Card]:
     return [cards[module] for module in visible or sorted(cards)]
 
 
+def too_few_cards(expected: int, found: int) -> DeviceError:
+    return DeviceError(
+        f"the run expects {expected} cards, and this host has {found}. If it has lost none, state their number: "
+        f"CARDS={found} for make, or --cards {found} for pytest"
+    )
+
+
 def _ask_hl_smi() -> list[Card]:
     if not shutil.which(_QUERY[0]):
         raise DeviceError("no Gaudi card was found: hl-smi is not on the PATH")
-    try:
-        answer = subprocess.run(_QUERY, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=False)
-    except subprocess.TimeoutExpired as error:
-        raise DeviceError(f"hl-smi did not answer within {_QUERY_SECONDS} s: the driver may be hung") from error
-    rows = re.findall(r"^ *(\d+) *, *([^,\s]+) *, *([^,]+?) *, *(\d+)", answer.stdout, re.MULTILINE)
-    if answer.returncode or not rows:
-        said = " ".join((answer.stdout + answer.stderr).split())[:200]
+    status, output, errors = _run_query()
+    # A line that starts like a card's, or has its columns, and cannot be read is a card in trouble.
+    lines = [line for line in output.splitlines() if re.match(r" *\d+ *(,|$)", line) or line.count(",") >= 3]
+    rows = [row.groups() for line in lines if (row := _ROW.fullmatch(line.strip()))]
+    said = " ".join((output + errors).split())[:200]
+    if status or not rows:
         raise DeviceError(f"no Gaudi card was found: hl-smi says {said!r}")
     # A board that reports no module id goes by its index.
-    return [
-        Card(int(module if module.isdigit() else index), board, int(mebibytes) * 2**20)
+    cards = [
+        Card(int(index if module == "N/A" else module), board, int(mebibytes) * 2**20)
         for index, module, board, mebibytes in rows
     ]
+    if len({card.module for card in cards}) < len(lines):
+        raise DeviceError(f"hl-smi lists a card that cannot be read, or one twice: {said!r}")
+    return cards
+
+
+def _run_query() -> tuple[int, str, str]:
+    """Returns the status and both streams. `subprocess.run` would wait for ever on a process stuck in the driver."""
+    try:
+        process = subprocess.Popen(_QUERY, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace")
+    except OSError as error:
+        raise DeviceError(f"hl-smi cannot be run: {error.strerror}") from error
+    try:
+        output, errors = process.communicate(timeout=_QUERY_SECONDS)
+    except subprocess.TimeoutExpired as error:
+        process.kill()
+        raise DeviceError(f"hl-smi did not answer within {_QUERY_SECONDS} s: the driver may be hung") from error
+    return process.returncode, output, errors

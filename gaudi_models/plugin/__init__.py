@@ -4,5 +4,5 @@ A test that takes `output_case`, or the fixture of another gate, runs once for e
 """
 
 pytest_plugins = [
-    f"gaudi_models.plugin.{part}" for part in ("options", "cases", "verdicts", "contract", "parts", "results", "report")
+    f"gaudi_models.plugin.{part}" for part in ("first", "options", "cases", "verdicts", "contract", "parts", "report")
 ]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from gaudi_models.devices import require_expected
 from gaudi_models.options import RunOptions
 from gaudi_models.plugin.plan import PLAN, RunPlan
 from gaudi_models.suite.case import Case
@@ -49,7 +50,7 @@ def _parameters(item: pytest.Item) -> dict[str, object]:
 
 
 def case_of(item: pytest.Item) -> tuple[str, Case | EvalCase] | None:
-    """With its gate."""
+    """Returns the test's gate and case, or None for an ordinary test."""
     for fixture, gate in _GATES.items():
         if isinstance(case := _parameters(item).get(fixture), Case | EvalCase):
             return gate, case
@@ -81,6 +82,7 @@ def suite(request: pytest.FixtureRequest) -> Iterator["Suite"]:
     from gaudi_models.suite.session import Suite, SuiteSettings
 
     plan, option = request.config.stash[PLAN], request.config.option
+    require_expected(plan.device, plan.cards)  # each of xdist's workers counts the cards anew
     running = Suite(
         SuiteSettings(
             target=plan.selection.target,

@@ -1,7 +1,6 @@
 """pytest's options."""
 
 import argparse
-import contextlib
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -11,12 +10,10 @@ import pytest
 
 from gaudi_models.devices import DEVICES
 from gaudi_models.engines.flags import ENGINE_FLAGS
-from gaudi_models.errors import GaudiModelsError
 from gaudi_models.evaluation import DATA_VARIABLE
-from gaudi_models.files import printable
 from gaudi_models.options import EMULATED_CARDS, HPU_MODES
-from gaudi_models.parallel.launch import interrupted_by_sigterm
-from gaudi_models.plugin.plan import PLAN, REPORTS_VARIABLE, for_a_worker, read_plan
+from gaudi_models.plugin.first import REPORTS_VARIABLE
+from gaudi_models.plugin.plan import PLAN, for_a_worker
 from gaudi_models.suite.case import WORLD_SIZES
 from gaudi_models.suite.plants import PLANT_FLAG
 from gaudi_models.suite.subjects import TIERS
@@ -36,6 +33,12 @@ def _list_of(allowed: Sequence[Any]) -> Callable[[str], list[Any]]:
     return parse
 
 
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,5}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of cards")
+    return int(text)
+
+
 def _shard(text: str) -> tuple[int, int]:
     if not ((found := re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)) and 1 <= int(found[1]) <= int(found[2])):
         raise argparse.ArgumentTypeError(f"{text!r} is not K/N with K from 1 to N, such as 2/4")
@@ -52,6 +55,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--emulated-card", choices=EMULATED_CARDS, default=Target.emulated_card, help="default: %(default)s")
     add("--emulated-release", metavar="X.Y.Z", default=Target.emulated_release, help="default: %(default)s")
     add("--world-size", type=_list_of(WORLD_SIZES), **several, metavar="N[,N]", help="cases on N ranks")
+    add("--cards", type=_count, metavar="N", help="fail on a host with fewer (default: 8 for a nightly on Gaudi)")
     add("--tier", type=_list_of(TIERS), **several, metavar="TIER[,TIER]", help=", ".join(TIERS))
     add("--gate", type=_list_of(GATES), **several, metavar="GATE[,GATE]", help=", ".join(GATES))
     add("--model", action="append", default=[], metavar="PATH", help="judge this folder or hub name")
@@ -71,20 +75,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="trace the first N wrong cases of each checkpoint (default: 1)",
     )
     add("--shard", type=_shard, default=(1, 1), metavar="K/N", help="run the Kth of N equal parts of the selection")
-    add("--resume", action="store_true", help="go on with the report folder's run, if that was interrupted")
+    add(
+        "--resume", action="store_true", help="go on with the report folder's run, if unfinished and of the same inputs"
+    )
     add("--plant", **PLANT_FLAG)
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "nightly: slow, so run only with --nightly")
-    try:
-        config.stash[PLAN] = read_plan(config)
-    except GaudiModelsError as error:
-        raise pytest.UsageError(printable(str(error))) from error
-    sigterm = contextlib.ExitStack()
-    sigterm.enter_context(interrupted_by_sigterm())
-    config.add_cleanup(sigterm.close)
 
 
 @pytest.hookimpl(optionalhook=True)

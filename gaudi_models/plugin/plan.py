@@ -1,32 +1,30 @@
 """A run's options, checked and read once into one record."""
 
+import argparse
 import os
 import sys
 import tempfile
-import time
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from gaudi_models.devices import require_devices
+from gaudi_models.devices import device_count, require_devices, require_expected
 from gaudi_models.engines.flags import engine_device, read_engine
 from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.errors import OptionError
+from gaudi_models.gaudi.cards import visible_modules
 from gaudi_models.parallel.launch import threads_for
-from gaudi_models.records import from_plain, to_plain
-from gaudi_models.suite.case import Case, parse_case
-from gaudi_models.suite.known import KnownFailure, read_known
+from gaudi_models.plugin.first import default_report_folder, runs_tests
+from gaudi_models.suite.case import WORLD_SIZES, Case, parse_case
 from gaudi_models.suite.plants import checked_plant
 from gaudi_models.suite.selection import Selection
 from gaudi_models.suite.subjects import NAMED, custom_subject
-from gaudi_models.suite.target import Target
-from gaudi_models.triage.report.resuming import settled_results
-from gaudi_models.triage.report.run import Result, Run, read_run
-from gaudi_models.triage.report.writing import finished_run
+from gaudi_models.suite.target import Target, refuse_quant_config
+from gaudi_models.triage.report.results import Declarations
 
-REPORTS_VARIABLE = "GAUDI_MODELS_REPORTS"
 _SHARED = "gaudi_models"
 
 
@@ -39,20 +37,12 @@ class RunPlan:
     may_leave_out: bool  # whether a lack of network or data is a skip and not a failure
     baselines: Path
     scratch: Path
-    known: tuple[KnownFailure, ...]
+    known: Declarations
     plant: str | None
     locate: int  # how many wrong cases of each checkpoint
-    report_folder: Path
-    earlier: Run | None
+    cards: int  # that the host had when the run began; 0 for a CPU or the emulator
     shard: tuple[int, int] = (1, 1)  # which, and of how many
-    resumed: tuple[Result, ...] = ()
-    resuming_note: str = ""
-
-    def run_of(self, results: list[Result], started: float, project: Path) -> Run:
-        shard = "{}/{}".format(*self.shard) if self.shard != (1, 1) else ""
-        return replace(
-            finished_run(self.selection.target, started, results, project), plant=self.plant or "", shard=shard
-        )
+    settled: tuple[str, ...] = ()  # the tests whose verdicts a resumed run took over
 
     @property
     def device(self) -> str:
@@ -62,8 +52,14 @@ class RunPlan:
 PLAN = pytest.StashKey[RunPlan]()
 
 
+def report_folder(config: pytest.Config) -> Path:
+    return Path(config.option.report_dir or default_report_folder(config)).absolute()
+
+
 def read_plan(config: pytest.Config) -> RunPlan:
     option = config.option
+    if runs_tests(option):
+        refuse_quant_config("pytest")
     engine = read_engine(option)
     if engine.server and not (option.model or option.case):
         raise OptionError("--engine openai needs --model: the checkpoint that the server serves")
@@ -102,7 +98,9 @@ def read_plan(config: pytest.Config) -> RunPlan:
     if narrowed:
         usual_gates = tuple(dict.fromkeys(case.gate for case in named)) or ("outputs",)
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
-    plan = RunPlan(
+    if not shared and runs_tests(option):
+        require_expected(device, _expected_cards(option, device, named))
+    return RunPlan(
         selection=Selection(tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly, target),
         named_cases=named,
         gates=tuple(option.gate) or usual_gates,
@@ -110,29 +108,30 @@ def read_plan(config: pytest.Config) -> RunPlan:
         may_leave_out=not (in_ci or option.tier or option.model or option.case or option.gate or option.nightly),
         baselines=baselines,
         scratch=Path(scratch),
-        known=tuple(read_known(baselines)),
+        known=Declarations.read(
+            baselines, bool(option.baselines) and not option.update_baselines, report_folder(config)
+        ),
         plant=checked_plant(option.plant),
         locate=option.locate,
-        report_folder=Path(
-            option.report_dir or os.environ.get(REPORTS_VARIABLE) or config.rootpath / "reports"
-        ).absolute(),
-        earlier=read_run(Path(option.earlier)) if option.earlier else None,
+        cards=shared["cards"] if shared else (device_count(device) or 0) if device in ("hpu", "cuda") else 0,
         shard=option.shard,
+        settled=tuple(shared["settled"]) if shared else (),
     )
-    return _with_resumed(config, plan) if option.resume else plan
 
 
-def _with_resumed(config: pytest.Config, plan: RunPlan) -> RunPlan:
-    if shared := _from_the_controller(config):
-        return replace(plan, resumed=from_plain(tuple[Result, ...], shared["resumed"]))
-    results, note = settled_results(plan.report_folder, plan.run_of([], time.time(), config.rootpath))
-    return replace(plan, resumed=tuple(results), resuming_note=note)
+def _expected_cards(option: argparse.Namespace, device: str, named: Sequence[Case]) -> int:
+    """Unless told otherwise, a nightly on Gaudi expects to run all its cases: a lost card looks like a smaller host."""
+    if option.cards or not (option.nightly and device == "hpu"):
+        return option.cards or 0
+    sizes = [case.world_size for case in named] or option.world_size or WORLD_SIZES
+    return len(visible_modules() or ()) or max(sizes)
 
 
 def for_a_worker(plan: RunPlan) -> dict[str, Any]:
-    """xdist: the workers share the controller's device, scratch folder and earlier results."""
-    resumed = to_plain(plan.resumed, tuple[Result, ...])
-    return {_SHARED: {"device": plan.device, "scratch": str(plan.scratch), "resumed": resumed}}
+    """What xdist's workers take from the controller."""
+    return {
+        _SHARED: {"device": plan.device, "scratch": str(plan.scratch), "cards": plan.cards, "settled": plan.settled}
+    }
 
 
 def _from_the_controller(config: pytest.Config) -> dict[str, Any] | None:

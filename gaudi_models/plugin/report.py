@@ -1,107 +1,162 @@
-"""Every run leaves a report."""
+"""A run from its first moment to its last: its record, its report and its exit status."""
 
 import contextlib
-import itertools
 import time
+from collections.abc import Generator, Iterator
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pytest
-from filelock import FileLock, Timeout
 
-from gaudi_models.errors import GaudiModelsError, without_secrets
-from gaudi_models.files import prepare_folder
-from gaudi_models.plugin.plan import PLAN
-from gaudi_models.plugin.results import worker_died
-from gaudi_models.plugin.verdicts import RESULT_ATTRIBUTE
-from gaudi_models.records import from_plain
+from gaudi_models.devices import card_memories, require_expected
+from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.files import printable
+from gaudi_models.parallel.launch import interrupted_by_sigterm
+from gaudi_models.plugin.first import runs_tests
+from gaudi_models.plugin.junit import PytestJunit
+from gaudi_models.plugin.plan import PLAN, read_plan, report_folder
+from gaudi_models.plugin.resume import started_run
+from gaudi_models.plugin.verdicts import reported_result
 from gaudi_models.suite.outcome import Status
-from gaudi_models.triage.report.run import FILE, Result, Run, write_run
-from gaudi_models.triage.report.writing import write_report
+from gaudi_models.suite.store import BaselineStore
+from gaudi_models.suite.update import commit_baselines
+from gaudi_models.triage.report.folder import PAGE, mark_unfinished
+from gaudi_models.triage.report.judged import closing_lines
+from gaudi_models.triage.report.run import RED, TROUBLED, Result, Run, read_run
+from gaudi_models.triage.report.writing import finish_report, opened_report, save_progress
 
-_DETAILS_KEPT = 8000  # characters
 _SECONDS_BETWEEN_SAVES = 30
+_ENDED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+_WEIGHTS = {**dict.fromkeys(RED, 3), **dict.fromkeys(TROUBLED, 2), Status.PASS: 0}  # of one test's phases; else 1
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Report(config))
+    """Under xdist, the controller alone decides and writes."""
+    held = contextlib.ExitStack()
+    config.add_cleanup(held.close)
+    held.enter_context(interrupted_by_sigterm())
+    try:
+        if runs_tests(config.option) and not hasattr(config, "workerinput"):
+            config.pluginmanager.register(_Report.start(config, held))
+        else:
+            config.stash[PLAN] = read_plan(config)
+    except OptionError as error:
+        raise pytest.UsageError(printable(str(error))) from error
+    except GaudiModelsError as error:
+        pytest.exit(printable(str(error)), returncode=2)
 
 
 class _Report:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config, self._started = config, time.time()
+    def __init__(
+        self, config: pytest.Config, folder: Path, junit: PytestJunit, run: Run, earlier: Run | None, notes: list[str]
+    ) -> None:
+        self._config, self._plan, self._folder, self._junit = config, config.stash[PLAN], folder, junit
+        self._run, self._earlier, self._notes = run, earlier, notes
         self._results: dict[str, Result] = {}
-        self._plan, self._last_line, self._saved = config.stash[PLAN], "", 0.0
+        self._began, self._saved, self._stopped = time.time(), 0.0, False
 
-    @cached_property
-    def _folder(self) -> Path:
-        """A run that finds the folder in use takes one inside it."""
-        wanted = self._plan.report_folder
-        for folder in itertools.chain([wanted], (wanted / f"beside-{number}" for number in itertools.count(1))):
-            prepare_folder(folder)
-            with contextlib.suppress(Timeout):
-                self._config.add_cleanup(FileLock(folder / ".lock", timeout=0).acquire().lock.release)
-                break
-        return folder
+    @classmethod
+    def start(cls, config: pytest.Config, held: contextlib.ExitStack) -> "_Report":
+        junit = PytestJunit(config)
+        try:  # it may be the run that the next step replaces
+            earlier = read_run(Path(config.option.earlier)) if config.option.earlier else None
+        finally:
+            junit.mark_unfinished()
+            folder = held.enter_context(opened_report(report_folder(config)))
+        try:
+            config.stash[PLAN] = read_plan(config)
+            run, notes = started_run(config, folder)
+        except GaudiModelsError as error:
+            junit.mark_unfinished(str(error))
+            with contextlib.suppress(GaudiModelsError):
+                mark_unfinished(folder, str(error))
+            raise
+        config.stash[PLAN] = replace(config.stash[PLAN], settled=tuple(result.test for result in run.results))
+        save_progress(folder, run)
+        return cls(config, folder, junit, run, earlier, notes)
 
-    @cached_property
-    def _empty_run(self) -> Run:
-        return self._plan.run_of([], self._started, self._config.rootpath)
-
-    def _run(self, interrupted: bool) -> Run:
-        results, seconds = [*self._plan.resumed, *self._results.values()], round(time.time() - self._started, 1)
-        return replace(self._empty_run, results=results, seconds=seconds, interrupted=interrupted)
-
-    def pytest_runtest_logfinish(self) -> None:
-        """So that a run that is killed outright can be resumed too."""
-        if time.time() > self._saved + _SECONDS_BETWEEN_SAVES:
-            self._saved = time.time()
-            with contextlib.suppress(GaudiModelsError, OSError):  # said once, at the end
-                write_run(self._folder / FILE, self._run(interrupted=True))
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        so_far = self._results.get(report.nodeid)
-        if (report.when == "call" or not report.passed) and (so_far is None or so_far.status is Status.PASS):
-            result = _result(report)
-            texts: dict[str, Any] = {name: without_secrets(getattr(result, name)) for name in ("summary", "details")}
-            self._results[report.nodeid] = replace(result, seconds=round(report.duration, 2), **texts)
+    def pytest_report_header(self) -> list[str]:
+        plan, engine = self._plan, self._plan.selection.target.engine.name
+        return [f"gaudi-models: engine {engine}, device {plan.device}, gates {', '.join(plan.gates)}", *self._notes]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            details = report.longreprtext[-_DETAILS_KEPT:]
-            self._results[report.nodeid] = Result(report.nodeid, "test", "ERROR", "could not be collected", details)
+            self._results[report.nodeid] = reported_result(report)
 
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if not (self._results or self._plan.resumed) or self._config.option.collectonly:
-            return
-        ended = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            result, so_far = reported_result(report), self._results.get(report.nodeid)
+            if so_far is None or _WEIGHTS.get(result.status, 1) > _WEIGHTS.get(so_far.status, 1):
+                self._results[report.nodeid] = result
+
+    def pytest_runtest_logfinish(self) -> None:
+        if time.time() > self._saved + _SECONDS_BETWEEN_SAVES:
+            self._saved = time.time()
+            save_progress(self._folder, self._so_far())
+
+    def pytest_keyboard_interrupt(self) -> None:
+        """`pytest.exit` comes here too, and may name any status."""
+        self._stopped = True
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
+        """Inside the terminal's hook, whose summary follows, and around that of pytest's JUnit file."""
+        unreached = max(0, session.testscollected - len(self._results))
+        interrupted = bool(unreached or self._stopped or exitstatus not in _ENDED)
+        run = replace(self._so_far(), interrupted=interrupted, unreached=unreached)
+        troubles = []
         try:
-            page = write_report(self._folder, self._run(exitstatus not in ended), self._plan.earlier)
-            self._last_line = f"Report: {page}"
-        except (GaudiModelsError, OSError) as error:  # the verdicts stand
-            self._last_line = f"No report: {error}"
+            with self._junit.held_back(self._plan.scratch):
+                yield
+        except OSError as error:
+            troubles.append(f"pytest could not end the run: {error}")
+        if exitstatus == pytest.ExitCode.TESTS_FAILED and not run.exit_status:
+            troubles.append("pytest counts a failure that no result holds.")
+        if not interrupted:
+            troubles += self._last_steps(run)
+        run = replace(run, troubles=troubles + self._junit.troubles)
+        self._notes += [
+            f"before the interruption, {r.status.value}: {r.name}" for r in self._run.results if r.status in RED
+        ]
+        kept, self._run = self._run.results, finish_report(self._folder, run, self._earlier)
+        try:
+            self._junit.write(self._run, kept)
+        except GaudiModelsError as error:
+            self._run = finish_report(self._folder, replace(run, troubles=[*run.troubles, str(error)]), self._earlier)
+        session.exitstatus = self._run.exit_status
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._last_line:
-            terminalreporter.line(self._last_line)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        yield
+        terminalreporter.section("gaudi-models")
+        page = [] if self._run.troubles else [f"Report: {self._folder / PAGE}"]
+        for line in (*self._figures(), *self._notes, *page, *closing_lines(self._run)):
+            terminalreporter.line(printable(line))
 
+    def _so_far(self) -> Run:
+        results = [*self._run.results, *self._results.values()]
+        return replace(self._run, results=results, seconds=round(time.time() - self._began, 1))
 
-def _result(report: pytest.TestReport) -> Result:
-    found: Result | None = from_plain(Result, plain) if (plain := getattr(report, RESULT_ATTRIBUTE, None)) else None
-    if found and report.failed and found.status is Status.UNAVAILABLE:  # this run may leave nothing out
-        return replace(found, status_name="ERROR")
-    if found and not (report.failed and found.status is Status.PASS):
-        return found
-    if worker_died(report):
-        return Result(report.nodeid, "test", "ERROR", report.longreprtext)
-    if report.passed:
-        return Result(report.nodeid, "test", "PASS", "")
-    if report.skipped:
-        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else getattr(report, "wasxfail", "")
-        return Result(report.nodeid, "test", "NOT_RUN", reason.removeprefix("Skipped: "))
-    crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", report.longreprtext)
-    return Result(report.nodeid, "test", "REGRESSION", crash.partition("\n")[0], report.longreprtext[-_DETAILS_KEPT:])
+    def _last_steps(self, run: Run) -> list[str]:
+        """Counts the cards again, then keeps the new baselines. Returns what went wrong."""
+        try:
+            if self._plan.cards:
+                card_memories.cache_clear()
+                require_expected(self._plan.device, self._plan.cards)
+            if self._config.option.update_baselines:
+                passed = {each.checkpoint for each in run.results if each.status is Status.PASS} - {""}
+                passed -= {each.checkpoint for each in run.results if each.status in (*RED, *TROUBLED)}
+                fresh, stored = BaselineStore(self._plan.scratch), BaselineStore(self._plan.baselines)
+                self._notes += commit_baselines(fresh, stored, passed)
+        except GaudiModelsError as error:
+            return [str(error)]
+        return []
+
+    def _figures(self) -> Iterator[str]:
+        """Scores and timings are worth reading when they pass, too."""
+        for result in self._results.values():
+            if result.status is Status.PASS and result.gate in ("lm-eval", "throughput", "cost"):
+                yield f"{result.name}: {result.summary}"
+                yield from (f"  {line}" for line in result.details.splitlines())

@@ -3,19 +3,24 @@
 from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
+from gaudi_models.errors import GaudiModelsError, without_secrets
 from gaudi_models.plugin.cases import case_of
 from gaudi_models.plugin.plan import PLAN, RunPlan
-from gaudi_models.records import to_plain
+from gaudi_models.records import from_plain, to_plain
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.selection import EvalCase
+from gaudi_models.suite.subjects import Subject
 from gaudi_models.triage.locate.location import Location
+from gaudi_models.triage.report.results import case_result
 from gaudi_models.triage.report.run import Result
 
-RESULT_ATTRIBUTE = "gaudi_models_result"  # of a test's report, which xdist carries to the controller
+_DETAILS_KEPT = 8000  # characters
+_RESULT_ATTRIBUTE = "gaudi_models_result"  # of a test's report, which xdist carries to the controller
 _RESULT = pytest.StashKey[Result]()
 _LOCATED = pytest.StashKey[Counter[str]]()
 
@@ -51,29 +56,65 @@ def expect_pass(request: pytest.FixtureRequest) -> Callable[[Outcome], None]:
     return conclude
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.when == "call" and _RESULT in item.stash:
-        setattr(report, RESULT_ATTRIBUTE, to_plain(item.stash[_RESULT]))
+    if report.when == "call" or not report.passed:
+        result = _result(item, call, report)
+        summary, details = without_secrets(result.summary), without_secrets(result.details)
+        result = replace(result, summary=summary, details=details, seconds=round(report.duration, 2), test=item.nodeid)
+        setattr(report, _RESULT_ATTRIBUTE, to_plain(result))
     return report
+
+
+def reported_result(report: pytest.TestReport | pytest.CollectReport) -> Result:
+    """A report has none if its file could not be collected, or if xdist's worker died."""
+    if plain := getattr(report, _RESULT_ATTRIBUTE, None):
+        return from_plain(Result, plain)
+    details = without_secrets(report.longreprtext)[-_DETAILS_KEPT:]
+    return Result(
+        report.nodeid, "test", "ERROR", "could not be collected" if report.when == "collect" else details, details
+    )
+
+
+def _result(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> Result:
+    found = item.stash.get(_RESULT, None) if report.when == "call" else None
+    if found and report.failed and found.status is Status.UNAVAILABLE:  # this run may leave nothing out
+        return replace(found, status_name="ERROR")
+    if found and (report.passed or found.status is not Status.PASS):
+        return found
+    if report.passed:
+        outcome = Outcome(Status.PASS, "")
+    elif report.skipped:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else getattr(report, "wasxfail", "")
+        outcome = Outcome(Status.NOT_RUN, reason.removeprefix("Skipped: "))
+    else:
+        crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", report.longreprtext)
+        could_not_start = report.when == "setup" and call.excinfo and call.excinfo.errisinstance(GaudiModelsError)
+        status = Status.ERROR if could_not_start else Status.REGRESSION
+        outcome = Outcome(status, crash.partition("\n")[0], without_secrets(report.longreprtext)[-_DETAILS_KEPT:])
+    if named := case_of(item):
+        gate, each = named
+        return Result.of(each.id, gate, outcome, each.case if isinstance(each, EvalCase) else each)
+    return Result.of(item.nodeid, "contract" if "card" in getattr(item, "fixturenames", ()) else "test", outcome)
 
 
 def _judged(request: pytest.FixtureRequest, gate: str, each: Case | EvalCase, outcome: Outcome) -> Result:
     plan, case = request.config.stash[PLAN], each.case if isinstance(each, EvalCase) else each
-    target = plan.selection.target
-    covering = [
-        known for known in plan.known if known.covers(each.id, gate, target.engine.name, case.device(target.device))
-    ]
-    verdicts = [known.applied_to(outcome) for known in covering]
-    outcome = next((verdict for verdict in verdicts if verdict is not outcome), outcome)
-    result = Result.of(each.id, gate, outcome, case)
-    if outcome.status in (Status.PASS, Status.NOT_RUN):
-        return result
-    shared = _shared_words(request.config, gate)
-    rerun = f"pytest --gate {gate} {target.selector(case, shared)}"
-    triage = target.triage_command(case, each.id, shared + ["--gate", gate] * (gate == "throughput"))
-    return replace(result, rerun=rerun, triage=triage, location=_locate(request, plan, each, outcome))
+    result = case_result(each, gate, outcome, plan.selection.target, plan.known, _shared_words(request.config, gate))
+    location = _locate(request, plan, each, replace(outcome, status=result.status))
+    return replace(result, location=location, fingerprint=_fingerprint(case.subject) if result.judged else "")
+
+
+@cache
+def _fingerprint(subject: Subject) -> str:
+    """Empty if the files are gone, and then --resume keeps none of its verdicts."""
+    try:
+        return subject.files().fingerprint()
+    except GaudiModelsError:
+        return ""
 
 
 def _shared_words(config: pytest.Config, gate: str) -> list[str]:

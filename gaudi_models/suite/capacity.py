@@ -5,8 +5,8 @@ import torch
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.config import ModelConfig
-from gaudi_models.devices import card_memories
-from gaudi_models.errors import CheckpointError, DeviceError
+from gaudi_models.devices import SmallHostError, card_memories
+from gaudi_models.errors import CheckpointError
 from gaudi_models.models.decoder import Decoder
 from gaudi_models.options import EMULATED, EMULATED_CARDS, RunOptions
 
@@ -28,7 +28,7 @@ def require_memory(name: str, checkpoint: Checkpoint, options: RunOptions, ranks
         limits.append((f"{ranks} of these cards hold", ranks * each))
     for holder, limit in limits:
         if needed > limit:
-            raise DeviceError(
+            raise SmallHostError(
                 f"{name} needs about {needed / 2**30:.0f} GB in {options.dtype}, and {holder} {limit / 2**30:.0f}"
             )
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.devices import require_devices
+from gaudi_models.devices import SmallHostError, require_devices
 from gaudi_models.engines.protocol import Setup
 from gaudi_models.engines.registry import Declaration, declare
-from gaudi_models.errors import DeviceError, GaudiModelsError, OptionError, UnavailableError
+from gaudi_models.errors import GaudiModelsError, OptionError, UnavailableError
 from gaudi_models.model_folder import ModelFolder
 from gaudi_models.options import RunOptions
 from gaudi_models.suite import jobs
@@ -44,11 +44,11 @@ class SuiteSettings:
 
 
 def outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) -> Outcome:
-    """Only a host that is too small excuses a case. A card that fails to open does not."""
+    """Only a host that is too small excuses a case. A card that fails to open, or to be counted, does not."""
     try:
         try:
             require_room()
-        except DeviceError as error:
+        except SmallHostError as error:
             return Outcome(Status.NOT_RUN, str(error))
         return check()
     except NotRun as error:
@@ -144,7 +144,7 @@ class Harness:
                         rig.subject.name, self.checkpoint(rig.subject, weights=False), rig.options, rig.world_size
                     )
 
-        return outcome_of(check, require_room)
+        return outcome_of(lambda: self.references.confirmed(check), require_room)
 
     def prepare(self, rig: Rig, plant: str | None = None) -> tuple[Checkpoint, jobs.Setup, Call]:
         checkpoint = self.checkpoint(rig.subject)

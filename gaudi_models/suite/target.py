@@ -7,9 +7,19 @@ from dataclasses import dataclass, replace
 
 from gaudi_models.engines.flags import engine_words
 from gaudi_models.engines.protocol import NATIVE, EngineChoice
-from gaudi_models.errors import OptionError
+from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.fp8_config import CONFIG_VARIABLE
 from gaudi_models.options import EMULATED, GAUDI_DEVICES, HPU_MODES, RunOptions
 from gaudi_models.suite.case import Case, Rig
+
+
+def refuse_quant_config(command: str) -> None:
+    """For a command whose cases each name their own precision. It would pass a model that the shell never runs."""
+    if os.environ.get(CONFIG_VARIABLE):
+        raise GaudiModelsError(
+            f"{CONFIG_VARIABLE} is set, and {command} does not judge the quantisation that it asks for. "
+            f"Judge that with `gaudi-models signoff --model M`, or unset {CONFIG_VARIABLE}"
+        )
 
 
 @dataclass(frozen=True)

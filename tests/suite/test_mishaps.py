@@ -89,7 +89,7 @@ def test_an_interrupted_run_leaves_only_its_report_and_resumes(ending, workers, 
     assert not survivors([child.pid for child in family])
     assert [path for path in shared if os.path.exists(path)] == list(temporary.glob("gaudi-models-ranks-*")) == []
     FileLock(reports / ".lock", timeout=0).acquire().lock.release()
-    assert (reports / "report.html").exists() == (ending != signal.SIGKILL)
+    assert "The run has not finished." in (reports / "report.html").read_text()
     assert (read_run(reports).interrupted, len(read_run(reports).results)) == (True, 1)
 
     shutil.rmtree(stuck)
@@ -169,7 +169,10 @@ def test_two_runs_at_once_share_an_empty_cache_and_a_report_folder(tmp_path):
         started_program(*words, *case_flags("gemma", ranks=2), **variables) as first,
         started_program(*words, *case_flags("gemma", "qwen2", ranks=2), **variables) as second,
     ):
-        wait_for(reports / "beside-1/run.json", second)
+        for folder in (reports, reports / "beside-1"):
+            wait_for(folder / "run.json", second)
+            while not read_run(folder).results and first.poll() is None and second.poll() is None:
+                time.sleep(0.1)
         for process in (first, second):
             process.terminate()
             assert "1 passed" in process.communicate(timeout=60)[0]

@@ -27,12 +27,12 @@ def test_a_missing_baseline_fails_and_names_the_command():
 
 
 def test_a_selection_in_which_nothing_ran_fails():
-    assert run_matrix("-k", "no_such_family")[0] == pytest.ExitCode.NO_TESTS_COLLECTED
+    assert run_matrix("-k", "no_such_family")[0] == 2
 
 
 def test_a_device_that_is_not_there_fails():
     status, output = run_matrix("--device", "cuda", CUDA_VISIBLE_DEVICES="")
-    assert status == pytest.ExitCode.USAGE_ERROR
+    assert status == 2
     assert "this host has 0" in output
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from gaudi_models.suite.outcome import Status
-from gaudi_models.triage.report.run import RED, Result, Run
+from gaudi_models.triage.report.run import RED, TROUBLED, Result, Run
 from gaudi_models.triage.software import changed_values
 
 _FAILING = (*RED, Status.KNOWN)
@@ -34,7 +34,7 @@ def changes_since(run: Run, earlier: Run | None) -> Changes:
             (changes.known if same or result.status is Status.KNOWN else changes.new).append(result)
         elif result.status is Status.PASS:
             (changes.fixed if was and was.status in _FAILING else changes.passed).append(result)
-        elif result.status in (Status.ERROR, Status.INCONCLUSIVE):
+        elif result.status in TROUBLED:
             changes.infrastructure.append(result)
         else:
             changes.not_run.append(result)

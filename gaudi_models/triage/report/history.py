@@ -34,10 +34,11 @@ def runs_before(folder: Path, run: Run) -> Iterator[Run]:
 
 
 def earlier_run(folder: Path, run: Run) -> Run | None:
-    """The latest with at least half of this run's cases, so that one case run by hand displaces no nightly."""
-    keys, partial = {result.key for result in run.results}, None
+    """The latest that finished and judged at least half of this run's cases: no fragment displaces a nightly."""
+    keys = {result.key for result in run.results if result.judged} or {result.key for result in run.results}
+    partial = None
     for other in runs_before(folder, run):
-        shared = len(keys & {result.key for result in other.results})
+        shared = 0 if other.interrupted else len(keys & {result.key for result in other.results if result.judged})
         if shared and 2 * shared >= len(keys):
             return other
         partial = partial or (other if shared else None)

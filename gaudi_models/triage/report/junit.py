@@ -1,36 +1,50 @@
 """JUnit XML, in which a regression is a failure and trouble with the host is an error."""
 
 from collections import Counter
+from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from gaudi_models.files import printable
 from gaudi_models.suite.outcome import Status
-from gaudi_models.triage.report.run import RED, Run
+from gaudi_models.triage.report.folder import MARK
+from gaudi_models.triage.report.judged import closing_lines
+from gaudi_models.triage.report.run import RED, TROUBLED, Result, Run
 
 _ELEMENTS = {
     **dict.fromkeys(RED, "failure"),
-    **dict.fromkeys((Status.ERROR, Status.INCONCLUSIVE), "error"),
+    **dict.fromkeys(TROUBLED, "error"),
     **dict.fromkeys((Status.NOT_RUN, Status.UNAVAILABLE, Status.KNOWN), "skipped"),
 }
 
 
 def junit_xml(run: Run) -> str:
-    counts = Counter(_ELEMENTS.get(result.status) for result in run.results)
+    root = ElementTree.Element("testsuites")
+    ElementTree.SubElement(
+        root, "testsuite", name=printable(run.title), timestamp=run.started, time=f"{run.seconds:.2f}"
+    )
+    return closed_xml(root, run, run.results)
+
+
+def closed_xml(root: ElementTree.Element, run: Run, results: Sequence[Result]) -> str:
+    """Adds `results` to the suite in `root`, then an error if the run as a whole cannot pass, then what it judged."""
+    suite = root[0]
+    whole = [Result("the whole run", "run", "ERROR", " ".join(run.problems))] if run.problems else []
+    counts = Counter(_ELEMENTS.get(result.status) for result in (*results, *whole))
     totals = {
-        "tests": len(run.results),
+        "tests": counts.total(),
         "failures": counts["failure"],
         "errors": counts["error"],
         "skipped": counts["skipped"],
     }
-    facts = {"name": printable(run.title), "timestamp": run.started, "time": f"{run.seconds:.2f}"}
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", facts | {name: str(count) for name, count in totals.items()})
-    for result in run.results:
+    for name, count in totals.items():
+        suite.set(name, str(int(suite.get(name, 0)) + count))
+    for result in (*results, *whole):
         case = ElementTree.SubElement(suite, "testcase", classname=result.gate, name=printable(result.id))
         case.set("time", f"{result.seconds:.2f}")
         if element := _ELEMENTS.get(result.status):
             problem = ElementTree.SubElement(case, element, type=result.status.value, message=printable(result.summary))
             lines = (result.details, result.location.summary if result.location else "", result.rerun, result.triage)
             problem.text = printable("\n".join(filter(None, lines)))
+    ElementTree.SubElement(suite, "system-out").text = printable("\n".join(closing_lines(run)))
     ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{MARK}\n{ElementTree.tostring(root, encoding="unicode")}\n'

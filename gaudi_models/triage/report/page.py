@@ -11,6 +11,7 @@ from gaudi_models.suite.outcome import Status
 from gaudi_models.triage.report import figures, plots
 from gaudi_models.triage.report.changes import Changes
 from gaudi_models.triage.report.groups import group_failures
+from gaudi_models.triage.report.judged import closing_lines
 from gaudi_models.triage.report.run import Result, Run
 
 _HISTORY_SHOWN = 30
@@ -43,6 +44,7 @@ def html_page(run: Run, earlier: Run | None, changes: Changes, past: Iterable[Ru
         groups={name: group_failures(changes.by_name[name], run.results) for name in ("new", "known")},
         grid=_grid(run.results),
         timed=[(result, _history(result, runs)) for result in timed],
+        closing_lines=closing_lines(run),
         figures=figures,
         plots=plots,
         anchor=_anchor,

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from gaudi_models.records import read_record, write_record
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.evidence import Evidence
 from gaudi_models.suite.outcome import Outcome, Status, exit_status
 from gaudi_models.triage.locate.location import Location
+from gaudi_models.triage.report.folder import RUN_FILE, RUN_FORMAT, RUN_VERSION, UNFINISHED
 
-FILE = "run.json"
+FILE = RUN_FILE
 RED = (Status.REGRESSION, Status.UNEXPECTED_PASS)
-_FORMAT, _VERSION = "gaudi-models/run", 1
+TROUBLED = (Status.ERROR, Status.INCONCLUSIVE)
 
 StatusName = Literal[
     "PASS", "REGRESSION", "ERROR", "INCONCLUSIVE", "UNAVAILABLE", "NOT_RUN", "KNOWN", "UNEXPECTED_PASS"
@@ -33,6 +34,8 @@ class Result:
     location: Location | None = None
     rerun: str = ""
     triage: str = ""
+    test: str = ""  # pytest's id
+    fingerprint: str = ""  # of the checkpoint
 
     @classmethod
     def of(cls, case_id: str, gate: str, outcome: Outcome, case: Case | None = None) -> "Result":
@@ -44,6 +47,14 @@ class Result:
     @property
     def status(self) -> Status:
         return Status[self.status_name]
+
+    @property
+    def judged(self) -> bool:
+        return self.status in (Status.PASS, Status.KNOWN, *RED)
+
+    @property
+    def is_case(self) -> bool:
+        return self.gate not in ("test", "contract")
 
     @property
     def key(self) -> tuple[str, str]:
@@ -64,8 +75,12 @@ class Run:
     results: list[Result]
     commit: str = ""
     plant: str = ""
-    interrupted: bool = False
+    interrupted: bool = False  # or still running
     shard: str = ""  # K/N, if this is one runner's part
+    unreached: int = 0  # tests that were selected and have no result
+    troubles: list[str] = field(default_factory=list)  # of the whole run, such as a lost card
+    inputs: dict[str, str] = field(default_factory=dict)  # digests of what the verdicts depend on
+    resumed_from: str = ""  # when the first run started whose verdicts this one took over
 
     @property
     def setting(self) -> dict[str, object]:
@@ -77,25 +92,43 @@ class Run:
         return sorted({result.evidence.device for result in self.results} - {""})
 
     @property
-    def verdict(self) -> str:
+    def problems(self) -> list[str]:
+        """Why the run as a whole cannot pass, whatever its results."""
+        problems = [UNFINISHED] if self.interrupted else []
+        # This package's own tests say nothing of a model, so they cannot stand in for its cases.
+        if not any(each.judged for each in [each for each in self.results if each.is_case] or self.results):
+            problems.append("Nothing was judged, so the run cannot pass.")
+        return problems + self.troubles
+
+    @property
+    def exit_status(self) -> int:
         # Where leaving a case out fails the run, it is recorded as an error.
-        statuses = (each.status for each in self.results if each.status is not Status.UNAVAILABLE)
-        status = exit_status(statuses)
-        return "failed" if status == 1 else "interrupted" if self.interrupted else "incomplete" if status else "passed"
+        status = exit_status(each.status for each in self.results if each.status is not Status.UNAVAILABLE)
+        return status or (2 if self.problems else 0)
+
+    @property
+    def verdict(self) -> str:
+        return ("passed", "failed", "interrupted" if self.interrupted else "incomplete")[self.exit_status]
 
     @property
     def title(self) -> str:
-        return (
-            f"{self.engine} on {self.device}"
-            + (f", with the planted fault {self.plant}" if self.plant else "")
-            + f", shard {self.shard}" * bool(self.shard)
-        )
+        words = [f"{self.engine} on {self.device}" if self.engine else "a run that did not start"]
+        if self.plant:
+            words.append(f"with the planted fault {self.plant}")
+        if self.shard:
+            words.append(f"shard {self.shard}")
+        return ", ".join(words)
 
 
 def read_run(path: Path) -> Run:
     """`path` is the file, or a report's folder."""
-    return read_record(path / FILE if path.is_dir() else path, Run, _FORMAT, _VERSION)
+    return read_record(path / RUN_FILE if path.is_dir() else path, Run, RUN_FORMAT, RUN_VERSION, {1: _from_version_1})
+
+
+def _from_version_1(values: dict[str, Any]) -> dict[str, Any]:
+    """It counted no rows and recorded no inputs, so it is never resumed."""
+    return values | {"inputs": {}}
 
 
 def write_run(path: Path, run: Run) -> None:
-    write_record(path, run, _FORMAT, _VERSION)
+    write_record(path, run, RUN_FORMAT, RUN_VERSION)

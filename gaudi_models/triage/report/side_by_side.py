@@ -9,11 +9,12 @@ from gaudi_models.suite.evidence import spell
 from gaudi_models.suite.outcome import Status
 from gaudi_models.triage.report import figures
 from gaudi_models.triage.report.markup import table, text
-from gaudi_models.triage.report.run import RED, Result, Run
+from gaudi_models.triage.report.run import TROUBLED, Result, Run
+from gaudi_models.triage.report.summary import judged_section
 from gaudi_models.triage.software import changed_values
 
 _OF_THE_DEVICE = ("hpu_mode", "emulated_card")
-_JUDGED = (Status.PASS, Status.KNOWN, *RED)
+_PASSING = (Status.PASS, Status.UNEXPECTED_PASS)
 _SHOWN = 30
 
 Pair = tuple[Result, Result]
@@ -34,17 +35,41 @@ class SideBySide:
         pairs = [
             (one, other)
             for other in b.results
-            if other.checkpoint
+            if other.checkpoint or other.key in exact
             for one in ([exact[other.key]] if other.key in exact else namesakes[_without_device(other)])
             if one.axes.get("hpu_mode", "") in ("", other.axes.get("hpu_mode")) or "hpu_mode" not in other.axes
         ]
         if not pairs:
-            raise GaudiModelsError("the two runs have no case in common; run the same selection on both")
+            problems = "".join(f" {name}: {each}" for name, run in (("A", a), ("B", b)) for each in run.problems)
+            raise GaudiModelsError(f"the two runs have no case in common; run the same selection on both.{problems}")
         return cls(a, b, pairs)
 
     @property
-    def worse(self) -> bool:
-        return any(one.status is Status.PASS and other.status is Status.REGRESSION for one, other in self.pairs)
+    def exit_status(self) -> int:
+        """1 if B is worse. Else 2 if that cannot be told."""
+        green = (*_PASSING, Status.KNOWN)
+        if any(one.status in green and other.status is Status.REGRESSION for one, other in self.pairs):
+            return 1
+        return 2 if any(self._doubts()) else 0
+
+    def _doubts(self) -> Iterator[str]:
+        for name, run in (("A", self.a), ("B", self.b)):
+            yield from (f"{name}: {problem}" for problem in run.problems)
+        both = [(one, other) for one, other in self.pairs if one.judged and other.judged]
+        if not both:
+            yield "No case was judged in both runs."
+        of_a, of_b = {one.key for one, _ in both}, {other.key for _, other in both}
+        # Each device selects cases of its own, so there only those that B lists can be lost.
+        listed = {one.key for one, _ in self.pairs}
+        expected = [each for each in self.a.results if each.key in listed or self.a.device == self.b.device]
+        others = [each for each in self.b.results if each.key not in of_b]
+        for what, results in (
+            ("B did not judge what A did", [each for each in expected if each.judged and each.key not in of_a]),
+            ("B fails what A did not judge", [each for each in others if each.status is Status.REGRESSION]),
+            ("B could not run", [each for each in others if each.status in TROUBLED]),
+        ):
+            if results:
+                yield f"{what}: {len(results)}, such as {results[0].name}."
 
     def markdown(self) -> str:
         sides = [
@@ -71,12 +96,17 @@ class SideBySide:
         lines.append(
             "Error is the worst row's mean distance from the fp32 reference, and the most of a limit that was used."
         )
-        return "\n".join([*lines, f"Left out, since the other run lacks them: {alone[0]} cases of A, {alone[1]} of B."])
+        lines.append(f"Left out, since the other run lacks them: {alone[0]} cases of A, {alone[1]} of B.")
+        verdict = ("B is no worse than A", "B is worse than A", "Whether B is worse cannot be told")[self.exit_status]
+        lines += ["", f"### {verdict}", *(f"- {text(doubt)}" for doubt in self._doubts())]
+        for name, run in (("A", self.a), ("B", self.b)):
+            lines += ["", *judged_section(f"What {name} judged", run)]
+        return "\n".join(lines)
 
     def _accuracy(self) -> Iterator[Sequence[str]]:
         groups = defaultdict(list)
         for one, other in self.pairs:
-            if one.gate == "outputs" and one.status in _JUDGED and other.status in _JUDGED:
+            if one.gate == "outputs" and one.judged and other.judged:
                 rounded = ", rounded scores" * ("softmax" in one.axes)
                 groups[f"{one.checkpoint}, {one.axes.get('dtype')}{rounded}"].append((one, other))
         for name, pairs in sorted(groups.items()):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gaudi_models.triage.report import figures
 from gaudi_models.triage.report.changes import Changes
 from gaudi_models.triage.report.groups import group_failures
+from gaudi_models.triage.report.judged import closing_lines
 from gaudi_models.triage.report.markup import code_block, table, text
 from gaudi_models.triage.report.run import Result, Run
 
@@ -36,7 +37,15 @@ def summary_markdown(run: Run, earlier: Run | None, changes: Changes) -> str:
                 "",
                 *_some([f"{n}: {text(why)}" for why, n in reasons.most_common()]),
             ]
-    return "\n".join([*lines, *_speeds(run), *_scores(run)]).rstrip() + "\n"
+    body = "\n".join([*lines, *_speeds(run), *_scores(run)]).rstrip()
+    return "\n".join([body, "", *judged_section("What was judged", run)]) + "\n"
+
+
+def judged_section(title: str, run: Run) -> list[str]:
+    lines = [f"### {title}"]
+    for line in map(text, closing_lines(run)):
+        lines += [line] if line.startswith("- ") else ["", line]
+    return lines
 
 
 def _groups(failures: list[Result], run: Run) -> Iterator[str]:
