@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request, Sampling
+from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Processors, Request, Sampling
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.search import generated_tokens, searched_tokens
 from gaudi_models.suite.subjects import TINY
@@ -82,3 +82,11 @@ def test_draws_follow_transformers_processors_in_their_order():
     found = torch.tensor(ours("gemma", request, "no_cache")).flatten().bincount(minlength=len(shares)) / count
     assert torch.equal(found > 0, shares > 0)
     assert (found - shares).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("search", [None, BeamSearch(3, 2), ContrastiveSearch(4, 0.6)], ids=str)
+def test_each_row_gets_transformers_processors_as_if_it_were_alone(search):
+    settings = Processors((((70,), 3.0),), no_repeat_ngram_size=2, min_length=20, forced_eos_token_id=(11,))
+    plain = Request(PROMPTS, 16, stop_token_ids=tuple(range(10, 60)), search=search)
+    request = replace(plain, penalties=Penalties(1.2, suppressed=(12, 13), processors=settings))
+    assert ours("llama", request) == theirs("llama", request) != ours("llama", plain)

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request, ending_of
+from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Processors, Request, ending_of
 
 
 @torch.no_grad()
@@ -27,30 +28,46 @@ def generated_tokens(model: Any, request: Request, prompt: list[int]) -> list[li
         settings |= {"length_penalty": search.length_penalty, "early_stopping": search.early_stopping}
     elif search:
         settings |= {"top_k": search.width, "penalty_alpha": search.alpha}
-    text, processors = torch.tensor([prompt]), _processors(request, len(prompt))
+    text = torch.tensor([prompt])
     output = model.generate(
-        input_ids=text, attention_mask=torch.ones_like(text), pad_token_id=0, logits_processor=processors, **settings
+        input_ids=text, attention_mask=torch.ones_like(text), pad_token_id=0, **settings, **_penalty_settings(request)
     )
     return [ending_of(row, stops)[0] for row in output[:, len(prompt) :].tolist()]
 
 
-def _processors(request: Request, prompt_length: int) -> Any:
+def _penalty_settings(request: Request) -> dict[str, Any]:
+    """In the words of a generation config, so that transformers picks its processors and their order."""
+    penalties, idle = request.penalties or Penalties(), asdict(Processors())
+    given = asdict(penalties.processors or Processors())
+    settings = {name: value for name, value in given.items() if value != idle[name]}
+    if "sequence_bias" in settings:
+        settings["sequence_bias"] = dict(settings["sequence_bias"])
+    if not request.stop_token_ids:
+        settings.pop("exponential_decay_length_penalty", None)
+    return settings | {
+        "repetition_penalty": float(penalties.repetition),
+        "bad_words_ids": [list(w) for w in penalties.bad_words if len(w) > 1 or w[0] not in request.stop_token_ids]
+        or None,
+        "min_new_tokens": penalties.min_new_tokens or None,
+        "suppress_tokens": list(penalties.suppressed) or None,
+    }
+
+
+def _processors(model: Any, request: Request, prompt: list[int]) -> Any:
+    """Those that transformers' `generate` would run."""
     import transformers
 
-    penalties, stops = request.penalties or Penalties(), list(request.stop_token_ids)
-    chosen = transformers.LogitsProcessorList()
-    if penalties.repetition != 1:
-        chosen.append(transformers.RepetitionPenaltyLogitsProcessor(float(penalties.repetition)))
-    if penalties.bad_words:
-        chosen.append(transformers.NoBadWordsLogitsProcessor(list(map(list, penalties.bad_words)), stops or None))
-    if penalties.min_new_tokens and stops:
-        chosen.append(transformers.MinNewTokensLengthLogitsProcessor(prompt_length, penalties.min_new_tokens, stops))
-    return chosen
+    stops, length = list(request.stop_token_ids) or None, len(prompt) + request.max_new_tokens
+    config = transformers.GenerationConfig(
+        eos_token_id=stops, pad_token_id=0, max_length=length, **_penalty_settings(request)
+    )
+    model._prepare_special_tokens(config, True, "cpu")
+    return model._get_logits_processor(config, len(prompt), torch.tensor([prompt]), logits_processor=[], device="cpu")
 
 
 def _contrastive_tokens(model: Any, request: Request, prompt: list[int], search: ContrastiveSearch) -> list[int]:
     """Straight from the definition, with no cache. A test holds it to transformers 4.55."""
-    text, processors = torch.tensor([prompt]), _processors(request, len(prompt))
+    text, processors = torch.tensor([prompt]), _processors(model, request, prompt)
     logits = model(input_ids=text, use_cache=False).logits[:, -1]
     for _ in range(request.max_new_tokens):
         probabilities, candidates = processors(text, logits).softmax(-1)[0].topk(search.width)
