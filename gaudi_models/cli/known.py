@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from gaudi_models.cli.parsing import add_baselines, add_flag, reason
@@ -9,17 +10,21 @@ from gaudi_models.devices import DEVICES
 from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.errors import OptionError
 from gaudi_models.files import printable
+from gaudi_models.options import EMULATED
+from gaudi_models.suite.faults import Fault, faults_in
 from gaudi_models.suite.known import KnownFailure, change_known, read_known
+from gaudi_models.suite.outcome import Status
 from gaudi_models.suite.store import BaselineStore
-from gaudi_models.triage.upkeep.listing import known_in_words
+from gaudi_models.triage.report.run import FILE, Run, read_run
 
+_REPORTS = Path("reports")
 _GATES = ("outputs", "lm-eval", "training", "throughput", "cost", "segmentation")
 _GATE_WORDS = {"-rows": "lm-eval", "-train": "training", "clipseg-": "segmentation"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     changes = parser.add_subparsers(dest="change", required=True)
-    text = "excuse these cases while they fail; they go red once they pass"
+    text = "excuse these cases while they fail as they did; they go red once they pass"
     add = changes.add_parser("add", help=text, description=text)
     add.set_defaults(act=_add)
     add_baselines(add)
@@ -28,13 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(add, "--gate", choices=_GATES, help="default: by the id")
     add_flag(add, "--engine", default=NATIVE, metavar="NAME", help="default: %(default)s")
     add_flag(add, "--device", choices=DEVICES[1:], default="", help="default: any")
-    add_flag(add, "--shows", default="", metavar="WORDS", help="excuse only a verdict that holds these words")
+    add_flag(add, "--shows", default="", metavar="WORDS", help="excuse only the finding that holds these words")
+    add_flag(add, "--run", metavar="RUN", help="a run.json that shows the failure, or its folder (default: reports)")
 
     text = "withdraw a declaration"
     remove = changes.add_parser("remove", help=text, description=text)
     remove.set_defaults(act=_remove)
     add_baselines(remove)
     remove.add_argument("cases", metavar="CASE")
+    add_flag(remove, "--shows", metavar="WORDS", help="only the one that was declared with these words")
 
 
 def _add(args: argparse.Namespace, store: BaselineStore) -> int:
@@ -42,14 +49,49 @@ def _add(args: argparse.Namespace, store: BaselineStore) -> int:
     new = KnownFailure(args.cases, args.reason, gate, args.engine, args.device, args.shows)
     if new.names_no_case:
         raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q` lists some")
-    path = change_known(store.folder, lambda old: [*(x for x in old if replace(x, reason=new.reason) != new), new])
-    print(printable(f"{known_in_words(new)}\nwrote {path}"))
+    place = Path(args.run or _REPORTS / FILE)
+    failed = _failures(new, read_run(place)) if args.run or place.exists() else {}
+    seen = {case: named for case, faults in failed.items() if (named := _meant(new, faults))}
+    if args.run and not seen:
+        raise OptionError(f"{place} shows no such failure of {args.cases}")
+
+    def declare(old: list[KnownFailure]) -> list[KnownFailure]:
+        same = [each for each in old if replace(each, reason=new.reason, seen={}) == new]
+        earlier = same[0].seen if same else {}
+        return [*(each for each in old if each not in same), replace(new, seen=earlier | seen)]
+
+    path, lines = change_known(store.folder, declare), [str(new)]
+    for case, faults in failed.items():
+        lines += [
+            f"  {case}: {each}{'' if each in seen.get(case, ()) else ', not by this declaration'}" for each in faults
+        ]
+    if not seen:
+        lines.append(f"  {place} does not show it, so a case that has no size yet is held to its first run")
+    print(printable("\n".join([*lines, f"wrote {path}"])))
     return 0
 
 
+def _failures(known: KnownFailure, run: Run) -> dict[str, list[Fault]]:
+    """Of the cases that `known` covers."""
+    failed = {}
+    for result in run.results:
+        gates, device = (result.gate, result.evidence.gate), EMULATED if "emulated_card" in result.axes else run.device
+        covered = any(known.covers(result.id, gate, run.engine, device) for gate in gates)
+        if covered and result.status in (Status.REGRESSION, Status.KNOWN):
+            failed[result.id] = faults_in(result.evidence, result.summary)
+    return failed
+
+
+def _meant(known: KnownFailure, faults: list[Fault]) -> list[Fault]:
+    return known.named_in(faults) if known.shows else faults
+
+
 def _remove(args: argparse.Namespace, store: BaselineStore) -> int:
-    if not (gone := [each for each in read_known(store.folder) if each.cases == args.cases]):
+    def is_named(known: KnownFailure) -> bool:
+        return known.cases == args.cases and args.shows in (None, known.shows)
+
+    if not (gone := list(filter(is_named, read_known(store.folder)))):
         raise OptionError(f"{args.cases} is not declared; `gaudi-models baselines list` shows what is")
-    change_known(store.folder, lambda old: [each for each in old if each not in gone])
-    print(printable("\n".join(f"removed {known_in_words(each)}" for each in gone)))
+    change_known(store.folder, lambda old: [each for each in old if not is_named(each)])
+    print(printable("\n".join(f"removed {each}" for each in gone)))
     return 0

@@ -23,7 +23,8 @@ def check_outputs(args: argparse.Namespace) -> None:
     inputs = [os.path.expanduser(each) for each in given if isinstance(each, str)]
     outputs = _outputs(args)
     places = [Path(os.path.realpath(path)) for path, _ in outputs]
-    for (path, mark), place in zip(outputs, places, strict=True):
+    for (named, mark), place in zip(outputs, places, strict=True):
+        path = place if ".." in named.parts else named  # a folder on the way may not exist yet
         if places.count(place) > 1:
             raise OptionError(f"cannot write {path} twice; name another output")
         refuse_to_overwrite([path], filter(os.path.isfile, inputs))

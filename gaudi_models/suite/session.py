@@ -38,7 +38,7 @@ class Suite(Harness):
         return self.check_rig(self.rig(case), case.workload, plant)
 
     def check_rig(self, rig: Rig, workload: str, plant: str | None = None) -> Outcome:
-        return self.guarded(rig, lambda: self._check_outputs(rig, workload, plant))
+        return _found_by("outputs", self.guarded(rig, lambda: self._check_outputs(rig, workload, plant)))
 
     def check_training(self, case: Case, plant: str | None = None) -> Outcome:
         from gaudi_models.suite.training_case import run_training_case
@@ -77,7 +77,7 @@ class Suite(Harness):
             return _OUTPUTS_ONLY
         outputs = self.check(case, plant)
         if outputs.status is not Status.PASS:
-            return outputs
+            return _found_by(case.gate, outputs)
         return self.guarded(self.rig(case), lambda: self._time(case, plant))
 
     def check_scores(self, each: EvalCase, plant: str | None = None) -> Outcome:
@@ -153,6 +153,13 @@ class Suite(Harness):
         if self.settings.update_thresholds:
             return timed.record(BaselineStore(self.settings.scratch))
         return timed.judge(self.store, self.settings.target.selector(case))
+
+
+def _found_by(gate: str, outcome: Outcome) -> Outcome:
+    """So that a failure declared for this gate is known in the gates that run it first."""
+    if outcome.status is not Status.REGRESSION:
+        return outcome
+    return replace(outcome, evidence=replace(outcome.evidence, gate=gate))
 
 
 @contextlib.contextmanager
