@@ -5,7 +5,18 @@ from dataclasses import dataclass
 
 from pydantic import ConfigDict
 
-from gaudi_models.suite.evidence import COUNTS, CRASH, GRADIENTS, LOSS, NOT_FINITE, NUMBERS, Accuracy, Evidence, spell
+from gaudi_models.suite.evidence import (
+    CHOICE,
+    COUNTS,
+    CRASH,
+    GRADIENTS,
+    LOSS,
+    NOT_FINITE,
+    NUMBERS,
+    Accuracy,
+    Evidence,
+    spell,
+)
 
 _GROWTH = 2.0  # room for another run, card or release
 _CLEAR_CUT = 10.0  # times the limit; nearer to it, rows pass and fail by chance
@@ -24,10 +35,11 @@ class Fault:
     rows: int = 0  # how many were wrong
 
     def shows(self, words: str) -> bool:
-        """The finding of a NaN names its measure too, so that name alone does not cover it."""
+        """The findings of a NaN and of a wrong choice name the measure too, and that name alone covers neither."""
         if self.size >= NOT_FINITE:
             return bool(re.search(r"\b(nan|inf)\b", words, re.IGNORECASE))
-        return words in self.words or words == self.symptom
+        own = re.sub(r": [^:]* is over the limit.*", "", self.words) if self.symptom == CHOICE else self.words
+        return words in own or words == self.symptom
 
     def differs_from(self, seen: "Fault") -> str | None:
         """How it is worse than `seen`, or another fault with the same symptom."""
@@ -41,11 +53,13 @@ class Fault:
 
     def garbage(self, accuracy: Accuracy | None) -> str | None:
         """Why it is too large to excuse unseen."""
-        if accuracy is None or self.symptom not in (NUMBERS, LOSS, GRADIENTS):
+        if accuracy is None or self.symptom not in (NUMBERS, CHOICE, LOSS, GRADIENTS):
             return f"it shows {self}, which is garbage" if NOT_FINITE > self.size > _GARBAGE_SIZE else None
         ceiling = _GARBAGE_IN_FP32 if accuracy.measure == "log-probability error" else _GARBAGE
-        if self.size < NOT_FINITE and accuracy.mean > ceiling:
-            return f"its {accuracy.measure} is {spell(accuracy.mean)}, and over {ceiling:g} is garbage"
+        # A choice's cost has the same measure and limit as the numbers.
+        figure = accuracy.mean * (self.size / accuracy.load if self.symptom == CHOICE and accuracy.load else 1)
+        if self.size < NOT_FINITE and figure > ceiling:
+            return f"its {accuracy.measure} is {spell(figure)}, and over {ceiling:g} is garbage"
         return None
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import OptionError
 from gaudi_models.files import write_atomically
-from gaudi_models.generation.strategy import read_penalties
+from gaudi_models.generation.strategy import changes_greedy_text
 from gaudi_models.generation.text import encode, load_tokenizer, pad_token_id
 from gaudi_models.options import EMULATED, RunOptions
 from gaudi_models.quant.measurements import read_measurements, write_measurements
@@ -20,7 +20,8 @@ from gaudi_models.request import Request
 from gaudi_models.suite.case import Rig
 from gaudi_models.triage.bench import Scenario
 
-_FORMAT, _VERSION = "gaudi-models/requests", 1
+_FORMAT, _VERSION = "gaudi-models/requests", 2
+_MIGRATIONS = {1: dict}  # version 1 only lacks some penalties
 _LONGEST_ARGUMENT = 2000  # characters; more goes to a file
 
 
@@ -62,7 +63,7 @@ def read_requests(text: str) -> list[Request]:
         if text.lstrip().startswith(("[", "{")):
             requests = from_plain(list[Request], json.loads(text))
         else:
-            requests = read_record(Path(text), _Requests, _FORMAT, _VERSION).requests
+            requests = read_record(Path(text), _Requests, _FORMAT, _VERSION, _MIGRATIONS).requests
     except json.JSONDecodeError as error:
         raise OptionError(f"--requests is not valid JSON ({error.msg})") from error
     except ValidationError as error:
@@ -122,7 +123,7 @@ def _as_prompt_flags(requests: tuple[Request, ...], checkpoint: Checkpoint) -> l
     plain = Request(request.prompts, request.max_new_tokens, request.pad_to, pad_token_id(tokenizer, checkpoint))
     padded = any(len(prompt) < request.prompt_width for prompt in request.prompts)
     if (
-        read_penalties(checkpoint.generation_settings)  # which the flags would bring along
+        changes_greedy_text(checkpoint)  # which the flags would bring along
         or requests != (plain if padded else replace(plain, pad_token_id=request.pad_token_id),)
         or [encode(tokenizer, text) for text in texts] != request.prompts
         or not all(text and text.isprintable() and not text.startswith("-") for text in texts)

@@ -10,7 +10,7 @@ from gaudi_models.cli.main import main
 from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.cost_case import CostCase
-from gaudi_models.suite.evidence import COUNTS, CRASH, ENDING, NOT_FINITE, NUMBERS, Accuracy, BadRow, Evidence
+from gaudi_models.suite.evidence import CHOICE, COUNTS, CRASH, ENDING, NOT_FINITE, NUMBERS, Accuracy, BadRow, Evidence
 from gaudi_models.suite.known import KnownFailure, apply_known, read_known, write_known
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.subjects import TINY
@@ -82,6 +82,11 @@ def test_a_crash_is_known_by_its_message(declare):
     declare(seen=crash("cannot open /a/b at 0x7f01"))
     assert judged(crash("cannot open /c at 0x7e22")).status is Status.KNOWN
     assert_red(crash("the device is lost"), "the device is lost")
+
+
+def test_a_wrong_choice_is_not_what_its_measure_names(declare):
+    declare("--shows", "KL")
+    assert_red(failure(0, {CHOICE: "row 1: chose token 7, and the reference chose 9: KL 3 is over the limit"}), CHOICE)
 
 
 def test_nan_is_excused_only_by_name(declare):

@@ -42,6 +42,7 @@ TINY_PACKINGS = {
     "gemma": Packing(group_size=-1, version=2),
 }
 SMALL_PACKING = Packing(group_size=64, act_order=True)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # The format needs multiples of 8.
 _TINY_WIDTHS = {"intermediate_size": 160, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
 
@@ -70,7 +71,7 @@ def build_gptq(source: Checkpoint, folder: Path, packing: Packing, with_a_zero_o
     save_file(
         {source.config.own_name(name): each for name, each in tensors.items()}, folder / file, metadata={"format": "pt"}
     )
-    for path in source.folder.glob("*token*.json"):
+    for path in filter(Path.exists, (source.folder / name for name in _TOKENIZER_FILES)):
         shutil.copyfile(path, folder / path.name)
     inside = {"quantization_config": packing.settings()} if packing.declared_in == "config.json" else {}
     save_json(folder / "config.json", source.settings | inside)
