@@ -21,7 +21,7 @@ from gaudi_models.suite.case import Case, Rig, parse_case
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.selection import EvalCase, recorded_rows
 from gaudi_models.suite.subjects import NAMED, custom_subject
-from gaudi_models.suite.target import Target
+from gaudi_models.suite.target import Target, refuse_quant_config
 from gaudi_models.suite.workloads import WORKLOADS
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class FromCase:
     def __init__(self, args: argparse.Namespace, engine: EngineChoice) -> None:
         if args.requests:
             raise OptionError("--requests goes with generate's flags, not with a case id")
+        refuse_quant_config("triage with a case id")
         case_id, _, rows = args.case.partition("-rows")
         if rows and not rows.isdecimal():
             raise OptionError(f"{args.case} is not a case id")

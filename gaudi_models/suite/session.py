@@ -118,7 +118,7 @@ class Suite(Harness):
         checkpoint, setup, call = self.prepare(rig, plant)
         stored = self.references.scores(rig.subject, checkpoint, data_folder)
         device, answers = call(jobs.evaluate, (setup, list(EVAL_TASKS), rows, data_folder))[0]
-        outcome = judge_scores(stored, answers, setup.options.precision)
+        outcome = judge_scores(stored, answers, setup.options.precision, rows)
         return replace(
             outcome, summary=f"{outcome.summary}, on {device}", evidence=replace(outcome.evidence, device=device)
         )

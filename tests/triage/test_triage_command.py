@@ -138,3 +138,9 @@ def test_requests_that_flags_cannot_say_travel_as_json(length, tmp_path):
     words = shlex.split(replay_command(scenario, TINY["gemma"].checkpoint(), [], tmp_path / "long one.json"))
     assert tuple(read_requests(words[words.index("--requests") + 1])) == requests
     assert max(map(len, words)) < 2000
+
+
+def test_a_case_is_not_replayed_in_a_shell_that_asks_for_fp8(command, monkeypatch):
+    monkeypatch.setenv("QUANT_CONFIG", "maxabs_quant.json")
+    status, output = command("triage", "--replay", "gemma-tiny-flash-reuse-bucket_internal-tp1-bf16")
+    assert (status, "QUANT_CONFIG is set" in output) == (2, True)

@@ -34,7 +34,7 @@ def case_result(
     """Applies the known failures. `words` are the options that the commands to go on with must repeat."""
     case = each.case if isinstance(each, EvalCase) else each
     device = case.device(target.device)
-    outcome = apply_known(known.failures, outcome, each.id, gate, target.engine.name, device)
+    outcome = apply_known(known.failures, outcome, each.id, gate, target.engine.name, device, known.reports)
     result = Result.of(each.id, gate, outcome, case)
     if outcome.status in (Status.PASS, Status.NOT_RUN):
         return result
