@@ -101,17 +101,15 @@ class Backend(ABC):
         out = self.fp8_matmul(x, weight, True, torch.float32)
         return (out if bias is None else out + bias).to(self.dtype)
 
-    def attend_fp8(
-        self, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scoring: Scoring
-    ) -> Tensor:
-        """`share_scale` is that of the softmax's result, which is rounded too."""
+    def attend_fp8(self, q: Scaled, k: Scaled, v: Scaled, visibility: Visibility, scoring: Scoring) -> Tensor:
+        """The probabilities stay in the model's dtype: those of a long context span more than FP8's range."""
         assert visibility.mask is not None
         shape, (batch, kv_heads, span, head_dim) = q.values.shape, k.values.shape
         grouped = Scaled(q.values.reshape(batch, kv_heads, -1, head_dim), q.scale)
         dtype = self.dtype if self.options.precision == "bfloat16_scores" else torch.float32
         scores = scoring.scores(self.fp8_matmul(grouped, k, True, dtype).view(*shape[:3], span))
-        shares = self.to_fp8(masked_softmax(scores, visibility.mask).view(batch, kv_heads, -1, span), share_scale)
-        return self.fp8_matmul(Scaled(shares, share_scale), v, False, self.dtype).view(shape)
+        probabilities = masked_softmax(scores, visibility.mask).to(self.dtype).view(batch, kv_heads, -1, span)
+        return (probabilities @ self.from_fp8(v)).view(shape)
 
     def pack(self, weight: Codes) -> Packed:
         fast = self.int4_rows and self.dtype == torch.bfloat16 and Int4Weight.of(weight, self.device, self.int4_rows)

@@ -65,8 +65,7 @@ class Fp8Pass(QuantizingPass):
             return None
         if not multiplies:
             return Fp8CacheCore(self._quantizer(keys), self._quantizer(values))
-        shares = self._quantizer(f"{name}.probabilities", maxabs=1.0)
-        return Fp8MatmulCore(self._quantizer(queries), self._quantizer(keys), self._quantizer(values), shares, cached)
+        return Fp8MatmulCore(self._quantizer(queries), self._quantizer(keys), self._quantizer(values), cached)
 
     def _measured(self, *points: str) -> bool:
         missing = [point for point in points if self._maxabs is not None and point not in self._maxabs]
@@ -75,8 +74,8 @@ class Fp8Pass(QuantizingPass):
             raise GaudiModelsError(f"{path} has no measurement of {missing[0]}: {how_to_measure(self._config)}")
         return not missing
 
-    def _quantizer(self, point: str, maxabs: float = 0.0) -> Quantizer:
-        size = torch.tensor((self._maxabs or {}).get(point, maxabs), dtype=torch.float64)
+    def _quantizer(self, point: str) -> Quantizer:
+        size = torch.tensor((self._maxabs or {}).get(point, 0.0), dtype=torch.float64)
         scale = scale_of(size, ACTIVATION_BACKOFF, self._config.method.activations, self._card)
         return Quantizer(point, scale.to(self.backend.device))
 

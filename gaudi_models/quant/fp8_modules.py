@@ -66,11 +66,11 @@ class Fp8CacheCore(_Fp8Core):
 
 
 class Fp8MatmulCore(_Fp8Core):
-    """Both of attention's products take FP8."""
+    """Attention takes its queries, keys and values in FP8."""
 
-    def __init__(self, queries: Quantizer, keys: Quantizer, values: Quantizer, shares: Quantizer, cached: bool) -> None:
+    def __init__(self, queries: Quantizer, keys: Quantizer, values: Quantizer, cached: bool) -> None:
         super().__init__(keys, values)
-        self.queries, self.probabilities = queries, shares
+        self.queries = queries
         self.cache_dtype = FP8 if cached else None
 
     def forward(
@@ -83,4 +83,4 @@ class Fp8MatmulCore(_Fp8Core):
         self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring, backend: Backend
     ) -> Tensor:
         states = Scaled(q, self.queries.scale), Scaled(k, self.keys.scale), Scaled(v, self.values.scale)
-        return backend.attend_fp8(*states, self.probabilities.scale, visibility, scoring)
+        return backend.attend_fp8(*states, visibility, scoring)

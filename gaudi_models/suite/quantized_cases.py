@@ -53,6 +53,7 @@ def tiny(world_sizes: Sequence[int], nightly: bool) -> list[Case]:
     tiled = [
         *one_each(list(TINY.values()), first),
         Case(TINY["llama"], world_size=world_sizes[-1], fp8=_USUAL, flash_fp8=True),
+        Case(TINY["llama"], "eager", world_size=first, fp8="unit_scale"),  # whose range a long context leaves first
     ]
     # A Gaudi warms up every bucket below a prompt's, so only Mistral, whose window makes that cheap, has buckets.
     tiled = [case if case.subject.family == "mistral" else replace(case, bucketing="none") for case in tiled]

@@ -40,8 +40,7 @@ def score_fp8(suite):
 def _seen_in_the_numbers(suite, case):
     """Each activation in turn is rounded with twice the scale that it is then read with."""
     scales = suite.expectations.of(suite.rig(case), "mixed")[1]
-    # The softmax's result is rounded inside a kernel, which this plant cannot reach.
-    points = [name for name in scales if not name.endswith((".weight", ".probabilities"))]
+    points = [name for name in scales if not name.endswith(".weight")]
     outcomes = {point: suite.check_outputs(case, faults.at("twice_when_rounding", point)) for point in points}
     for point, outcome in outcomes.items():
         if NUMBERS not in outcome.evidence.symptoms:

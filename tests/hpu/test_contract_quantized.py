@@ -1,11 +1,14 @@
 """What the backend relies on in the FP8 and 4-bit kernels."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 
 from gaudi_models.backends.attention import Scoring, Visibility
 from gaudi_models.backends.fp8 import FP8, FP8_LIMITS, Scaled, rounded
-from gaudi_models.backends.hpu.attention import FusedAttention
+from gaudi_models.backends.hpu.attention import MOST_FP8_KEYS, FusedAttention
 from gaudi_models.backends.packed import Codes, PackedWeight
 from tests.hpu.tensors import DTYPES, distance, drawn, plain_attention, put, qkv, triangle
 
@@ -48,9 +51,24 @@ def test_fp8_fused_attention_answers_in_bf16_and_keeps_large_scores_and_padding(
     seen = triangle(32, 32) & real
     visibility = Visibility(slots.to("hpu"), padding.to("hpu"), None if flag else seen.to("hpu"))
     fused = FusedAttention(card.bridge.attention, "fp32", recompute=True, takes_lengths=True)
-    found = fused.in_fp8(card.bridge.fp8_attention, q, k, v, torch.tensor(2**-4).to("hpu"), visibility, Scoring(1 / 8))
+    found = fused.in_fp8(card.bridge.fp8_attention, q, k, v, visibility, Scoring(1 / 8))
     assert found.dtype == torch.bfloat16
     assert distance(found.cpu() * real.mT, plain_attention(meant(q), meant(k), meant(v), seen) * real.mT) < 0.2
+
+
+@pytest.mark.parametrize("sink", [0.0, 4.0, 12.0])
+@pytest.mark.parametrize("keys", [1024, 2048, 8000, 32_000, 128_000])
+@pytest.mark.parametrize("attention", ["eager", "flash"])
+def test_fp8_attention_keeps_an_even_tail_of_any_length(card, attention, keys, sink):
+    backend = type(card)(replace(card.options, dtype="bfloat16", attention=attention))
+    is_sink, first = (torch.arange(keys) == 0).float().view(1, 1, -1, 1), (torch.arange(16) == 0).float()
+    q, k, v = (on_card(x, 1.0) for x in (first.view(1, 1, 1, -1), is_sink * first * sink, (1 - is_sink) * first))
+    mask = torch.ones(1, 1, 1, keys, dtype=torch.bool).to("hpu")
+    found = backend.attend_fp8(q, k, v, Visibility(card.upload(range(keys)), card.upload([0]), mask), Scoring(1.0))
+    exact = (keys - 1) / (keys - 1 + math.exp(sink))
+    in_fp8_kernel = attention == "flash" and keys <= MOST_FP8_KEYS
+    tolerance = {"rel": 1 / 16, "abs": 0.01} if in_fp8_kernel else {"rel": 0.01}
+    assert found.cpu().flatten()[0].item() == pytest.approx(exact, **tolerance)
 
 
 def test_an_fp8_cache_is_cleared_written_by_index_and_gathered(card):

@@ -4,11 +4,15 @@ from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
+import torch
+
+from gaudi_models.backends import base
 from gaudi_models.backends.fp8 import FP8_LIMITS, Scaled
 from gaudi_models.backends.hpu.backend import HpuBackend
 from gaudi_models.layers import attention_core
 from gaudi_models.quant import gptq
 from gaudi_models.quant.fp8_modules import Fp8CacheCore, Fp8Linear, Fp8MatmulCore, Quantizer
+from gaudi_models.quant.scales import ACTIVATION_BACKOFF, scale_of
 from tests.faults import wrapping
 
 
@@ -20,6 +24,26 @@ def flash_bypasses_fp8():
         return backend.attend(*(backend.from_fp8(Scaled(x, each.scale)) for x, each in pairs), visibility, scoring)
 
     return wrapping(Fp8MatmulCore, "attend", attend)
+
+
+def probabilities_rounded_with_a_fixed_scale():
+    """As an activation whose largest value is 1, which is how Neural Compressor treats them."""
+
+    def attend_fp8(original, self, *args):
+        scale = scale_of(torch.tensor(1.0), ACTIVATION_BACKOFF, self.options.fp8.method.activations, self.fp8_card)
+
+        def softmax(original, *args):
+            on_device = scale.to(self.device)
+            return self.from_fp8(Scaled(self.to_fp8(original(*args), on_device), on_device))
+
+        with wrapping(base, "masked_softmax", softmax):
+            return original(self, *args)
+
+    return wrapping(base.Backend, "attend_fp8", attend_fp8)
+
+
+def fp8_kernel_takes_any_length():
+    return patch("gaudi_models.backends.hpu.backend.MOST_FP8_KEYS", 2**30)
 
 
 def cache_bypasses_fp8():

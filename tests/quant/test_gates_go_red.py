@@ -17,6 +17,8 @@ nightly = pytest.mark.nightly
 FP8 = Case(TINY["llama"], "flash", False, "external", fp8="maxabs_hw")
 DOWN = "model.layers.1.mlp.down_proj"
 WRONG = r"(KL|error) \S+ is over"
+LOST = r"over 128,000 tokens keeps 0% of the attention"
+FIXED_SCALE, GAUDI2 = "probabilities_rounded_with_a_fixed_scale", "lazy_mode-emulated_gaudi2"
 
 
 @pytest.mark.parametrize(
@@ -26,6 +28,10 @@ WRONG = r"(KL|error) \S+ is over"
         (faults.at("twice_when_rounding", DOWN), FP8.id, WRONG),
         (faults.at("weight_twice", DOWN), FP8.id, f"the FP8 scale of {DOWN}.weight is"),
         ("cache_bypasses_fp8", FP8.id, "self_attn.keys bypasses FP8"),
+        (FIXED_SCALE, "mistral-tiny-eager-reuse-bucket_internal-tp1-bf16-fp8", LOST),
+        (FIXED_SCALE, f"mistral-tiny-eager-reuse-bucket_internal-tp1-bf16-fp8-{GAUDI2}", LOST),
+        ("fp8_kernel_takes_any_length", f"{FP8.id}-flash_fp8-{GAUDI2}", LOST),
+        pytest.param(FIXED_SCALE, "llama-tiny-eager-reuse-bucket_none-tp1-bf16-fp8_unit-tiled", WRONG, marks=nightly),
         ("zero_of_zero_does_not_wrap", "llama-tiny_gptq-flash-reuse-bucket_internal-tp1-fp32", WRONG),
         pytest.param(
             "gaudi2_taken_to_reach_448", f"{FP8.id}_pow2-lazy_mode-emulated_gaudi2", "the FP8 scale of", marks=nightly

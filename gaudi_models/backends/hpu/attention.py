@@ -12,6 +12,10 @@ from gaudi_models.backends.fp8 import Scaled
 
 # Not -inf: the kernel works in slices, and a slice that is wholly -inf turns into NaN.
 _MASKED = -1e9
+# The FP8 kernel rounds the probabilities with one scale. This is the finest power of two that leaves room for 1.
+_PROBABILITY_SCALE = 2.0**-7
+# Each probability below 2^-17 then becomes zero, so over this many keys the kernel loses less than 1% of a row.
+MOST_FP8_KEYS = 1024
 
 
 @dataclass(frozen=True)
@@ -29,16 +33,7 @@ class FusedAttention:
             return with_padding_last(partial(self.run, scoring=scoring), q, k, v, visibility)
         return _without_junk(self.run(q, k, v, scoring, lengths=_lengths(visibility)), visibility)
 
-    def in_fp8(
-        self,
-        kernel: Any,
-        q: Scaled,
-        k: Scaled,
-        v: Scaled,
-        share_scale: Tensor,
-        visibility: Visibility,
-        scoring: Scoring,
-    ) -> Tensor:
+    def in_fp8(self, kernel: Any, q: Scaled, k: Scaled, v: Scaled, visibility: Visibility, scoring: Scoring) -> Tensor:
         """With no scale for the output, the kernel answers in bf16."""
         mask = visibility.mask
         out, *_ = kernel(
@@ -52,8 +47,8 @@ class FusedAttention:
             d_scale_q=q.scale,
             d_scale_k=k.scale,
             d_scale_v=v.scale,
-            q_scale_s=share_scale.reciprocal(),
-            d_scale_s=share_scale,
+            q_scale_s=torch.full_like(v.scale, 1 / _PROBABILITY_SCALE),
+            d_scale_s=torch.full_like(v.scale, _PROBABILITY_SCALE),
             valid_seq_len=_lengths(visibility) if mask is None else None,
             recompute=self.recompute and q.values.shape[2] > 1,
         )

@@ -10,7 +10,7 @@ from gaudi_models.backends.base import Backend, Memory, Packed, StepFunction
 from gaudi_models.backends.compiler import RegionCompiler
 from gaudi_models.backends.experts import ExpertWeights
 from gaudi_models.backends.fp8 import FP8, FP8_LIMITS, Scaled
-from gaudi_models.backends.hpu.attention import FusedAttention, needs_gradients
+from gaudi_models.backends.hpu.attention import MOST_FP8_KEYS, FusedAttention, needs_gradients
 from gaudi_models.backends.hpu.bridge import Bridge
 from gaudi_models.backends.packed import PackedWeight
 from gaudi_models.errors import DeviceError
@@ -137,12 +137,12 @@ class HpuBackend(Backend):
     def fp8_linear(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
         return self.fp8_matmul(x, weight, True, self.dtype, bias)
 
-    def attend_fp8(
-        self, q: Scaled, k: Scaled, v: Scaled, share_scale: Tensor, visibility: Visibility, scoring: Scoring
-    ) -> Tensor:
-        if self.fused_attention and self._fuses_fp8 and not scoring.cap:
-            return self.fused_attention.in_fp8(self.bridge.fp8_attention, q, k, v, share_scale, visibility, scoring)
-        return super().attend_fp8(q, k, v, share_scale, visibility, scoring)
+    def attend_fp8(self, q: Scaled, k: Scaled, v: Scaled, visibility: Visibility, scoring: Scoring) -> Tensor:
+        if not (self.fused_attention and self._fuses_fp8) or scoring.cap:
+            return super().attend_fp8(q, k, v, visibility, scoring)
+        if k.values.shape[2] > MOST_FP8_KEYS:
+            return self.fused_attention(self.from_fp8(q), self.from_fp8(k), self.from_fp8(v), visibility, scoring)
+        return self.fused_attention.in_fp8(self.bridge.fp8_attention, q, k, v, visibility, scoring)
 
     def packed_linear(self, x: Tensor, weight: Packed) -> Tensor:
         assert isinstance(weight, PackedWeight)

@@ -28,7 +28,7 @@ def measure_activations(texts: Sequence[list[int]], model: Any) -> dict[str, flo
     largest: dict[str, float] = {}
 
     def note(point: str, x: Tensor) -> Tensor:
-        if x.numel() and not point.endswith(".probabilities"):
+        if x.numel():
             largest[point] = max(largest.get(point, 0), x.abs().max().item())
         return x
 
@@ -48,7 +48,9 @@ class Fp8Rounding:
         config = self._config
         choices = (config.scale_method, config.allowed, config.blocked, self._scales_for, card, rounded)
         self.label = f"fp8_{card}_{_digest(choices)}"  # the same for runs that round at the same points
-        self.key = f"{self.label}_{_digest(sorted(maxabs.items()))}"  # and with the same scales
+        # A stored variant with no such mark has rounded probabilities, so it must not be found.
+        marks = ["exact probabilities"] if any(rounded) else []
+        self.key = f"{self.label}_{_digest([*sorted(maxabs.items()), *marks])}"  # and with the same scales
 
     def install(self, model: Any, rounds_scores: bool) -> None:
         self._num_experts = getattr(model.config, "num_experts", 0) or getattr(model.config, "num_local_experts", 0)
@@ -62,7 +64,7 @@ class Fp8Rounding:
     def _rounds(self, point: str) -> bool:
         if point not in self._active:
             module, _, last = point.rpartition(".")
-            if last in (*_STATES, "probabilities"):
+            if last in _STATES:
                 cached = last in _STATES[1:] and self._config.admits(
                     "KVCache", f"{module}.k_cache", f"{module}.v_cache"
                 )
@@ -89,8 +91,7 @@ class Fp8Rounding:
     def _round_activation(self, point: str, x: Tensor) -> Tensor:
         if not self._rounds(point):
             return x
-        maxabs = 1.0 if point.endswith(".probabilities") else self._maxabs.get(point, 0.0)
-        scale = self.scales[point] = self._scale(maxabs, 4, self._config.method.activations)
+        scale = self.scales[point] = self._scale(self._maxabs.get(point, 0.0), 4, self._config.method.activations)
         return (nearest_e4m3(x.float() / scale, _LARGEST[self._card]) * scale).to(x.dtype)
 
     def _round_weights(self, prefix: str, block: nn.Module) -> None:

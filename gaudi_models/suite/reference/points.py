@@ -85,4 +85,5 @@ def _attention(
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask if attn_mask.dtype == torch.bool else attn_mask < 0, -1e30)
-    return (visit(f"{name}.probabilities", scores.softmax(-1)) @ v.repeat_interleave(copies, 1)).to(dtype)
+    # The probabilities are no point: a reference that rounded them would lose a long context along with the engine.
+    return (scores.softmax(-1) @ v.repeat_interleave(copies, 1)).to(dtype)
