@@ -27,8 +27,15 @@ SCALE_METHODS = {
     "act_maxabs_hw_weights_pcs_maxabs_pow2": ScaleMethod("hw", "pow2", per_channel=True),
     "act_maxabs_pow2_weights_pcs_maxabs_pow2": ScaleMethod("pow2", "pow2", per_channel=True),
 }
-# Under tensor parallelism DeepSpeed gives a linear another class, and users' lists name those.
-_LINEAR_TYPES = ("LinearLayer", "LinearAllreduce", "ScopedLinearAllReduce", "LmHeadLinearAllreduce")
+# Each class that a list may name, and its type here.
+_TYPES = {
+    **{name: name for name in ("Linear", "KVCache", "Matmul", "ModuleFusedSDPA")},
+    # Under tensor parallelism DeepSpeed gives a linear another class, and vLLM has classes of its own.
+    **dict.fromkeys(("LinearLayer", "LinearAllreduce", "ScopedLinearAllReduce", "LmHeadLinearAllreduce"), "Linear"),
+    "VLLMKVCache": "KVCache",
+    "B2BMatmul": "Matmul",
+}
+_NEVER_QUANTIZED = ("Softmax", "Conv2d", "Embedding")  # so a blocklist has its way
 # Each key's values, its default first. Those that are not stored change no result here.
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "mode": ("measure", "quantize"),
@@ -42,6 +49,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "ignore_modules_wo_measures": ("false", "true"),
     "dynamic_quantization": ("false",),
     "fake_quant": ("false",),
+    "quantize_weight": ("false",),
     "use_qdq": ("false",),
     "row_parallel_linear_allreduce_quantization": ("false",),
 }
@@ -97,7 +105,8 @@ def read_fp8_config(path: Path) -> Fp8Config:
         )
     chosen = {key: _choice(path, key, values.get(key, choices[0])) for key, choices in _CHOICES.items()}
     prefix = values.get("dump_stats_path", "./hqt_output/measure")
-    if not isinstance(prefix, str) or not prefix.isprintable() or not prefix.strip():
+    uses_file = chosen["mode"] == "measure" or chosen["scale_method"] != "unit_scale"
+    if not isinstance(prefix, str) or not prefix.isprintable() or (uses_file and not prefix.strip()):
         raise OptionError(f"{path}: dump_stats_path must be the start of a file's path")
     allowed, blocked = (_module_list(path, values, *names) for names in _LISTS.items())
     return Fp8Config(
@@ -122,9 +131,10 @@ def _module_list(path: Path, values: dict[str, Any], key: str, old_key: str) -> 
     if key in values and old_key in values:
         raise OptionError(f"{path}: {old_key} is the old name of {key}; keep one of them")
     given = values.get(key, values.get(old_key, {}))
+    if isinstance(given, dict) and (unknown := sorted(given.keys() - {"types", "names"})):
+        raise OptionError(f'{path}: {key} has the key {unknown[0]!r}, and takes only "types" and "names"')
     if not (
         isinstance(given, dict)
-        and given.keys() <= {"types", "names"}
         and all(isinstance(words, list) and all(isinstance(word, str) for word in words) for words in given.values())
     ):
         raise OptionError(f'{path}: {key} must be like {{"types": [], "names": ["lm_head"]}}')
@@ -133,5 +143,11 @@ def _module_list(path: Path, values: dict[str, Any], key: str, old_key: str) -> 
             re.compile(pattern)
         except re.error as error:
             raise OptionError(f"{path}: {key} has {pattern!r}, which is no regular expression ({error})") from error
-    types = ("Linear" if name in _LINEAR_TYPES else name for name in given.get("types", ()))
+    for name in given.get("types", ()):
+        if name not in _TYPES and not (key == "blocklist" and name in _NEVER_QUANTIZED):
+            raise OptionError(
+                f"{path}: {key} has the type {name!r}, which is none of {', '.join(dict.fromkeys(_TYPES.values()))}"
+                f"{spelling_hint(name, _TYPES)}"
+            )
+    types = (_TYPES.get(name, name) for name in given.get("types", ()))
     return ModuleList(tuple(types), tuple(given.get("names", ())))

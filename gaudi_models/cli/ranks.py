@@ -17,7 +17,13 @@ from gaudi_models.files import prepare_file
 from gaudi_models.gaudi.mode import choose_mode
 from gaudi_models.options import RunOptions
 from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, LocalRanks, end_with_parent, launched_world_size
-from gaudi_models.quant.measurements import Measurements, measurements_path, write_measurements
+from gaudi_models.quant.measurements import (
+    Measurements,
+    adapter_fingerprint,
+    add_measurements,
+    measurements_path,
+    measurements_to_extend,
+)
 
 if TYPE_CHECKING:
     from gaudi_models.engines.native import LoadWatcher, NativeEngine
@@ -48,6 +54,7 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
     )
     if options.fp8 and options.fp8.measures:
         prepare_file(measurements_path(options.fp8), "dump_stats_path")
+        measurements_to_extend(options.fp8, checkpoint.fingerprint(), adapter_fingerprint(options.adapter))
     if RENDEZVOUS_VARIABLE in os.environ:  # started below, by a process that holds the cards
         return _work_here(args, options, checkpoint, work)
     ranks, local_rank = (args.world_size or 1, None) if launched == 1 else (1, int(os.environ.get("LOCAL_RANK", 0)))
@@ -59,11 +66,10 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
 
 
 def _save_measurements(args: argparse.Namespace, engine: "NativeEngine", meter: "Meter") -> None:
-    maxabs, config = meter.result(engine.group), engine.backend.options.fp8
-    if config and maxabs and engine.group.rank == 0:
-        path = write_measurements(
-            config, Measurements(args.model_name_or_path, engine.checkpoint.fingerprint(), maxabs)
-        )
+    maxabs, options = meter.result(engine.group), engine.backend.options
+    if options.fp8 and maxabs and engine.group.rank == 0:
+        fingerprint, adapter = engine.checkpoint.fingerprint(), adapter_fingerprint(options.adapter)
+        path = add_measurements(options.fp8, Measurements(args.model_name_or_path, fingerprint, maxabs, adapter))
         print(f"Measured {len(maxabs)} activations for FP8: {path}", flush=True)
 
 

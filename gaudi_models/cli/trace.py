@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from gaudi_models.cli.model_flags import add_model_flags, run_options
 from gaudi_models.cli.parsing import add_flag, positive
 from gaudi_models.cli.prompts import Prompts, add_prompt_flags
 from gaudi_models.cli.ranks import Load, run_on_ranks, trusts_remote_code
-from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.errors import OptionError
 from gaudi_models.files import prepare_file, printable
 from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.triage.trace.diff import TOLERANCES, diff_traces
+from gaudi_models.triage.trace.diff import TOLERANCES, TraceDiff
 from gaudi_models.triage.trace.record import read_trace
 
 PASSES = 2  # the prefill and one decode step
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def usual_path() -> Path:
-    return Path("reports") / time.strftime("trace-%Y%m%d-%H%M%S.json")
+    return Path("reports") / f"trace-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.json"
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
@@ -60,12 +61,18 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
 
 def _diff(a: Path, b: Path, tolerance: float | None) -> int:
-    diff = diff_traces(read_trace(a), read_trace(b), tolerance)
-    print(printable("\n".join([f"A: {a}", f"B: {b}", *diff.context, "", *map(str, diff.differences)])))
-    if not diff.differences:
-        raise GaudiModelsError("the two traces ran on other prompts, so there is nothing to compare")
+    diff = TraceDiff(read_trace(a), read_trace(b), tolerance)
     if first := diff.first:
-        print(printable(f"\nThey first differ at {first.name}: by {first.size:.2g}, where {first.limit:g} is allowed."))
-        return 1
-    print(f"\nThey agree: the largest difference is {max(each.size for each in diff.differences):.2g}.")
-    return 0
+        status, verdict = (
+            1,
+            f"They first differ at {first.name}: by {first.size:.2g}, where {first.limit:g} is allowed.",
+        )
+    elif diff.left_out:
+        status, verdict = 2, f"Could not tell: {diff.left_out[0]}."
+    else:
+        status, verdict = 0, f"They agree: the largest difference is {max(each.size for each in diff.differences):.2g}."
+    lines = [f"A: {a}", f"B: {b}", *diff.context, "", *map(str, diff.differences), "", verdict]
+    lines.append(f"Compared: {', '.join(f'{what} {count}' for what, count in diff.compared.items())}.")
+    lines.append(f"Not compared: {'; '.join(diff.left_out) or 'nothing'}.")
+    print(printable("\n".join(lines)))
+    return status

@@ -35,7 +35,9 @@ def observe_fp8(model: Decoder, backend: Backend) -> Fp8Use:
         watched: Any = _Watched(backend)
         model.logits(model(inputs, watched, cache, span), watched)
         points = {each.point for each in quantizers if id(each.scale) in watched.scales}
-        used.append(points - {core.queries.point for core in cores.values() if id(core.queries.scale) not in watched.attended})
+        used.append(
+            points - {core.queries.point for core in cores.values() if id(core.queries.scale) not in watched.attended}
+        )
     scales: dict[str, float] = {}
     for module in model.modules():
         if isinstance(module, Quantizer) and all(module.point in points for points in used):

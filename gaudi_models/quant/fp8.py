@@ -28,7 +28,9 @@ class Fp8Pass(QuantizingPass):
         super().__init__(reader, backend)
         self._group, self._config = group, config
         self._card = "gaudi2" if config.gaudi2_scales else backend.fp8_card
-        self._maxabs = read_measurements(config, reader.checkpoint).maxabs if config.needs_measurements else None
+        self._maxabs: dict[str, float] | None = None
+        if config.needs_measurements:
+            self._maxabs = read_measurements(config, reader.checkpoint, backend.options.adapter).maxabs
 
     def replace(self, name: str, module: nn.Module) -> nn.Module | None:
         if isinstance(module, AttentionCore):

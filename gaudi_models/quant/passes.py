@@ -6,6 +6,7 @@ from gaudi_models.parallel.group import RankGroup
 from gaudi_models.quant.base import QuantizingPass
 from gaudi_models.quant.fp8 import Fp8Pass
 from gaudi_models.quant.gptq import GptqPass
+from gaudi_models.quant.lists import check_lists
 from gaudi_models.weights import WeightReader
 
 
@@ -15,4 +16,6 @@ def choose_pass(reader: WeightReader, backend: Backend, group: RankGroup) -> Qua
         raise OptionError(f"{checkpoint.folder} is quantised with GPTQ already; unset QUANT_CONFIG")
     if checkpoint.gptq:
         return GptqPass(reader, backend, checkpoint.gptq)
+    if options.fp8:
+        check_lists(options.fp8, checkpoint.config)
     return Fp8Pass(reader, backend, group, options.quantizes) if options.quantizes else None

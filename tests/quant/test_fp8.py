@@ -137,8 +137,6 @@ def test_measure_then_quantise(command, quant_config, monkeypatch, tmp_path):
     status, output = generate(command, TINY["gemma"])
     assert status == 2
     assert "was measured on another model" in output
-    assert generate(command, TINY["gemma"], "--quant_config", measure)[0] == 0
-    assert "llama-tiny" in next((tmp_path / "hqt").glob("*.previous.json")).read_text()
 
 
 def test_a_module_with_no_measurement_is_named_or_left_alone(command, quant_config):

@@ -5,8 +5,10 @@ import torch
 
 from gaudi_models.errors import OptionError
 from gaudi_models.fp8_config import read_fp8_config
+from gaudi_models.quant.lists import check_lists
 from gaudi_models.quant.scales import scale_of
-from tests.helpers import ROOT
+from gaudi_models.suite.subjects import TINY
+from tests.helpers import ROOT, load_engine
 
 DOWN = "model.layers.3.mlp.down_proj"
 
@@ -54,11 +56,44 @@ def test_lists(quant_config, lists, admitted):
         ({"allowlist": {"names": ["(mlp"]}}, "no regular expression"),
         ({"allowlist": {}, "whitelist": {}}, "keep one"),
         ({"dump_stats_path": 3}, "dump_stats_path"),
+        ({"dump_stats_path": ""}, "dump_stats_path"),
+        ({"blocklist": {"types": ["KvCache"]}}, "blocklist has the type 'KvCache'.*is it KVCache"),
+        ({"blacklist": {"types": ["lm_head"]}}, "the type 'lm_head'"),
+        ({"allowlist": {"types": ["Linear", "Softmax"]}}, "allowlist has the type 'Softmax'"),
+        ({"blocklist": {"name": ["lm_head"]}}, "blocklist has the key 'name'"),
     ],
 )
 def test_a_bad_setting_is_named(quant_config, settings, named):
     with pytest.raises(OptionError, match=named):
         read_fp8_config(quant_config(**settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "name", "named"),
+    [
+        ("llama", "blocklist", "lm_haed", "'lm_haed', which matches no module.*is it lm_head"),
+        ("llama", "blocklist", r"layers\.2\.", "matches no module"),
+        ("llama", "blocklist", "self_attn$", "matches no module"),
+        ("llama", "blocklist", "KVCache", "matches no module"),
+        ("llama", "allowlist", "experts", "allowlist has the name 'experts'"),
+        ("llama", "allowlist", "embed_tokens", "matches no module"),
+        ("mixtral", "blocklist", "w2", "experts.0.w2 is called model.layers.0.mlp.experts.0.down_proj here"),
+    ],
+)
+def test_a_name_that_would_be_ignored_is_an_error(quant_config, family, key, name, named):
+    config = read_fp8_config(quant_config(scale_method="unit_scale", **{key: {"names": ["q_proj", name]}}))
+    with pytest.raises(OptionError, match=named):
+        load_engine(TINY[family].checkpoint().folder, fp8=config)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma", "mixtral"])
+def test_the_blocklists_that_optimum_habana_and_vllm_gaudi_ship_are_taken(quant_config, family):
+    names = ["lm_head", "self_attn", "matmul_qk", "matmul_av", "k_cache", "v_cache", "k_b_proj", "kv_b_proj"]
+    names += ["mamba", "visual", "gate", r"mlp\.gate\b", "embed_tokens", "norm"]
+    blocklist = {"types": ["Matmul", "B2BMatmul", "VLLMKVCache", "Softmax"], "names": names}
+    config = read_fp8_config(quant_config(scale_method="unit_scale", dump_stats_path="", blocklist=blocklist))
+    check_lists(config, TINY[family].checkpoint().config)
+    assert not config.admits("KVCache", "cache")
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -92,6 +93,59 @@ def test_traces_that_cannot_be_compared_exit_with_2(trace, command):
     edit_json(other, version=99)
     status, output = command("trace", "--diff", one, other)
     assert (status, "upgrade" in output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("damage", "status", "named"),
+    [
+        (lambda rank: rank["passes"][1].update(token_ids=[[7], [7]]), 2, "from decode step 1 on, the two ran on other"),
+        (lambda rank: rank["passes"][0]["token_ids"].pop(), 2, "other prompts"),
+        (lambda rank: rank["passes"].pop(), 2, "alone: decode step 1"),
+        (lambda rank: rank["passes"][1]["layers"].pop(), 2, "alone: layer 1"),
+        (lambda rank: rank["passes"][0]["head"].pop(), 2, "alone: prefill, logits"),
+        (lambda rank: rank["weights"].pop(0), 2, "alone: embed_tokens.weight"),
+        (lambda rank: rank["weights"][0].update(sketch=[float("nan")] * 16), 2, "finite"),
+        (lambda rank: rank["passes"][0]["final_norm"].update(eps=0.5), 1, "first differ at prefill, eps of norm"),
+    ],
+)
+def test_what_one_trace_lacks_does_not_agree(trace, command, tmp_path, damage, status, named):
+    whole, damaged = trace("a")[2], tmp_path / "b.json"
+    damage((values := json.loads(whole.read_text()))["ranks"][0])
+    damaged.write_text(json.dumps(values))
+    for pair in ((whole, damaged), (damaged, whole)):
+        found, output = command("trace", "--diff", *pair)
+        assert (found, named in output, "They agree" in output) == (status, True, False), output
+
+
+@pytest.mark.parametrize(
+    ("damage", "status"),
+    [
+        (lambda rank: rank["passes"][1]["head"][-1].update(nans=3), 1),
+        (lambda rank: rank.update(passes=[]), 2),
+        (lambda rank: rank.update(weights=[]), 2),
+    ],
+)
+def test_what_both_traces_lack_does_not_agree(trace, command, damage, status):
+    path = trace("a")[2]
+    damage((values := json.loads(path.read_text()))["ranks"][0])
+    path.write_text(json.dumps(values))
+    assert command("trace", "--diff", path, path)[0] == status
+
+
+def test_a_diff_looks_at_every_rank_and_the_checkpoint_and_ends_with_what_it_compared(trace, command):
+    one, other = trace("a")[2], trace("b")[2]
+    status, output = command("trace", "--diff", one, other)
+    assert status == 0
+    assert output.endswith("Compared: ranks 1, weights 26, passes 2, outputs 18.\nNot compared: nothing.\n")
+
+    [rank], [broken] = (json.loads(one.read_text())["ranks"] for _ in range(2))
+    broken["passes"][1]["head"][-1]["mean_size"] *= 2
+    edit_json(other, ranks=[rank, broken])
+    assert [command("trace", "--diff", *pair)[0] for pair in ((one, other), (other, one))] == [1, 1]
+
+    edit_json(other, ranks=[rank], fingerprint="0" * 16)
+    status, output = command("trace", "--diff", one, other)
+    assert (status, "other checkpoints" in output) == (2, True)
 
 
 def test_tracing_changes_nothing_and_leaves_nothing_behind():

@@ -7,9 +7,8 @@ from torch import Tensor
 from gaudi_models.backends.attention import Scoring, Visibility, mask_of
 from gaudi_models.suite.checkpoints.weights import draw
 from gaudi_models.triage.hooks import on_host
-from gaudi_models.triage.trace.record import TensorStats
+from gaudi_models.triage.trace.record import SKETCH_SIZE, TensorStats
 
-_SKETCH_SIZE = 16
 _QUERIES_AT_ONCE = 256
 
 
@@ -30,8 +29,8 @@ def describe(name: str, tensor: Tensor, rows: Tensor | None = None) -> TensorSta
 def _sketch(rows: Tensor) -> list[float]:
     """Each row counts alike, or one token's outliers would hide all other tokens."""
     count, width = rows.shape
-    signs = draw("sketch rows", count, _SKETCH_SIZE).sign() / rows.norm(dim=1, keepdim=True).clamp(min=1e-20)
-    sums = (rows @ draw("sketch columns", width, _SKETCH_SIZE).sign() * signs).sum(0)
+    signs = draw("sketch rows", count, SKETCH_SIZE).sign() / rows.norm(dim=1, keepdim=True).clamp(min=1e-20)
+    sums = (rows @ draw("sketch columns", width, SKETCH_SIZE).sign() * signs).sum(0)
     return [round(value, 5) for value in (sums / count**0.5).nan_to_num(0, 0, 0).tolist()]
 
 

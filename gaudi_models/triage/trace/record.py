@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from gaudi_models.records import read_record, write_record
 
 _FORMAT, _VERSION = "gaudi-models/trace", 1
+SKETCH_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,14 @@ class TensorStats:
     device: str
     shape: list[int]
     dtype: str
-    min: float
-    max: float
-    std: float
-    mean_size: float
+    min: FiniteFloat
+    max: FiniteFloat
+    std: FiniteFloat
+    mean_size: FiniteFloat
     nans: int
     infs: int
-    sketch: list[float]  # a few signed sums, from which the distance between two tensors can be estimated
+    # A few signed sums, from which the distance between two tensors can be estimated.
+    sketch: Annotated[list[FiniteFloat], Field(min_length=SKETCH_SIZE, max_length=SKETCH_SIZE)]
 
     @property
     def peak(self) -> float:
