@@ -21,7 +21,7 @@ PASSES = 2  # the prefill and one decode step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flag(parser, "--output", "-o", metavar="FILE", help="default: reports/trace-TIME.json")
+    add_flag(parser, "--output", "-o", metavar="FILE", help="default: reports/trace-TIME-ID.json")
     add_flag(parser, "--diff", nargs=2, metavar=("A", "B"), help="compare two saved traces, and run nothing")
     usual = ", ".join(f"{limit:g} in {dtype}" for dtype, limit in TOLERANCES.items())
     add_flag(parser, "--tolerance", type=positive, help=f"for --diff, the relative difference to allow ({usual})")

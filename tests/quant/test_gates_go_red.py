@@ -28,9 +28,9 @@ FIXED_SCALE, GAUDI2 = "probabilities_rounded_with_a_fixed_scale", "lazy_mode-emu
         (faults.at("twice_when_rounding", DOWN), FP8.id, WRONG),
         (faults.at("weight_twice", DOWN), FP8.id, f"the FP8 scale of {DOWN}.weight is"),
         ("cache_bypasses_fp8", FP8.id, "self_attn.keys bypasses FP8"),
-        (FIXED_SCALE, "mistral-tiny-eager-reuse-bucket_internal-tp1-bf16-fp8", LOST),
+        pytest.param(FIXED_SCALE, "mistral-tiny-eager-reuse-bucket_internal-tp1-bf16-fp8", LOST, marks=nightly),
         (FIXED_SCALE, f"mistral-tiny-eager-reuse-bucket_internal-tp1-bf16-fp8-{GAUDI2}", LOST),
-        ("fp8_kernel_takes_any_length", f"{FP8.id}-flash_fp8-{GAUDI2}", LOST),
+        pytest.param("fp8_kernel_takes_any_length", f"{FP8.id}-flash_fp8-{GAUDI2}", LOST, marks=nightly),
         pytest.param(FIXED_SCALE, "llama-tiny-eager-reuse-bucket_none-tp1-bf16-fp8_unit-tiled", WRONG, marks=nightly),
         ("zero_of_zero_does_not_wrap", "llama-tiny_gptq-flash-reuse-bucket_internal-tp1-fp32", WRONG),
         pytest.param(

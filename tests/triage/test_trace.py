@@ -137,7 +137,7 @@ def test_a_diff_looks_at_every_rank_and_the_checkpoint_and_ends_with_what_it_com
     status, output = command("trace", "--diff", one, other)
     assert status == 0
     weights = len(TINY["qwen2"].checkpoint().tensor_files)
-    assert output.endswith(f"Compared: ranks 1, weights {weights}, passes 2, outputs 18.\nNot compared: nothing.\n")
+    assert output.endswith(f"Compared: ranks 1, passes 2, outputs 18, weights {weights}.\nNot compared: nothing.\n")
 
     [rank], [broken] = (json.loads(one.read_text())["ranks"] for _ in range(2))
     broken["passes"][1]["head"][-1]["mean_size"] *= 2

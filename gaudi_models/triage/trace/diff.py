@@ -40,7 +40,7 @@ class TraceDiff:
         self._limit, self._weight_limit = tolerance or TOLERANCES[dtype], _WEIGHT_TOLERANCES[dtype]
         self.context = list(_context(a, b))
         self.differences: list[Difference] = []  # rank 0's outputs, and whatever else is too large
-        self.compared: Counter[str] = Counter()
+        self.compared = Counter(ranks=0, passes=0, outputs=0)
         self.left_out: list[str] = []
         if not same_checkpoint(a.fingerprint, b.fingerprint, weights_only=True):
             self._leave_out("the two ran on other checkpoints")
