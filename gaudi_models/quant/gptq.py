@@ -62,10 +62,6 @@ class GptqPass(QuantizingPass):
         bits, width = layer_bits(self._checkpoint, name)
         if (found := (self._checkpoint.shape(f"{name}.scales")[1], width)) != tuple(shape):
             raise CheckpointError(f"{folder}: {name} has shape {list(found)}, but config.json implies {list(shape)}")
-        if bias is None and self._has(f"{name}.bias") and read(f"{name}.bias").any():  # old packers add one of zeros
-            raise CheckpointError(f"{folder}: {name} has a bias, and config.json implies none")
-        if self._has(f"{name}.g_idx"):
-            read(f"{name}.g_idx")  # so that it counts as used
         outputs, inputs = (
             slice(share.indices.start, share.indices.stop) if share.indices and share.dim == dim else slice(0, size)
             for dim, size in enumerate(shape)
