@@ -71,5 +71,5 @@ class Expectations:
         if card not in FP8_LIMITS:
             raise NotRun(f"a {card} has no FP8")
         checkpoint = self.checkpoint(rig.subject)
-        maxabs = read_measurements(config, checkpoint).maxabs if config.needs_measurements else {}
+        maxabs = read_measurements(config, checkpoint, options.adapter).maxabs if config.needs_measurements else {}
         return Fp8Rounding(options, card, maxabs, checkpoint.config.num_layers)
