@@ -102,18 +102,14 @@ class OutputCase:
 
         findings = Findings(self.checkpoint, self.shows_texts)
         rows: dict[str, RecordedRow] = {}
-        others: dict[str, list[Finding]] = {}
+        others: dict[str, list[Finding | None]] = {}
         for index, request in enumerate(self.free_requests):
             answers = [rank.answers[index] for rank in ranks]
             rows |= self._as_recorded(index, request, answers[0], ranks[0].device)
             for number, (prompt, row) in enumerate(zip(request.answered_prompts, answers[0], strict=True)):
                 label = _label(index, number)
-                others[label] = list(
-                    filter(None, [_wrong_prompt(prompt, row), wrong_text(findings.tokenizer, prompt, row)])
-                )
-                findings.leave_out(
-                    label, _unread(request, row), "the engine's answer does not hold all of a row's tokens"
-                )
+                others[label] = [_wrong_prompt(prompt, row), wrong_text(findings.tokenizer, prompt, row)]
+                findings.leave_out(label, _unread(request, row), "the engine's answer lacks some of a row's tokens")
             parted = _parted_ranks([[row.token_ids for row in answer] for answer in answers])
             findings.add_to_request(index, CHOICE, parted)
         sweeps = Sweeps(self.checkpoint, "Reference", adapter=self.setup.options.adapter)

@@ -48,7 +48,7 @@ def judge_replayed(
     rows: Mapping[str, RecordedRow],
     findings: Findings,
     sweeps: Sweeps,
-    others: Mapping[str, Sequence[Finding]] | None = None,
+    others: Mapping[str, Sequence[Finding | None]] | None = None,
 ) -> None:
     """`rows` are keyed by what to call them in a finding. `others` has what is already known to be wrong with them."""
     replays = {label: _Replay(replace(row, stop_token_ids=_stops(row, findings))) for label, row in rows.items()}
@@ -113,7 +113,7 @@ def _judge_alike(
     precision: str,
     sweeps: Sweeps,
     findings: Findings,
-    others: Mapping[str, Sequence[Finding]],
+    others: Mapping[str, Sequence[Finding | None]],
 ) -> None:
     scored = [Row(each.row.prompt_token_ids, each.row.token_ids, each.watch) for each in replays.values()]
     sweeps.measure(scored, {precision: _plan_noise(scored, precision)})
