@@ -11,7 +11,8 @@ from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.files import printable
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import NAMED, TIERS, TINY, Subject, custom_subject
-from gaudi_models.triage.report.run import FILE, read_run
+from gaudi_models.triage.report.folder import RUN_FILE
+from gaudi_models.triage.report.run import read_run
 from gaudi_models.triage.upkeep import importing
 from gaudi_models.triage.upkeep.accepting import accept
 from gaudi_models.triage.upkeep.differences import folder_differences, run_differences
@@ -71,7 +72,7 @@ def _list(args: argparse.Namespace, store: BaselineStore) -> int:
 
 def _diff(args: argparse.Namespace, store: BaselineStore) -> int:
     other = Path(args.other)
-    if other.is_dir() and not (other / FILE).exists():
+    if other.is_dir() and not (other / RUN_FILE).exists():
         return _print(folder_differences(store, BaselineStore(other)), "The two folders hold the same baselines.")
     return _print(run_differences(store, read_run(other)), "That run timed nothing, and only timings can be accepted.")
 

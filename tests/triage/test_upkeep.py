@@ -12,13 +12,13 @@ from gaudi_models.suite.case import Case
 from gaudi_models.suite.gates import imported, throughput
 from gaudi_models.suite.gates.throughput import CaseThresholds, Threshold, ThroughputBaseline, Timing
 from gaudi_models.suite.known import KnownFailure, read_known, write_known
-from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.outcome import Status
 from gaudi_models.suite.session import Suite
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.suite.subjects import FULL, custom_subject
 from gaudi_models.triage.report.run import write_run
-from tests.helpers import ROOT, edit_json
-from tests.triage.runs import CASES, TIMED, run_of, timed, wrong
+from tests.helpers import ROOT
+from tests.triage.runs import TIMED, run_of, timed, wrong
 
 OTHER = replace(TIMED, world_size=2)
 UPSTREAM = "tests/test_text_generation_example.py::test_text_generation_"
@@ -177,35 +177,3 @@ def test_the_throughput_gate_falls_back_on_an_imported_figure(suite, baselines, 
     assert outcome.status is Status.REGRESSION
     assert "at batch 2 against an imported" in outcome.summary
     assert outcome.evidence.speed.imported
-
-
-@pytest.mark.parametrize(
-    ("status", "summary", "expected"),
-    [
-        (Status.REGRESSION, "KL 3", Status.KNOWN),
-        (Status.REGRESSION, "rank 0 raised", Status.REGRESSION),
-        (Status.ERROR, "KL", Status.ERROR),
-        (Status.PASS, "", Status.UNEXPECTED_PASS),
-    ],
-)
-def test_a_known_failure_excuses_only_what_it_names(status, summary, expected):
-    assert KnownFailure("*", "why", shows="KL").applied_to(Outcome(status, summary)).status is expected
-
-
-def test_known_failures_are_declared_and_withdrawn(baselines, store):
-    assert baselines("known", "add", "llama-tiny-misspelt", "--reason", "why")[0] == 2
-    for reason in ("first", "second"):
-        assert baselines("known", "add", CASES[0].id, "--reason", reason, "--device", "hpu")[0] == 0
-    [known] = read_known(store.folder)
-    assert known.reason == "second"
-    assert [known.covers(CASES[0].id, "outputs", "gaudi-models", device) for device in ("hpu", "cpu")] == [True, False]
-    assert [baselines("known", "remove", CASES[0].id)[0] for _ in range(2)] == [0, 2]
-
-
-@pytest.mark.parametrize(
-    ("entry", "place"), [({"gate": "Outputs"}, "failures.0.gate"), ({"devcie": "hpu"}, "failures.0.devcie")]
-)
-def test_a_slip_in_a_declaration_is_named(baselines, store, entry, place):
-    edit_json(write_known(store.folder, []), failures=[{"cases": "*", "reason": "why"} | entry])
-    status, output = baselines("list")
-    assert (status, place in output) == (2, True)

@@ -15,7 +15,7 @@ from gaudi_models.suite.known import read_known
 from gaudi_models.suite.store import BaselineStore
 from gaudi_models.triage.report.run import Run
 from gaudi_models.triage.software import changed_values
-from gaudi_models.triage.upkeep.listing import known_in_words, thresholds_in_words
+from gaudi_models.triage.upkeep.listing import thresholds_in_words
 
 
 def folder_differences(old: BaselineStore, new: BaselineStore) -> Iterator[str]:
@@ -39,7 +39,7 @@ def folder_differences(old: BaselineStore, new: BaselineStore) -> Iterator[str]:
                 yield from (f"  {line}" for line in describe(before[name], after[name]))
     for one, other in ((old, new), (new, old)):
         alone = [each for each in read_known(one.folder) if each not in read_known(other.folder)]
-        yield from (f"{known_in_words(each)}: only in {one.folder}" for each in alone)
+        yield from (f"{each}: only in {one.folder}" for each in alone)
 
 
 def run_differences(store: BaselineStore, run: Run) -> Iterator[str]:

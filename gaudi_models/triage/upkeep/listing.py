@@ -9,7 +9,7 @@ from gaudi_models.suite.gates.imported import ImportedBaseline
 from gaudi_models.suite.gates.scores import ScoreBaseline
 from gaudi_models.suite.gates.throughput import PHASES, CaseThresholds, ThroughputBaseline
 from gaudi_models.suite.gates.training import TrainingBaseline
-from gaudi_models.suite.known import KnownFailure, read_known
+from gaudi_models.suite.known import read_known
 from gaudi_models.suite.store import BaselineStore
 
 
@@ -38,23 +38,13 @@ def list_baselines(store: BaselineStore) -> Iterator[str]:
         for each in imported.figures:
             workload = f"{each.card}, tp{each.world_size}, {each.fast_path}, batch {each.batch_size}"
             yield f"  {each.model} ({workload}): {each.tokens_per_second:.1f} tokens/s, imported"
-    yield from map(known_in_words, read_known(store.folder))
+    yield from map(str, read_known(store.folder))
 
 
 def thresholds_in_words(thresholds: CaseThresholds) -> str:
     phases = ((phase, getattr(thresholds, phase)) for phase in PHASES)
     times = ", ".join(f"{phase} {1000 * each.seconds:.1f} ms ±{each.spread:.0%}" for phase, each in phases)
     return times + (f"; accepted: {thresholds.reason}" if thresholds.reason else "")
-
-
-def known_in_words(known: KnownFailure) -> str:
-    scope = [
-        known.gate,
-        known.engine,
-        known.device or "any device",
-        *([f"showing {known.shows!r}"] * bool(known.shows)),
-    ]
-    return f"known failure {known.cases} ({', '.join(scope)}): {known.reason}"
 
 
 def _origin(origin: Origin) -> str:
