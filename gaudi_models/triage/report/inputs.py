@@ -60,7 +60,7 @@ def host(cards: Iterable[int]) -> str:
 def module_code(place: str) -> str:
     """The code of the top-level package that holds `module:name`, which is not imported."""
     spec = importlib.util.find_spec(place.partition(":")[0].partition(".")[0])
-    found = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    found = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return digest_of_files([Path(each) for each in found if each], CODE)
 
 
