@@ -20,7 +20,7 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.engines.opening import open_backend
 from gaudi_models.errors import CheckpointError, OptionError, first_line
 from gaudi_models.generation.generator import Generator
-from gaudi_models.generation.settings import stored_settings
+from gaudi_models.generation.settings import stored_settings, without_custom_entries
 from gaudi_models.loading import load_decoder
 from gaudi_models.parallel.group import RankGroup, join_ranks
 from gaudi_models.parallel.plan import deal_heads
@@ -151,6 +151,7 @@ class CausalLM(nn.Module):
         if self._sequence_ranks.size > 1:
             raise OptionError("generate does not run under sequence parallelism; save the model, and load it again")
         stored, training = generating.merged_settings(self.generation_config, generation_config), self.training
+        stored = without_custom_entries(stored, stored_settings(self._checkpoint))
         self.eval()
         try:
             return generating.generate(

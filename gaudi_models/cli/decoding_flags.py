@@ -8,7 +8,15 @@ from gaudi_models import limits
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.parsing import add_flag, add_switch, at_least
 from gaudi_models.errors import OptionError
-from gaudi_models.generation.settings import EXTRA_OUTPUTS, LENGTHS, OF_THE_API, TOKEN_IDS, WAYS, stored_settings
+from gaudi_models.generation.settings import (
+    EXTRA_OUTPUTS,
+    LENGTHS,
+    OF_THE_API,
+    TOKEN_IDS,
+    WAYS,
+    stored_settings,
+    without_custom_entries,
+)
 from gaudi_models.generation.strategy import Strategy, read_strategy
 from gaudi_models.models.settings import Settings
 from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Sampling
@@ -67,7 +75,7 @@ def check_decoding_flags(args: argparse.Namespace) -> None:
 
 def flagged_strategy(args: argparse.Namespace, tokenizer: Any, checkpoint: Checkpoint) -> Strategy:
     stored, given = stored_settings(checkpoint), _given_settings(args)
-    values = stored.values | given | {name: getattr(args, name) for name in WAYS}
+    values = without_custom_entries(stored.values, stored) | given | {name: getattr(args, name) for name in WAYS}
     values |= {name: value for name in _OR_OF_THE_CHECKPOINT if (value := getattr(args, name)) is not None}
     if args.bad_words:
         texts = [space + word for word in args.bad_words for space in ("", " ")]

@@ -1,6 +1,7 @@
 """Which of transformers' generation settings are applied, which change no token, and which are refused."""
 
 import json
+import logging
 from dataclasses import fields
 from typing import Any
 
@@ -8,6 +9,8 @@ from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import OptionError, spelling_hint
 from gaudi_models.models.settings import Settings
 from gaudi_models.request import Processors
+
+logger = logging.getLogger(__name__)
 
 WAYS = ("do_sample", "num_beams", "num_return_sequences", "penalty_alpha")
 LENGTHS = ("max_new_tokens", "max_length")
@@ -51,6 +54,22 @@ def stored_settings(checkpoint: Checkpoint) -> Settings:
         return checkpoint.generation_settings
     values = {name: value for name, value in checkpoint.settings.items() if name in _CHANGE_THE_TEXT}
     return Settings(values, str(checkpoint.folder / "config.json"))
+
+
+def custom_entries(stored: Settings) -> dict[str, Any]:
+    """A checkpoint's entries that are no settings of the installed transformers, which never acts on them either."""
+    if not (unknown := [name for name in unsupported(stored) if name not in KEYWORDS]):
+        return {}
+    import transformers
+
+    return {name: stored.values[name] for name in unknown if name not in vars(transformers.GenerationConfig())}
+
+
+def without_custom_entries(values: dict[str, Any], stored: Settings) -> dict[str, Any]:
+    """Only those that are as the checkpoint has them, so that a user's misspelt setting is still refused."""
+    if left_out := [name for name, value in custom_entries(stored).items() if values.get(name) == value]:
+        logger.warning("%s: neither transformers nor this package acts on %s", stored.source, ", ".join(left_out))
+    return {name: value for name, value in values.items() if name not in left_out}
 
 
 def unsupported(settings: Settings) -> list[str]:

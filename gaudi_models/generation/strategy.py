@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import OptionError
-from gaudi_models.generation.settings import refuse_unsupported, stored_settings, unsupported
+from gaudi_models.generation.settings import custom_entries, refuse_unsupported, stored_settings, unsupported
 from gaudi_models.models.settings import Settings
 from gaudi_models.records import from_plain
 from gaudi_models.request import (
@@ -54,7 +54,7 @@ def read_strategy(settings: Settings, seed: int) -> Strategy:
 def changes_greedy_text(checkpoint: Checkpoint) -> bool:
     """Whether the checkpoint's own settings would keep a run with no decoding flags from following the model."""
     stored = stored_settings(checkpoint)
-    greedy = Settings(stored.values | {"do_sample": False}, stored.source)
+    greedy = Settings(stored.values | dict.fromkeys(custom_entries(stored)) | {"do_sample": False}, stored.source)
     return bool(unsupported(greedy) or greedy.has("stop_strings") or read_penalties(greedy))
 
 

@@ -146,7 +146,13 @@ def test_every_route_gives_the_same_tokens(file, make_tiny, command, tmp_path):
     [{"guidance_scale": 2.0}, {"max_time": 5.0}, {"cache_implementation": "quantized"}, {"a_later_penalty": 0.5}],
     ids=str,
 )
-def test_every_route_refuses_what_is_not_applied_and_can_switch_it_off(setting, make_tiny, command):
+def test_every_route_refuses_what_is_not_applied_and_can_switch_it_off(setting, make_tiny, command, monkeypatch):
+    start = transformers.GenerationConfig.__init__  # as a later release would be, with one more field
+    monkeypatch.setattr(
+        transformers.GenerationConfig,
+        "__init__",
+        lambda self, **values: start(self, **{"a_later_penalty": None} | values),
+    )
     [name], folder = setting, make_tiny("llama")
     (folder / "generation_config.json").write_text(json.dumps(setting | {"_from_model_config": True}))
     model = gaudi_models.from_pretrained(folder, device="cpu")
@@ -160,6 +166,19 @@ def test_every_route_refuses_what_is_not_applied_and_can_switch_it_off(setting, 
     assert status == 2
     assert f"--generation_config '{json.dumps({name: None})}'" in said
     assert command("generate", "--model", folder, *QUICK, "--generation_config", json.dumps({name: None}))[0] == 0
+
+
+def test_an_entry_that_transformers_never_acts_on_is_refused_only_from_the_user(make_tiny, command):
+    folder, entry = make_tiny("llama"), {"chat_format": "chatml"}
+    (folder / "generation_config.json").write_text(json.dumps(entry | {"eos_token_id": 2}))
+    model = gaudi_models.from_pretrained(folder, device="cpu")
+    for config in (None, transformers.GenerationConfig.from_pretrained(folder)):
+        assert torch.equal(model.generate(TOKENS, config), models()[0].generate(TOKENS, eos_token_id=2))
+    status, said = command("generate", "--model", folder, *QUICK)
+    assert (status, "chat_format" in said) == (0, True)
+    assert command("generate", "--model", folder, *QUICK, "--generation_config", json.dumps(entry))[0] == 2
+    with pytest.raises(OptionError, match="is it no_repeat_ngram_size"):
+        model.generate(TOKENS, transformers.GenerationConfig(no_repeat_ngram=2))
 
 
 @pytest.mark.parametrize(
