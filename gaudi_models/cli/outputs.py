@@ -27,7 +27,7 @@ def check_outputs(args: argparse.Namespace) -> None:
         path = place if ".." in named.parts else named  # a folder on the way may not exist yet
         if places.count(place) > 1:
             raise OptionError(f"cannot write {path} twice; name another output")
-        refuse_to_overwrite([path], filter(os.path.isfile, inputs))
+        refuse_to_overwrite([path], [each for each in inputs if os.path.isfile(each)])
         if os.path.isfile(path) and not holds(path, mark):
             refuse_to_overwrite([path], inputs)  # only for its message: an earlier output may lie in an input folder
             if path.stat().st_size:

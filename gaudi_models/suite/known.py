@@ -14,14 +14,14 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.files import locked
 from gaudi_models.records import read_record, write_record
 from gaudi_models.suite.case import is_case_id
-from gaudi_models.suite.evidence import DRAWS, FP8, GRADIENTS, LOSS, NOT_FINITE, NUMBERS, Evidence
+from gaudi_models.suite.evidence import FP8, GRADIENTS, LOSS, NOT_FINITE, NUMBERS, Evidence
 from gaudi_models.suite.faults import Fault, faults_in
 from gaudi_models.suite.outcome import Outcome, Status
 
 _FILE, _FORMAT, _VERSION = "known_failures.json", "gaudi-models/known_failures", 2
 _FIRST_FILE, _FIRST_FORMAT, _FIRST_VERSION = "first_seen.json", "gaudi-models/first_seen", 1
 # The other symptoms that one cause gives.
-_BRINGS = {NUMBERS: (DRAWS,), FP8: (NUMBERS,), LOSS: (GRADIENTS,), GRADIENTS: (LOSS,)}
+_BRINGS = {FP8: (NUMBERS,), LOSS: (GRADIENTS,), GRADIENTS: (LOSS,)}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,18 @@ from gaudi_models.cli.main import main
 from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.suite.case import Case
 from gaudi_models.suite.cost_case import CostCase
-from gaudi_models.suite.evidence import CHOICE, COUNTS, CRASH, ENDING, NOT_FINITE, NUMBERS, Accuracy, BadRow, Evidence
+from gaudi_models.suite.evidence import (
+    CHOICE,
+    COUNTS,
+    CRASH,
+    DRAWS,
+    ENDING,
+    NOT_FINITE,
+    NUMBERS,
+    Accuracy,
+    BadRow,
+    Evidence,
+)
 from gaudi_models.suite.known import KnownFailure, apply_known, read_known, write_known
 from gaudi_models.suite.outcome import Outcome, Status
 from gaudi_models.suite.subjects import TINY
@@ -87,6 +98,11 @@ def test_a_crash_is_known_by_its_message(declare):
 def test_a_wrong_choice_is_not_what_its_measure_names(declare):
     declare("--shows", "KL")
     assert_red(failure(0, {CHOICE: "row 1: chose token 7, and the reference chose 9: KL 3 is over the limit"}), CHOICE)
+
+
+def test_a_broken_sampler_does_not_hide_behind_wrong_numbers(declare):
+    declare("--shows", "KL")
+    assert_red(failure(5, {DRAWS: "request 1: 90 draws lean to likely tokens"}), DRAWS)
 
 
 def test_nan_is_excused_only_by_name(declare):
