@@ -182,7 +182,7 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.touch(0o600 if old else 0o666)  # a private file is never readable on the way
             mode = stat.S_IMODE((old or partial.stat()).st_mode)
             yield partial
-            with partial.open("rb") as stream:
+            with partial.open("r+b") as stream:
                 os.fsync(stream.fileno())
             if old:
                 with contextlib.suppress(OSError):  # only a member can set the group, and only root the owner

@@ -15,7 +15,8 @@ from gaudi_models.suite.faults import Fault, faults_in
 from gaudi_models.suite.known import KnownFailure, change_known, read_known
 from gaudi_models.suite.outcome import Status
 from gaudi_models.suite.store import BaselineStore
-from gaudi_models.triage.report.run import FILE, Run, read_run
+from gaudi_models.triage.report.folder import RUN_FILE
+from gaudi_models.triage.report.run import Run, read_run
 
 _REPORTS = Path("reports")
 _GATES = ("outputs", "lm-eval", "training", "throughput", "cost", "segmentation")
@@ -49,7 +50,7 @@ def _add(args: argparse.Namespace, store: BaselineStore) -> int:
     new = KnownFailure(args.cases, args.reason, gate, args.engine, args.device, args.shows)
     if new.names_no_case:
         raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q` lists some")
-    place = Path(args.run or _REPORTS / FILE)
+    place = Path(args.run or _REPORTS / RUN_FILE)
     failed = _failures(new, read_run(place)) if args.run or place.exists() else {}
     seen = {case: named for case, faults in failed.items() if (named := _meant(new, faults))}
     if args.run and not seen:

@@ -11,7 +11,6 @@ from gaudi_models.suite.outcome import Outcome, Status, exit_status
 from gaudi_models.triage.locate.location import Location
 from gaudi_models.triage.report.folder import RUN_FILE, RUN_FORMAT, RUN_VERSION, UNFINISHED
 
-FILE = RUN_FILE
 RED = (Status.REGRESSION, Status.UNEXPECTED_PASS)
 TROUBLED = (Status.ERROR, Status.INCONCLUSIVE)
 
