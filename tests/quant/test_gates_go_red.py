@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from gaudi_models.suite.case import Case, parse_case
+from gaudi_models.suite.evidence import NUMBERS
 from gaudi_models.suite.gates.cost import Cost, CostLimits, Window, judge_cost
 from gaudi_models.suite.gates.scores import Answer
 from gaudi_models.suite.outcome import NotRun, Status
@@ -31,7 +32,6 @@ FIXED_SCALE, GAUDI2 = "probabilities_rounded_with_a_fixed_scale", "lazy_mode-emu
         pytest.param(FIXED_SCALE, "mistral-tiny-eager-reuse-bucket_internal-tp1-bf16-fp8", LOST, marks=nightly),
         (FIXED_SCALE, f"mistral-tiny-eager-reuse-bucket_internal-tp1-bf16-fp8-{GAUDI2}", LOST),
         pytest.param("fp8_kernel_takes_any_length", f"{FP8.id}-flash_fp8-{GAUDI2}", LOST, marks=nightly),
-        pytest.param(FIXED_SCALE, "llama-tiny-eager-reuse-bucket_none-tp1-bf16-fp8_unit-tiled", WRONG, marks=nightly),
         ("zero_of_zero_does_not_wrap", "llama-tiny_gptq-flash-reuse-bucket_internal-tp1-fp32", WRONG),
         pytest.param(
             "gaudi2_taken_to_reach_448", f"{FP8.id}_pow2-lazy_mode-emulated_gaudi2", "the FP8 scale of", marks=nightly
@@ -47,6 +47,13 @@ def test_outputs(suite, plant, case, reason):
     outcome = suite.check_outputs(case, plant)
     assert outcome.status is Status.REGRESSION
     assert re.search(reason, outcome.summary)
+
+
+@nightly
+def test_the_reference_keeps_the_attention_that_an_engine_loses_on_a_long_prompt(suite):
+    case = parse_case("llama-tiny-eager-reuse-bucket_none-tp1-bf16-fp8_unit-tiled", NAMED.values())
+    assert suite.check_outputs(case).status is Status.PASS
+    assert NUMBERS in suite.check_outputs(case, f"{faults.__name__}:{FIXED_SCALE}").evidence.symptoms
 
 
 @nightly
