@@ -50,7 +50,7 @@ def norm_epsilon_doubled():
 
 
 def stop_token_missed():
-    return wrapping(rows.Rows, "__init__", lambda original, self, size, stops: original(self, size, ()))
+    return wrapping(rows.Rows, "__init__", lambda original, self, size, *_: original(self, size, ()))
 
 
 def cache_never_reused():
