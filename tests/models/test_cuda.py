@@ -11,7 +11,7 @@ from gaudi_models.suite.outcome import Status
 from gaudi_models.suite.subjects import TINY, TINY_GPTQ
 from tests.helpers import CACHE_MODES, PROMPTS, transformers_tokens
 
-pytestmark = pytest.mark.skipif(resolve_device("auto") != "cuda", reason="not run: there is no CUDA device")
+pytestmark = pytest.mark.skipif(resolve_device("auto") != "cuda", reason="there is no CUDA device")
 
 
 @pytest.mark.parametrize("mode", CACHE_MODES)

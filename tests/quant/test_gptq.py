@@ -49,7 +49,7 @@ def as_loaded(checkpoint, inputs, outputs, share=None):
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_engine_and_reference_read_what_auto_round_packs(tmp_path, bits, version, act_order):
-    pytest.importorskip("auto_round", reason="not run: auto-round comes with the dev extra")
+    pytest.importorskip("auto_round", reason="auto-round comes with the dev extra")
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
     generator = torch.Generator().manual_seed(bits)
