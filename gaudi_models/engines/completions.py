@@ -12,6 +12,7 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.records import first_problem
 
 _ID_PREFIX = "token_id:"
+_AGREEMENT = 1e-3  # between two figures for one step
 
 
 def _id(token: Any) -> int:
@@ -120,6 +121,8 @@ def _with_own(top: dict[int, float], token: int, own: float | None) -> dict[int,
     """Adds the chosen token's own figure, so that it is judged too."""
     if own is None:
         return top
-    if token in top and math.isfinite(own + top[token]) and not math.isclose(own, top[token], abs_tol=1e-3):
+    if token in top and math.isfinite(own + top[token]) and not math.isclose(own, top[token], abs_tol=_AGREEMENT):
         raise ValueError(f"token {token} has the log-probability {own:.4g}, and {top[token]:.4g} in the list")
+    if token not in top and own > min(top.values()) + _AGREEMENT:
+        raise ValueError(f"token {token} has the log-probability {own:.4g}, and the list of the likeliest lacks it")
     return top if token in top and not math.isfinite(top[token]) else top | {token: own}
