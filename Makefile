@@ -29,7 +29,7 @@ check: $(if $(GAUDI_HOST),hpu_environment,$(INSTALLED))
 install: $(INSTALLED)
 
 # A run's first step, so that an environment that fails to build leaves no green report. It needs no package.
-UNFINISHED := $(PYTHON) -m gaudi_models.triage.report.folder
+UNFINISHED := $(PYTHON) -m gaudi_models.report.folder
 unfinished:
 	@$(UNFINISHED) --report-dir="$${GAUDI_MODELS_REPORTS:-reports}" $(ARGS)
 
@@ -99,7 +99,7 @@ hpu_thresholds:
 
 ifeq ($(DEVICE),hpu)
 hpu_environment:
-	@$(PYTHON) -m gaudi_models.gaudi $(if $(NEEDED_CARDS),--cards $(NEEDED_CARDS))
+	@$(PYTHON) -m gaudi_models.devices $(if $(NEEDED_CARDS),--cards $(NEEDED_CARDS))
 	@$(MAKE) --no-print-directory $(HPU_VENV)/.installed
 else ifeq ($(DEVICE),hpu-emulated)
 hpu_environment: $(INSTALLED)
@@ -135,8 +135,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 style: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -3,8 +3,8 @@
 import torch
 
 from benchmarks.random_weights import RandomCheckpoint
-from gaudi_models.quant.base import held_tensors
-from gaudi_models.transformers_compat import dtype_argument, transformers_config
+from gaudi_models.inputs.transformers_compat import dtype_argument, transformers_config
+from gaudi_models.runtime.quant.base import held_tensors
 
 
 class Ours:

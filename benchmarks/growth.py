@@ -9,13 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from gaudi_models.suite.subjects import SMALL, TINY
+from gaudi_models.suite.samples.specs import SMALL, TINY
 
 
 def generating(batch_size, prompt_tokens, new_tokens, attention="flash_causal"):
-    from gaudi_models.engines.native import NativeEngine
-    from gaudi_models.options import RunOptions
-    from gaudi_models.request import Request
+    from gaudi_models.base.options import RunOptions
+    from gaudi_models.base.request import Request
+    from gaudi_models.engines.native.engine import NativeEngine
 
     generator = NativeEngine(SMALL["llama"].checkpoint(), RunOptions(dtype="bfloat16", attention=attention)).generator
     generator.generate(Request([[1, 2]], 2))
@@ -23,7 +23,7 @@ def generating(batch_size, prompt_tokens, new_tokens, attention="flash_causal"):
 
 
 def _cases(count):
-    from gaudi_models.suite.matrix import cells, vary
+    from gaudi_models.suite.cases.matrix import cells, vary
 
     every = vary(
         cells(TINY.values(), (1, 2, 4, 8)),
@@ -34,7 +34,7 @@ def _cases(count):
 
 
 def covering(count):
-    from gaudi_models.suite.matrix import cover
+    from gaudi_models.suite.cases.matrix import cover
 
     cases = _cases(count)
     return lambda: cover(cases)
@@ -42,10 +42,9 @@ def covering(count):
 
 def reporting(count):
     """One case in three fails, and there is an earlier run."""
+    from gaudi_models.report.writing import write_report
     from gaudi_models.suite.evidence import NUMBERS, Evidence
-    from gaudi_models.suite.outcome import Outcome, Status
-    from gaudi_models.triage.report.run import Result, Run
-    from gaudi_models.triage.report.writing import write_report
+    from gaudi_models.suite.results import Outcome, Result, Run, Status
 
     right, wrong = Outcome(Status.PASS, "right"), Outcome(Status.REGRESSION, "wrong", "", Evidence("", [NUMBERS]))
     results = [

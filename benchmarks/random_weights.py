@@ -4,15 +4,15 @@ import json
 
 import torch
 
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.models.decoder import Decoder
-from gaudi_models.weights import HEAD, stored_name
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.models.decoder import Decoder
+from gaudi_models.runtime.weights import HEAD, stored_name
 
 _GROUP_SIZE = 128
 _SPREAD = 0.02
 
 
-class RandomCheckpoint(Checkpoint):
+class RandomCheckpoint(DecoderCheckpoint):
     def __init__(self, folder, settings, gptq=False):
         packing = {"quant_method": "gptq", "bits": 4, "group_size": _GROUP_SIZE, "desc_act": False, "sym": True}
         folder.mkdir()

@@ -19,15 +19,15 @@ from tqdm import tqdm
 from benchmarks.contenders import Ours, load_transformers, theirs
 from benchmarks.random_weights import RandomCheckpoint
 from benchmarks.works import SHAPES, WORKS
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.engines.native import NativeEngine
-from gaudi_models.evaluation import DATA_VARIABLE
-from gaudi_models.fp8_config import Fp8Config
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import RunOptions
-from gaudi_models.request import Request
-from gaudi_models.suite.subjects import SMALL_MODEL
-from gaudi_models.suite.workloads import prompt_text
+from gaudi_models.base.fp8_config import Fp8Config
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Request
+from gaudi_models.engines.native.engine import NativeEngine
+from gaudi_models.inputs import DATA_VARIABLE
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.suite.cases.workloads import prompt_text
+from gaudi_models.suite.samples.specs import SMALL_MODEL
 
 _PIQA, _PIQA_ROWS, _PIQA_BATCH_SIZE = "piqa", 48, 8
 _OVERRIDES = ("batch_size", "prompt_tokens", "new_tokens")
@@ -75,7 +75,7 @@ def measure_bandwidth(device):
 def run_work(work, args, bandwidth, scratch):
     def checkpoint_for(label):
         if not work.shape:
-            return Checkpoint.find(args.model)
+            return DecoderCheckpoint.find(args.model)
         settings = SHAPES[work.shape] | ({"num_hidden_layers": args.layers} if args.layers else {})
         settings["fused_qkv"] = args.device == "cuda"
         return RandomCheckpoint(scratch / f"{work.name}-{label}", settings, gptq=label == "gptq")
@@ -123,10 +123,10 @@ def run_piqa(args, dtype):
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    from gaudi_models.evaluation.model import GaudiModelsLM
-    from gaudi_models.evaluation.tasks import load_tasks
+    from gaudi_models.engines.evaluation import GaudiModelsLM
+    from gaudi_models.inputs.tasks import load_tasks
 
-    checkpoint = Checkpoint.find(args.model)
+    checkpoint = DecoderCheckpoint.find(args.model)
     (tasks, manager), tokenizer = load_tasks([_PIQA], os.environ.get(DATA_VARIABLE)), load_tokenizer(checkpoint)
     engine, size = (
         NativeEngine(checkpoint, RunOptions(args.device, dtype, "flash")),

@@ -10,11 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gaudi_models.devices import DEVICES, resolve_device
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.selection import Selection
+from gaudi_models.devices.choosing import DEVICES, resolve_device
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.selection import Selection
+from gaudi_models.suite.results import Status
 from gaudi_models.suite.session import Suite, SuiteSettings
-from gaudi_models.suite.target import Target
 
 
 def main() -> int:
@@ -22,18 +22,18 @@ def main() -> int:
     parser.add_argument("--device", choices=DEVICES, default="auto")
     parser.add_argument("--runs", type=int, default=10)
     args = parser.parse_args()
-    target = Target(resolve_device(args.device))
-    case = Selection(target=target).throughput_cases()[0]
+    platform = Platform(resolve_device(args.device))
+    case = Selection(platform=platform).throughput_cases()[0]
     print(case.id)
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         shutil.copytree("baselines/outputs", folder / "outputs")
 
-        def run(label: str, plant: str | None = None, record: bool = False) -> Status:
+        def run(label: str, fault: str | None = None, record: bool = False) -> Status:
             """In new rank processes each time, as a nightly would be."""
-            with contextlib.closing(Suite(SuiteSettings(target, folder, folder, update_thresholds=record))) as suite:
-                outcome = suite.check_throughput(case, plant)
+            with contextlib.closing(Suite(SuiteSettings(platform, folder, folder, update_thresholds=record))) as suite:
+                outcome = suite.with_fault(fault).check_throughput(case)
             print(f"{label:<10} {outcome.status.value:<13} {outcome.summary}", flush=True)
             return outcome.status
 

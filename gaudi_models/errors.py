@@ -1,13 +1,16 @@
-"""Errors whose message is written for the user, and is shown without a traceback."""
+"""Errors whose message is written for the user, and the checks that raise them."""
 
 import difflib
 import os
 import re
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "OPENAI_API_KEY")
 _SHORTEST_SECRET = 8  # servers that want no key are given words such as EMPTY
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "allocation failed")
+EXTRAS = {"deepspeed": ("deepspeed",), "eval": ("lm_eval", "datasets"), "peft": ("peft",), "segment": ("PIL",)}
+UNFINISHED = "The run has not finished."
 _given_secrets: set[str] = set()
 
 
@@ -68,3 +71,18 @@ def hidden(text: str, secret: str, mark: str) -> str:
         return rf"(?:(?i:{escapes}){others}|{re.escape(sign)})"
 
     return re.sub("".join(map(spellings, secret)), lambda _: mark, text) if secret else text
+
+
+Rule = tuple[bool, str]
+
+
+def first_broken(*rules: Rule) -> str | None:
+    for holds, message in rules:  # a loop, since torch 2.7 cannot compile next() with a default
+        if not holds:
+            return message
+    return None
+
+
+def require_extra(extra: str, needed_by: str) -> None:
+    if not all(map(find_spec, EXTRAS[extra])):
+        raise UnavailableError(f"{needed_by} needs the extra {extra}; in the checkout, run: pip install '.[{extra}]'")

@@ -2,12 +2,12 @@ import itertools
 
 import pytest
 
-from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.main import main
 from gaudi_models.errors import UnavailableError
 from gaudi_models.plugin.plan import PLAN
-from gaudi_models.suite.checkpoints.tiny import build_tiny
-from gaudi_models.suite.subjects import SMALL
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.suite.samples.specs import SMALL
+from gaudi_models.suite.samples.tiny import build_tiny
 
 collect_ignore = ["peers"]  # unless named: see make test_peers
 
@@ -33,9 +33,9 @@ def leave_out(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def real_weights(suite, leave_out) -> Checkpoint:
+def real_weights(suite, leave_out) -> DecoderCheckpoint:
     try:
-        return suite.checkpoint(SMALL["llama"])
+        return suite.references.checkpoint(SMALL["llama"])
     except UnavailableError as error:
         leave_out(f"left out: {error}")
 

@@ -6,13 +6,13 @@ from unittest.mock import patch
 
 import torch
 
-from gaudi_models.backends.attention import eager_attention
-from gaudi_models.backends.base import Backend
-from gaudi_models.generation import generator, rows, runner
-from gaudi_models.generation.sampling import Sampler
-from gaudi_models.layers import attention
-from gaudi_models.parallel.group import RankGroup
-from gaudi_models.suite import jobs
+from gaudi_models.engines.workers import jobs
+from gaudi_models.runtime.backends.attention import eager_attention
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.generation import generator, rows, runner
+from gaudi_models.runtime.generation.sampling import Sampler
+from gaudi_models.runtime.layers import attention
+from gaudi_models.runtime.parallel.group import RankGroup
 
 
 def wrapping(owner, name, wrapper):
@@ -84,7 +84,7 @@ def generation_prompt_missing():
 
 
 def bos_missing():
-    from gaudi_models.evaluation.model import GaudiModelsLM
+    from gaudi_models.engines.evaluation import GaudiModelsLM
 
     return wrapping(GaudiModelsLM, "tok_encode", lambda original, self, text, **_: original(self, text, False))
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.engines.native import NativeEngine
-from gaudi_models.options import RunOptions
+from gaudi_models.base.options import RunOptions
+from gaudi_models.engines.native.engine import NativeEngine
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import greedy_tokens
 
@@ -32,12 +32,12 @@ CACHE_MODES = {
 
 
 def load_engine(folder, **options):
-    return NativeEngine(Checkpoint(Path(folder)), RunOptions(**options))
+    return NativeEngine(DecoderCheckpoint(Path(folder)), RunOptions(**options))
 
 
 def transformers_tokens(folder, prompts, steps):
     """One prompt at a time, so with no padding."""
-    model = load_reference(Checkpoint(Path(folder)), torch.float32)
+    model = load_reference(DecoderCheckpoint(Path(folder)), torch.float32)
     return [greedy_tokens(model, [prompt], steps)[0] for prompt in prompts]
 
 

@@ -5,11 +5,11 @@ import pytest
 from benchmarks.contenders import Ours
 from benchmarks.random_weights import RandomCheckpoint
 from benchmarks.works import SHAPES
-from gaudi_models.engines.native import NativeEngine
-from gaudi_models.models import read_config
-from gaudi_models.models.decoder import Decoder
-from gaudi_models.options import RunOptions
-from gaudi_models.request import Request
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Request
+from gaudi_models.engines.native.engine import NativeEngine
+from gaudi_models.runtime.models import read_config
+from gaudi_models.runtime.models.decoder import Decoder
 
 BILLIONS = {
     "Llama-2-7B": 6.74,

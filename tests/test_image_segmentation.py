@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from PIL import ExifTags, Image
 
-from gaudi_models.backends import create_backend
-from gaudi_models.model_folder import ModelFolder
-from gaudi_models.options import RunOptions
-from gaudi_models.segmentation.images import read_image
-from gaudi_models.segmentation.model import Segmenter, load_clipseg
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Status
+from gaudi_models.base.options import RunOptions
+from gaudi_models.engines.native.segmentation import Scene
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.runtime.backends import create_backend
+from gaudi_models.runtime.segmentation.images import read_image
+from gaudi_models.runtime.segmentation.model import Segmenter, load_clipseg
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.gates.segmentation import scene_from
 from gaudi_models.suite.reference.clipseg import reference_logits
-from gaudi_models.suite.segmentation_case import scene_from
-from gaudi_models.suite.segmentation_job import Scene
-from gaudi_models.suite.subjects import SEGMENTERS
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import SEGMENTERS
 from tests.faults import wrapping
 
 IMAGES, TEXTS = Scene().images(), ["a cat", "two remote controls"]
@@ -83,7 +83,7 @@ def test_the_seeded_masks_are_neither_empty_nor_full_nor_alike(segmenter):
 def test_save_and_load(segmenter, tmp_path):
     segmenter.model.save_pretrained(tmp_path)
     segmenter.processor.save_pretrained(tmp_path)
-    again = Segmenter(ModelFolder(tmp_path), segmenter.backend)
+    again = Segmenter(Checkpoint(tmp_path), segmenter.backend)
     assert torch.equal(again.logits(IMAGES, TEXTS), segmenter.logits(IMAGES, TEXTS))
 
 
@@ -106,7 +106,7 @@ def text_read_from_its_padding():
     ],
 )
 def test_the_gate_goes_red(suite, fault, place):
-    outcome = suite.check_segmentation(Case(SEGMENTERS["tiny"]), f"{__name__}:{fault}")
+    outcome = suite.with_fault(f"{__name__}:{fault}").check_segmentation(Case(SEGMENTERS["tiny"]))
     assert outcome.status is Status.REGRESSION
     assert outcome.summary.startswith(f"{place}: the logits' error")
     assert "the mask's IoU" in outcome.details

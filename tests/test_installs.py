@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import ROOT, run_program
 
 

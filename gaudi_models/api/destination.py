@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gaudi_models.adapters.files import CONFIG_FILE as ADAPTER_CONFIG
+from gaudi_models.base.files import read_json
+from gaudi_models.base.records import read_record, write_record
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.files import read_json
-from gaudi_models.records import read_record, write_record
+from gaudi_models.inputs.adapters import CONFIG_FILE as ADAPTER_CONFIG
 
 GENERATION_CONFIG = "generation_config.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "qwen.tiktoken", "tiktoken.model")

@@ -11,13 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 from gaudi_models.api.layout import Layout, packed_texts
 from gaudi_models.api.past import PastKeyValues
-from gaudi_models.backends.attention import attention_weights, mask_of
-from gaudi_models.backends.base import Backend
 from gaudi_models.errors import OptionError
-from gaudi_models.layers.attention_core import AttentionCore
-from gaudi_models.layers.moe import Router
-from gaudi_models.models.decoder import Decoder
-from gaudi_models.training.ulysses import SequenceRanks
+from gaudi_models.runtime.backends.attention import attention_weights, mask_of
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.layers.attention_core import AttentionCore
+from gaudi_models.runtime.layers.moe import Router
+from gaudi_models.runtime.models.decoder import Decoder
+from gaudi_models.runtime.training.ulysses import SequenceRanks
 
 
 @dataclass

@@ -8,15 +8,15 @@ import torch
 import transformers
 from torch import Tensor
 
+from gaudi_models.base.request import Request
 from gaudi_models.errors import OptionError
-from gaudi_models.generation.generator import Generator, StopAt
-from gaudi_models.generation.processors import ends_with_one_of
-from gaudi_models.generation.rows import Rows
-from gaudi_models.generation.settings import EXTRA_OUTPUTS, KEYWORDS, TOKEN_IDS
-from gaudi_models.generation.strategy import read_strategy
-from gaudi_models.models.settings import Settings
-from gaudi_models.request import Request
-from gaudi_models.transformers_compat import is_version_4
+from gaudi_models.inputs.settings import Settings
+from gaudi_models.inputs.transformers_compat import is_version_4
+from gaudi_models.runtime.generation.generator import Generator, StopAt
+from gaudi_models.runtime.generation.processors import ends_with_one_of
+from gaudi_models.runtime.generation.rows import Rows
+from gaudi_models.runtime.generation.settings import EXTRA_OUTPUTS, KEYWORDS, TOKEN_IDS
+from gaudi_models.runtime.generation.strategy import read_strategy
 
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "streamer", "tokenizer")
 # transformers' own.

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gaudi_models.backends.attention import Visibility, mask_of
-from gaudi_models.backends.base import Backend
-from gaudi_models.layers.step import Step, visible_keys
-from gaudi_models.models.decoder import Decoder
+from gaudi_models.runtime.backends.attention import Visibility, mask_of
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.layers.step import Step, visible_keys
+from gaudi_models.runtime.models.decoder import Decoder
 
 
 @dataclass(frozen=True)

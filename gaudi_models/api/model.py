@@ -15,19 +15,18 @@ from torch import Tensor, nn
 from gaudi_models.api import generating, saving
 from gaudi_models.api.forward import Pass
 from gaudi_models.api.past import PastKeyValues
-from gaudi_models.backends.base import Backend
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.engines.opening import open_backend
-from gaudi_models.errors import CheckpointError, OptionError, first_line
-from gaudi_models.generation.generator import Generator
-from gaudi_models.generation.settings import stored_settings, without_custom_entries
-from gaudi_models.loading import load_decoder
-from gaudi_models.parallel.group import RankGroup, join_ranks
-from gaudi_models.parallel.plan import deal_heads
-from gaudi_models.rules import first_broken
-from gaudi_models.training.losses import balance_loss, next_token_loss
-from gaudi_models.training.ulysses import SequenceRanks, UlyssesCore
-from gaudi_models.transformers_compat import transformers_config
+from gaudi_models.errors import CheckpointError, OptionError, first_broken, first_line
+from gaudi_models.inputs.transformers_compat import transformers_config
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.generation.generator import Generator
+from gaudi_models.runtime.generation.settings import stored_settings, without_custom_entries
+from gaudi_models.runtime.loading import load_decoder
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.opening import open_backend
+from gaudi_models.runtime.parallel.group import RankGroup, join_ranks
+from gaudi_models.runtime.parallel.plan import deal_heads
+from gaudi_models.runtime.training.losses import balance_loss, next_token_loss
+from gaudi_models.runtime.training.ulysses import SequenceRanks, UlyssesCore
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +52,7 @@ class CausalLMOutput(transformers.utils.ModelOutput):
 class CausalLM(nn.Module):
     main_input_name, accepts_loss_kwargs = "input_ids", True  # for transformers' Trainer
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, group: RankGroup) -> None:
+    def __init__(self, checkpoint: DecoderCheckpoint, backend: Backend, group: RankGroup) -> None:
         super().__init__()
         self._checkpoint, self._backend, self._group = checkpoint, backend, group
         self.model = load_decoder(checkpoint, backend, group)

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gaudi_models.adapters.files import Adapter
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.devices import resolve_device
+from gaudi_models.base.fp8_config import read_fp8_config
+from gaudi_models.base.options import RunOptions
+from gaudi_models.devices.choosing import resolve_device
+from gaudi_models.devices.mode import set_mode
 from gaudi_models.errors import OptionError, spelling_hint
-from gaudi_models.fp8_config import read_fp8_config
-from gaudi_models.gaudi.mode import set_mode
-from gaudi_models.options import RunOptions
+from gaudi_models.inputs.adapters import Adapter
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 
 if TYPE_CHECKING:
     from gaudi_models.api.model import CausalLM
@@ -42,7 +42,7 @@ _CONFIG_KEYS = (
 
 
 def open_model(name_or_path: str, keywords: dict[str, Any]) -> "CausalLM":
-    checkpoint = Checkpoint.find(name_or_path, keywords.get("revision"), keywords.get("token"))
+    checkpoint = DecoderCheckpoint.find(name_or_path, keywords.get("revision"), keywords.get("token"))
     changes = {name: value for name, value in keywords.items() if name not in (*_OWN, *_OPTIONS)}
     known = [*_OWN, *_OPTIONS, *_CONFIG_KEYS, *checkpoint.settings]
     for name in sorted(changes.keys() - known):
@@ -53,14 +53,14 @@ def open_model(name_or_path: str, keywords: dict[str, Any]) -> "CausalLM":
         set_mode(options)  # before torch is imported, unless the caller has done that
 
     from gaudi_models.api.model import CausalLM
-    from gaudi_models.engines.opening import open_backend
-    from gaudi_models.parallel.group import RankGroup, join_ranks
+    from gaudi_models.runtime.opening import open_backend
+    from gaudi_models.runtime.parallel.group import RankGroup, join_ranks
 
     backend = open_backend(options)
     return CausalLM(checkpoint, backend, join_ranks(backend) if keywords.get("tensor_parallel") else RankGroup())
 
 
-def _run_options(keywords: dict[str, Any], checkpoint: Checkpoint) -> RunOptions:
+def _run_options(keywords: dict[str, Any], checkpoint: DecoderCheckpoint) -> RunOptions:
     dtype, settings = keywords.get("dtype") or keywords.get("torch_dtype") or "float32", checkpoint.settings
     dtype = settings.get("dtype") or settings.get("torch_dtype") or "float32" if dtype == "auto" else dtype
     if (implementation := keywords.get("attn_implementation") or "eager") not in _ATTENTION:

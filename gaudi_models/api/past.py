@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from gaudi_models.backends.base import Backend
-from gaudi_models.buckets import round_up
+from gaudi_models.base.buckets import round_up
 from gaudi_models.errors import OptionError
-from gaudi_models.models.decoder import Decoder
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.models.decoder import Decoder
 
 _USUAL_BUCKET = 128
 

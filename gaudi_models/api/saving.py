@@ -13,14 +13,16 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from gaudi_models.api.destination import GENERATION_CONFIG, Destination
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.files import locked, prepare_folder
 from gaudi_models.errors import GaudiModelsError, first_line
-from gaudi_models.files import locked, prepare_folder
-from gaudi_models.layers.moe import RoutedExperts
-from gaudi_models.weights import HEAD
+from gaudi_models.runtime.layers.moe import RoutedExperts
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.weights import HEAD
 
 
-def save(model: Any, source: Checkpoint, generation_config: Any, folder: Path, max_shard_size: int | str) -> None:
+def save(
+    model: Any, source: DecoderCheckpoint, generation_config: Any, folder: Path, max_shard_size: int | str
+) -> None:
     """The files are moved into `folder` only once all are written. A `generation_config` replaces any other."""
     weights = {source.config.own_name(name): tensor for name, tensor in _as_published(model)}
     if torch.distributed.is_initialized() and torch.distributed.get_rank() > 0:

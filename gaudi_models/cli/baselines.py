@@ -5,19 +5,19 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from gaudi_models.base.files import printable
 from gaudi_models.cli import known
 from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, reason
 from gaudi_models.errors import GaudiModelsError, OptionError
-from gaudi_models.files import printable
-from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import NAMED, TIERS, TINY, Subject, custom_subject
-from gaudi_models.triage.report.folder import RUN_FILE
-from gaudi_models.triage.report.run import read_run
-from gaudi_models.triage.upkeep import importing
-from gaudi_models.triage.upkeep.accepting import accept
-from gaudi_models.triage.upkeep.differences import folder_differences, run_differences
-from gaudi_models.triage.upkeep.listing import list_baselines
-from gaudi_models.triage.upkeep.stale import find_stale, prune
+from gaudi_models.report.folder import RUN_FILE
+from gaudi_models.report.run_file import read_run
+from gaudi_models.suite.samples.specs import NAMED, TIERS, TINY, ModelSpec, custom_spec
+from gaudi_models.suite.store.folder import BaselineStore
+from gaudi_models.suite.upkeep import importing
+from gaudi_models.suite.upkeep.accepting import accept
+from gaudi_models.suite.upkeep.differences import folder_differences, run_differences
+from gaudi_models.suite.upkeep.listing import list_baselines
+from gaudi_models.suite.upkeep.stale import find_stale, prune
 
 _GATES = ("outputs", "lm-eval", "training")
 _PATTERN = "a case id, or a quoted pattern with * and ?"
@@ -93,35 +93,35 @@ def _import(args: argparse.Namespace, store: BaselineStore) -> int:
 
 
 def _record(args: argparse.Namespace, store: BaselineStore) -> int:
-    from gaudi_models.suite.references import record_outputs, record_scores, record_training
-    from gaudi_models.suite.selection import has_eval_case
+    from gaudi_models.suite.cases.selection import has_eval_case
+    from gaudi_models.suite.reference.stored import record_outputs, record_scores, record_training
 
     status = 0
-    for subject in _subjects(args):
+    for spec in _specs(args):
         try:
-            checkpoint = subject.checkpoint()
+            checkpoint = spec.checkpoint()
             if args.gate in (None, "outputs"):
-                print(f"wrote {store.keep(subject.name, record_outputs(subject, checkpoint))}", flush=True)
-            if args.gate == "lm-eval" or (args.gate is None and has_eval_case(subject)):
-                scores = record_scores(subject, checkpoint, args.eval_data)
-                print(f"wrote {store.keep(subject.name, scores)}", flush=True)
-            if args.gate == "training" or (args.gate is None and subject in TINY.values()):
+                print(f"wrote {store.keep(spec.name, record_outputs(spec, checkpoint))}", flush=True)
+            if args.gate == "lm-eval" or (args.gate is None and has_eval_case(spec)):
+                scores = record_scores(spec, checkpoint, args.eval_data)
+                print(f"wrote {store.keep(spec.name, scores)}", flush=True)
+            if args.gate == "training" or (args.gate is None and spec in TINY.values()):
                 if checkpoint.gptq:
-                    print(f"left out {subject.name}: a quantised model is not trained")
+                    print(f"left out {spec.name}: a quantised model is not trained")
                 else:
-                    print(f"wrote {store.keep(subject.name, record_training(subject, checkpoint))}", flush=True)
+                    print(f"wrote {store.keep(spec.name, record_training(spec, checkpoint))}", flush=True)
         except GaudiModelsError as error:  # one gated checkpoint does not cost the others their baselines
-            print(f"error: {subject.name}: {error}", file=sys.stderr)
+            print(f"error: {spec.name}: {error}", file=sys.stderr)
             status = 2
     return status
 
 
-def _subjects(args: argparse.Namespace) -> list[Subject]:
+def _specs(args: argparse.Namespace) -> list[ModelSpec]:
     if args.model:
         if args.only:
             raise OptionError("--only chooses within a --tier")
-        return [custom_subject(args.model)]
-    named = {subject.name: subject for subject in NAMED.values() if subject.tier == args.tier and not subject.segments}
+        return [custom_spec(args.model)]
+    named = {spec.name: spec for spec in NAMED.values() if spec.tier == args.tier and not spec.segments}
     if unknown := [name for name in args.only or () if name not in named]:
         raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(named)}")
     return [named[name] for name in args.only or named]

@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
-    from gaudi_models.triage.report.run import read_run
-    from gaudi_models.triage.report.side_by_side import SideBySide
+    from gaudi_models.report.run_file import read_run
+    from gaudi_models.report.side_by_side import SideBySide
 
     both = SideBySide.of(read_run(Path(args.a)), read_run(Path(args.b)))
     print(both.markdown())

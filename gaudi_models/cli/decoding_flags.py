@@ -4,11 +4,13 @@ import argparse
 import json
 from typing import Any
 
-from gaudi_models import limits
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base import limits
+from gaudi_models.base.request import BeamSearch, ContrastiveSearch, Penalties, Sampling
 from gaudi_models.cli.parsing import add_flag, add_switch, at_least
-from gaudi_models.errors import OptionError
-from gaudi_models.generation.settings import (
+from gaudi_models.errors import OptionError, first_broken
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.settings import Settings
+from gaudi_models.runtime.generation.settings import (
     EXTRA_OUTPUTS,
     LENGTHS,
     OF_THE_API,
@@ -17,10 +19,7 @@ from gaudi_models.generation.settings import (
     stored_settings,
     without_custom_entries,
 )
-from gaudi_models.generation.strategy import Strategy, read_strategy
-from gaudi_models.models.settings import Settings
-from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Sampling
-from gaudi_models.rules import first_broken
+from gaudi_models.runtime.generation.strategy import Strategy, read_strategy
 
 _OR_OF_THE_CHECKPOINT = ("temperature", "top_k", "top_p", "repetition_penalty", "length_penalty")
 

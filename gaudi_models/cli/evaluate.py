@@ -8,18 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.buckets import EVAL_BUCKETS
+from gaudi_models.base.files import prepare_folder, read_json, write_atomically
 from gaudi_models.cli.gating import add_gate_flag, print_verdict, require_baselines
 from gaudi_models.cli.model_flags import add_model_flags, run_options
 from gaudi_models.cli.parsing import add_eval_data, add_flag, add_switch, at_least
 from gaudi_models.cli.ranks import Load, run_on_ranks, trusts_remote_code
-from gaudi_models.errors import OptionError
-from gaudi_models.evaluation import DEFAULT_BUCKETS
-from gaudi_models.extras import require_extra
-from gaudi_models.files import prepare_folder, read_json, write_atomically
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.suite.outcome import Status, exit_status
-from gaudi_models.suite.store import BaselineStore
+from gaudi_models.errors import OptionError, require_extra
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.suite.results import Status, exit_status
+from gaudi_models.suite.store.folder import BaselineStore
 
 # Flags that lm-eval takes as they are. Any of them makes the questions differ from a stored reference's.
 _PROMPTING = ("num_fewshot", "system_instruction", "apply_chat_template", "fewshot_as_multiturn", "gen_kwargs")
@@ -40,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(group, "--tasks", nargs="+", default=["hellaswag", "lambada_openai", "piqa", "winogrande"])
     add_flag(group, "--limit", "-L", type=float, help="questions for each task: a count, or a fraction below 1")
     add_flag(group, "--samples", "-E", metavar="JSON", help='chosen questions, as {"task": [0, 5]} or a file of that')
-    add_flag(group, "--buckets", type=at_least(1), nargs="+", default=DEFAULT_BUCKETS, help="padded input lengths")
+    add_flag(group, "--buckets", type=at_least(1), nargs="+", default=EVAL_BUCKETS, help="padded input lengths")
     add_eval_data(group)
     add_gate_flag(group)
     add_flag(group, "--num_fewshot", "-f", type=at_least(0))
@@ -65,12 +64,12 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     metadata, samples = _json_flag(args, "metadata"), _json_flag(args, "samples")
     prepare_folder(Path(args.output_file).parent)
 
-    def work(checkpoint: Checkpoint, load: Load) -> int:
+    def work(checkpoint: DecoderCheckpoint, load: Load) -> int:
         from lm_eval import simple_evaluate
 
-        from gaudi_models.evaluation.model import GaudiModelsLM
-        from gaudi_models.evaluation.tasks import load_tasks
-        from gaudi_models.suite.evaluation_case import judge_evaluation
+        from gaudi_models.engines.evaluation import GaudiModelsLM
+        from gaudi_models.inputs.tasks import load_tasks
+        from gaudi_models.suite.gates.scores import judge_evaluation
 
         names = [name for word in args.tasks for name in word.split(",")]
         tasks, manager = load_tasks(names, args.eval_data, metadata, needs_examples=bool(args.num_fewshot))

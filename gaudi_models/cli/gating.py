@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from gaudi_models.base.files import printable
 from gaudi_models.cli.parsing import add_flag
 from gaudi_models.errors import OptionError
-from gaudi_models.files import printable
-from gaudi_models.suite.outcome import Outcome
+from gaudi_models.suite.results import Outcome
 
 
 class _AsksForGate(argparse.Action):

@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.files import prepare_file, prepare_folder, write_atomically
+from gaudi_models.base.options import EMULATED_TIMINGS
+from gaudi_models.base.request import Request
 from gaudi_models.cli import trace
 from gaudi_models.cli.model_flags import add_model_flags, run_options
 from gaudi_models.cli.parsing import add_flag, add_switch, at_least
@@ -15,14 +17,12 @@ from gaudi_models.cli.prompts import Prompts, add_prompt_flags
 from gaudi_models.cli.ranks import Load, run_on_ranks, trusts_remote_code
 from gaudi_models.engines.recording import recorded_rows, write_recording
 from gaudi_models.errors import OptionError
-from gaudi_models.files import prepare_file, prepare_folder, write_atomically
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import EMULATED_TIMINGS
-from gaudi_models.request import Request
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 
 if TYPE_CHECKING:
-    from gaudi_models.engines.native import NativeEngine
-    from gaudi_models.generation.measure import Measurement, TextJob
+    from gaudi_models.engines.native.engine import NativeEngine
+    from gaudi_models.runtime.generation.measure import Measurement, TextJob
 
 _PROFILES = "hpu_profile"
 
@@ -64,8 +64,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
             raise OptionError("--record: a recording names no adapter; judge this run with `triage --replay -- FLAGS`")
         prepare_file(Path(args.record), "--record")
 
-    def work(checkpoint: Checkpoint, load: Load) -> int:
-        from gaudi_models.generation.measure import batch_requests, measure
+    def work(checkpoint: DecoderCheckpoint, load: Load) -> int:
+        from gaudi_models.runtime.generation.measure import batch_requests, measure
 
         tokenizer = load_tokenizer(checkpoint, trusts_remote_code(args))
         job = prompts.job(tokenizer, checkpoint, args.clear_hpu_graphs_cache)
@@ -97,7 +97,7 @@ def _load_traced(args: argparse.Namespace, load: Load, request: Request) -> "Nat
 
 
 def _profile(args: argparse.Namespace, engine: "NativeEngine", tokenizer: Any, job: "TextJob") -> None:
-    from gaudi_models.generation.profiling import ProfilePlan, profile
+    from gaudi_models.runtime.generation.profiling import ProfilePlan, profile
 
     path = Path(args.output_dir or _PROFILES) / f"rank{engine.group.rank}.pt.trace.json"
     plan = ProfilePlan(

@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gaudi_models.base.files import printable
+from gaudi_models.base.options import EMULATED
 from gaudi_models.cli.parsing import add_baselines, add_flag, reason
-from gaudi_models.devices import DEVICES
+from gaudi_models.devices.choosing import DEVICES
 from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.errors import OptionError
-from gaudi_models.files import printable
-from gaudi_models.options import EMULATED
-from gaudi_models.suite.faults import Fault, faults_in
-from gaudi_models.suite.known import KnownFailure, change_known, read_known
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.store import BaselineStore
-from gaudi_models.triage.report.folder import RUN_FILE
-from gaudi_models.triage.report.run import Run, read_run
+from gaudi_models.report.folder import RUN_FILE
+from gaudi_models.report.run_file import read_run
+from gaudi_models.suite.results import Run, Status
+from gaudi_models.suite.store.folder import BaselineStore
+from gaudi_models.suite.store.known import KnownFailure, change_known, read_known
+from gaudi_models.suite.store.seen import Fault, faults_in
 
 _REPORTS = Path("reports")
 _GATES = ("outputs", "lm-eval", "training", "throughput", "cost", "segmentation")

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Sequence
 
 from gaudi_models import __version__
+from gaudi_models.base.files import printable
 from gaudi_models.cli import (
     baselines,
     check,
@@ -22,9 +23,8 @@ from gaudi_models.cli import (
 )
 from gaudi_models.cli.outputs import check_outputs
 from gaudi_models.cli.parsing import Parser
+from gaudi_models.devices.launch import interrupted_by_sigterm, launched_world_size
 from gaudi_models.errors import GaudiModelsError, first_line, is_out_of_memory, keep_secret, without_secrets
-from gaudi_models.files import printable
-from gaudi_models.parallel.launch import interrupted_by_sigterm, launched_world_size
 
 _COMMANDS = {
     "check": check,

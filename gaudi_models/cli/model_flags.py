@@ -4,17 +4,16 @@ import argparse
 import os
 from pathlib import Path
 
-from gaudi_models import limits
-from gaudi_models.adapters.files import Adapter
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base import limits
+from gaudi_models.base.fp8_config import CONFIG_VARIABLE, read_fp8_config
+from gaudi_models.base.options import DTYPES, FUSED_OPS, RunOptions
 from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, add_switch, at_least, emulation
 from gaudi_models.cli.refused import add_refused, refuse_unsupported
-from gaudi_models.devices import resolve_device
-from gaudi_models.errors import OptionError
-from gaudi_models.fp8_config import CONFIG_VARIABLE, read_fp8_config
-from gaudi_models.options import DTYPES, FUSED_OPS, RunOptions
-from gaudi_models.rules import first_broken
-from gaudi_models.suite.subjects import Subject, named_subject
+from gaudi_models.devices.choosing import resolve_device
+from gaudi_models.errors import OptionError, first_broken
+from gaudi_models.inputs.adapters import Adapter
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.suite.samples.specs import ModelSpec, named_spec
 
 
 def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -135,16 +134,16 @@ def run_options(args: argparse.Namespace) -> RunOptions:
     )
 
 
-def flagged_subject(flags: argparse.Namespace) -> Subject:
+def flagged_spec(flags: argparse.Namespace) -> ModelSpec:
     name = flags.model_name_or_path
     if flags.token:
         os.environ["HF_TOKEN"] = flags.token  # so that no command that is printed holds it
-    return named_subject(
-        name if flags.model_revision == "main" else str(Checkpoint.find(name, flags.model_revision).folder)
+    return named_spec(
+        name if flags.model_revision == "main" else str(DecoderCheckpoint.find(name, flags.model_revision).folder)
     )
 
 
-def check_gptq_flag(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
+def check_gptq_flag(args: argparse.Namespace, checkpoint: DecoderCheckpoint) -> None:
     if args.load_quantized_model_with_autogptq and not checkpoint.gptq:
         raise OptionError(f"--load_quantized_model_with_autogptq: {checkpoint.folder} holds no GPTQ weights")
 

@@ -4,10 +4,10 @@ import argparse
 import os
 from pathlib import Path
 
+from gaudi_models.base.files import holds, refuse_to_overwrite
+from gaudi_models.base.fp8_config import CONFIG_VARIABLE
+from gaudi_models.base.records import format_mark
 from gaudi_models.errors import OptionError
-from gaudi_models.files import holds, refuse_to_overwrite
-from gaudi_models.fp8_config import CONFIG_VARIABLE
-from gaudi_models.records import format_mark
 
 _INPUTS = (
     "model model_name_or_path peft_model quant_config chat_template prompt_file dataset_name samples metadata "

@@ -6,14 +6,14 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from gaudi_models.devices import DEVICES
+from gaudi_models.base.files import printable
+from gaudi_models.base.options import EMULATED, EMULATED_CARDS, HPU_MODES, RunOptions
+from gaudi_models.devices.choosing import DEVICES
 from gaudi_models.engines.flags import engine_device
 from gaudi_models.engines.protocol import EngineChoice
 from gaudi_models.errors import OptionError, without_secrets
-from gaudi_models.evaluation import DATA_VARIABLE
-from gaudi_models.files import printable
-from gaudi_models.options import EMULATED, EMULATED_CARDS, HPU_MODES, RunOptions
-from gaudi_models.suite.target import Target
+from gaudi_models.inputs import DATA_VARIABLE
+from gaudi_models.suite.cases.platform import Platform
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,9 +51,9 @@ def emulation(args: argparse.Namespace, device: str) -> dict[str, Any]:
     return given
 
 
-def read_target(args: argparse.Namespace, engine: EngineChoice = Target.engine) -> Target:
+def read_platform(args: argparse.Namespace, engine: EngineChoice = Platform.engine) -> Platform:
     device = engine_device(engine, args.device)
-    return Target(device, args.hpu_mode or "", engine=engine, **emulation(args, device))
+    return Platform(device, args.hpu_mode or "", engine=engine, **emulation(args, device))
 
 
 def add_eval_data(group: Any) -> None:

@@ -4,16 +4,15 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.cli.decoding_flags import add_decoding_flags, check_decoding_flags, flagged_strategy
 from gaudi_models.cli.parsing import add_flag, add_switch, at_least
-from gaudi_models.errors import OptionError
-from gaudi_models.generation.prompt_sources import prompts_from_dataset, prompts_from_file
-from gaudi_models.generation.text import pad_token_id, read_conversation, render_chat, stop_token_ids
-from gaudi_models.rules import first_broken
+from gaudi_models.errors import OptionError, first_broken
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.prompt_sources import prompts_from_dataset, prompts_from_file
+from gaudi_models.inputs.text import pad_token_id, read_conversation, render_chat, stop_token_ids
 
 if TYPE_CHECKING:
-    from gaudi_models.generation.measure import TextJob
+    from gaudi_models.runtime.generation.measure import TextJob
 
 DEFAULT_PROMPTS = (
     "DeepSpeed is a machine learning framework",
@@ -54,8 +53,8 @@ class Prompts:
         self._listed = _listed_prompts(args)
 
     def job(self, tokenizer: Any, checkpoint: Checkpoint, drop_graphs: bool = False) -> "TextJob":
-        from gaudi_models.generation.measure import TextJob
-        from gaudi_models.generation.processors import ends_with_one_of
+        from gaudi_models.runtime.generation.measure import TextJob
+        from gaudi_models.runtime.generation.processors import ends_with_one_of
 
         args = self._args
         strategy = flagged_strategy(args, tokenizer, checkpoint)

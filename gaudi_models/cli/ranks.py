@@ -9,31 +9,31 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.files import prepare_file
+from gaudi_models.base.options import RunOptions
 from gaudi_models.cli.model_flags import check_gptq_flag
-from gaudi_models.devices import Reservation, require_devices
+from gaudi_models.devices.choosing import Reservation, require_devices
+from gaudi_models.devices.launch import RENDEZVOUS_VARIABLE, LocalRanks, end_with_parent, launched_world_size
+from gaudi_models.devices.mode import choose_mode
 from gaudi_models.errors import GaudiModelsError, OptionError, without_secrets
-from gaudi_models.files import prepare_file
-from gaudi_models.gaudi.mode import choose_mode
-from gaudi_models.options import RunOptions
-from gaudi_models.parallel.launch import RENDEZVOUS_VARIABLE, LocalRanks, end_with_parent, launched_world_size
-from gaudi_models.quant.measurements import (
+from gaudi_models.inputs.measurements import (
     Measurements,
     adapter_fingerprint,
     add_measurements,
     measurements_path,
     measurements_to_extend,
 )
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 
 if TYPE_CHECKING:
-    from gaudi_models.engines.native import LoadWatcher, NativeEngine
-    from gaudi_models.quant.meter import Meter
+    from gaudi_models.engines.native.engine import LoadWatcher, NativeEngine
+    from gaudi_models.runtime.quant.meter import Meter
 
 logger = logging.getLogger(__name__)
 
 Load = Callable[["LoadWatcher | None"], "NativeEngine"]
 # Gets a function that loads the model, to call once its own inputs have proved sound; returns the exit status.
-Work = Callable[[Checkpoint, Load], int]
+Work = Callable[[DecoderCheckpoint, Load], int]
 
 
 def trusts_remote_code(args: argparse.Namespace) -> bool:
@@ -49,7 +49,7 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
         require_devices(options.device, args.world_size or 1)
     if args.model_revision != "main" and os.path.isdir(args.model_name_or_path):
         raise OptionError("--model_revision applies to hub names, not to a folder")
-    checkpoint = Checkpoint.find(
+    checkpoint = DecoderCheckpoint.find(
         args.model_name_or_path, args.model_revision, args.token, code=trusts_remote_code(args)
     )
     if options.fp8 and options.fp8.measures:
@@ -73,14 +73,14 @@ def _save_measurements(args: argparse.Namespace, engine: "NativeEngine", meter: 
         print(f"Measured {len(maxabs)} activations for FP8: {path}", flush=True)
 
 
-def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Checkpoint, work: Work) -> int:
+def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: DecoderCheckpoint, work: Work) -> int:
     metered: list[tuple[NativeEngine, Meter]] = []
 
     def load(watcher: "LoadWatcher | None") -> "NativeEngine":
         import torch
 
-        from gaudi_models.engines.native import NativeEngine
-        from gaudi_models.quant.meter import Meter
+        from gaudi_models.engines.native.engine import NativeEngine
+        from gaudi_models.runtime.quant.meter import Meter
         from gaudi_models.triage.hooks import watchable
 
         check_gptq_flag(args, checkpoint)
@@ -104,7 +104,7 @@ def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Checkp
     status = work(checkpoint, load)
     for engine, meter in metered:
         _save_measurements(args, engine, meter)
-    from gaudi_models.parallel.group import leave_ranks
+    from gaudi_models.runtime.parallel.group import leave_ranks
 
     leave_ranks()
     return status

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gaudi_models.base.files import printable
 from gaudi_models.cli.parsing import add_flag
 from gaudi_models.errors import GaudiModelsError, OptionError
-from gaudi_models.files import printable
-from gaudi_models.triage.report.folder import PAGE, RUN_FILE, claimed
-from gaudi_models.triage.report.judged import closing_lines
-from gaudi_models.triage.report.merging import merged
-from gaudi_models.triage.report.run import read_run
-from gaudi_models.triage.report.writing import finish_report, opened_report, render_report
+from gaudi_models.report.folder import PAGE, RUN_FILE, claimed
+from gaudi_models.report.judged import closing_lines
+from gaudi_models.report.merging import merged
+from gaudi_models.report.run_file import read_run
+from gaudi_models.report.writing import finish_report, opened_report, render_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

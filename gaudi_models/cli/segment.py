@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gaudi_models.base.files import prepare_folder, printable, refuse_to_overwrite
+from gaudi_models.base.options import DTYPES, EMULATED_TIMINGS, RunOptions
 from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, add_switch, at_least, emulation
-from gaudi_models.devices import Reservation, require_devices, resolve_device
-from gaudi_models.errors import OptionError
-from gaudi_models.extras import require_extra
-from gaudi_models.files import prepare_folder, printable, refuse_to_overwrite
-from gaudi_models.gaudi.mode import choose_mode
-from gaudi_models.model_folder import ModelFolder
-from gaudi_models.options import DTYPES, EMULATED_TIMINGS, RunOptions
-from gaudi_models.segmentation import DEFAULT_MODEL
+from gaudi_models.devices.choosing import Reservation, require_devices, resolve_device
+from gaudi_models.devices.mode import choose_mode
+from gaudi_models.errors import OptionError, require_extra
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.runtime.segmentation import DEFAULT_MODEL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,14 +69,14 @@ def _outputs(args: argparse.Namespace) -> list[Path]:
 def _segment(args: argparse.Namespace, options: RunOptions) -> None:
     from tqdm import trange
 
-    from gaudi_models.segmentation.images import COLOURS, mask_of, overlay, read_image, write_png
+    from gaudi_models.runtime.segmentation.images import COLOURS, mask_of, overlay, read_image, write_png
 
     image, *pictures = (read_image(Path(name).expanduser()) for name in (args.image, *args.prompt_image))
     prepare_folder(Path(args.output_dir))
-    checkpoint = ModelFolder.find(args.model_name_or_path, token=args.token)
+    checkpoint = Checkpoint.find(args.model_name_or_path, token=args.token)
 
-    from gaudi_models.engines.opening import open_backend
-    from gaudi_models.segmentation.model import Segmenter
+    from gaudi_models.runtime.opening import open_backend
+    from gaudi_models.runtime.segmentation.model import Segmenter
 
     segmenter, prompts = Segmenter(checkpoint, open_backend(options, guest=True)), [*args.prompt, *pictures]
     for count, label in ((args.warmup, "Warming up"), (args.n_iterations, "Segmenting")):

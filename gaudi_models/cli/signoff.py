@@ -4,20 +4,20 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from gaudi_models.base.files import prepare_folder, printable
 from gaudi_models.cli.gating import add_gate_flag, print_verdict, require_baselines
-from gaudi_models.cli.model_flags import add_model_flags, check_gptq_flag, flagged_subject, run_options
+from gaudi_models.cli.model_flags import add_model_flags, check_gptq_flag, flagged_spec, run_options
 from gaudi_models.cli.parsing import add_eval_data, add_flag, add_switch, at_least, positive
-from gaudi_models.errors import OptionError
-from gaudi_models.extras import require_extra
-from gaudi_models.files import prepare_folder, printable
-from gaudi_models.gaudi.mode import with_its_mode
-from gaudi_models.suite.case import Rig
-from gaudi_models.suite.gates.cost import WINDOW, CostLimits
-from gaudi_models.suite.outcome import exit_status
-from gaudi_models.suite.selection import EVAL_ROWS
-from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import named_subject
-from gaudi_models.suite.target import Target
+from gaudi_models.devices.mode import with_its_mode
+from gaudi_models.engines.measures import WINDOW
+from gaudi_models.errors import OptionError, require_extra
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.cases.selection import EVAL_ROWS
+from gaudi_models.suite.gates.cost import CostLimits, CostPlan
+from gaudi_models.suite.results import exit_status
+from gaudi_models.suite.samples.specs import named_spec
+from gaudi_models.suite.store.folder import BaselineStore, Thresholds
 
 _DEADLINE = 24 * 3600  # seconds; all of the measuring is one job
 
@@ -47,8 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     require_extra("eval", "signoff")
     args.bf16 = args.bf16 or not args.dtype
-    options, subject = with_its_mode(run_options(args)), flagged_subject(args)
-    checkpoint = subject.checkpoint()
+    options, spec = with_its_mode(run_options(args)), flagged_spec(args)
+    checkpoint = spec.checkpoint()
     check_gptq_flag(args, checkpoint)
     if checkpoint.gptq and not args.unquantized:
         raise OptionError("a GPTQ checkpoint needs --unquantized, the checkpoint that it was made from")
@@ -60,12 +60,11 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         prepare_folder(Path(args.baselines))
     require_baselines(args)
 
-    from gaudi_models.suite.cost_case import CostCase
     from gaudi_models.suite.session import temporary_suite
 
-    rig, store = Rig(subject, options, args.world_size or 1), BaselineStore(Path(args.baselines))
-    original = named_subject(args.unquantized) if args.unquantized else subject
-    case = CostCase(rig, original, args.windows, args.rows, CostLimits(args.max_kl, args.max_perplexity_increase))
+    scenario, store = Scenario(spec, options, args.world_size or 1), BaselineStore(Path(args.baselines))
+    original = named_spec(args.unquantized) if args.unquantized else spec
+    plan = CostPlan(original, args.windows, args.rows, CostLimits(args.max_kl, args.max_perplexity_increase))
     how = checkpoint.gptq or f"FP8, {options.fp8 and options.fp8.scale_method}"
     print(
         printable(f"{args.model_name_or_path}: {how}\nChecking the implementation, then scoring in bf16 and quantised"),
@@ -73,8 +72,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     )
     stored = store.folder if store.folder.is_dir() else None
     settings = {"eval_data": args.eval_data, "deadline": _DEADLINE, "workloads": ["mixed"], "computes_missing": True}
-    with temporary_suite(Target.of(options), baselines=stored, **settings) as suite:
+    with temporary_suite(Platform.of(options), baselines=stored, **settings) as suite:
         missing = f"store one in {args.baselines} with --update_baselines" if args.gated else ""
-        outcome = case.run(suite, store if args.update_baselines else None, missing)
+        outcome = suite.cost(scenario, plan, Thresholds(suite.store, store if args.update_baselines else None, missing))
     print_verdict(outcome, "a prompt, a window of text or a question")
     return exit_status([outcome.status])

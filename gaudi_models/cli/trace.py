@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.files import prepare_file, printable
 from gaudi_models.cli.model_flags import add_model_flags, run_options
 from gaudi_models.cli.parsing import add_flag, positive
 from gaudi_models.cli.prompts import Prompts, add_prompt_flags
 from gaudi_models.cli.ranks import Load, run_on_ranks, trusts_remote_code
 from gaudi_models.errors import OptionError
-from gaudi_models.files import prepare_file, printable
-from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.triage.trace.diff import TOLERANCES, TraceDiff
 from gaudi_models.triage.trace.record import read_trace
 
@@ -47,8 +47,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     options, prompts = run_options(args), Prompts(args)
     path = prepare_file(usual_path() if args.output is None else Path(args.output), "--output")
 
-    def work(checkpoint: Checkpoint, load: Load) -> int:
-        from gaudi_models.generation.measure import batch_requests
+    def work(checkpoint: DecoderCheckpoint, load: Load) -> int:
+        from gaudi_models.runtime.generation.measure import batch_requests
         from gaudi_models.triage.trace.tracer import Tracer
 
         tokenizer, tracer = load_tokenizer(checkpoint, trusts_remote_code(args)), Tracer(args.verbose_workers)

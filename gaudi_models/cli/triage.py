@@ -4,10 +4,10 @@ import argparse
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gaudi_models.base.files import printable
 from gaudi_models.cli.parsing import (
     add_baselines,
     add_device,
@@ -19,14 +19,13 @@ from gaudi_models.cli.parsing import (
 )
 from gaudi_models.cli.triage_start import FromCase, FromFlags
 from gaudi_models.engines.flags import ENGINE_FLAGS, engine_words, read_engine
+from gaudi_models.engines.workers.faults import FAULT_FLAG, checked_fault
 from gaudi_models.errors import OptionError
-from gaudi_models.files import printable
 from gaudi_models.suite.evidence import COUNTS, PROMPT, SPEED
-from gaudi_models.suite.outcome import Outcome, Status, exit_status
-from gaudi_models.suite.plants import PLANT_FLAG, checked_plant
+from gaudi_models.suite.results import Outcome, Status, exit_status
 
 if TYPE_CHECKING:
-    from gaudi_models.triage.bench import Bench
+    from gaudi_models.suite.session import Suite
 
 GIT_BISECT_SKIP = 125
 _GATES = ("outputs", "lm-eval", "throughput")
@@ -48,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_baselines(parser)
     add_eval_data(parser)
     add_flag(parser, "--case_timeout", type=at_least(1), metavar="SECONDS", help="how long a rank may stay silent")
-    add_flag(parser, "--plant", **PLANT_FLAG)
+    add_flag(parser, "--plant", **FAULT_FLAG)
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -61,29 +60,27 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     args.generate_flags = split(words)[1]
     if bool(args.case) == bool(args.generate_flags):
         raise OptionError("triage needs either a case id, or -- and the flags of generate")
-    started, engine, plant = time.perf_counter(), read_engine(args), checked_plant(args.plant)
+    started, engine, fault = time.perf_counter(), read_engine(args), checked_fault(args.plant)
     start = FromCase(args, engine) if args.case else FromFlags(args, engine)
-    if start.gate != "outputs" and not start.target.native:
+    if start.gate != "outputs" and not start.platform.native:
         raise OptionError("other engines are judged by the outputs gate alone")
     if args.rows and start.gate != "lm-eval":
         raise OptionError("--rows needs --gate lm-eval")
 
     from gaudi_models.suite.session import temporary_suite
-    from gaudi_models.triage.bench import Bench
 
     stored = Path(args.baselines) if Path(args.baselines).is_dir() or args.baselines != "baselines" else None
     settings = {"eval_data": args.eval_data, "deadline": args.case_timeout, "workloads": start.workloads}
-    with temporary_suite(start.target, baselines=stored, plant=plant, **settings) as suite:
-        bench = Bench(suite, start.subject)
-        outcome = start.judge(bench)
+    with temporary_suite(start.platform, baselines=stored, fault=fault, **settings) as suite:
+        outcome = start.judge(suite)
         _print(f"{outcome.status.value}: {outcome.summary}", outcome.details)
         if outcome.status is Status.REGRESSION and not (args.replay or args.bisect):
-            _find_the_cause(args, bench, start, outcome)
+            _find_the_cause(args, suite, start, outcome)
             print(f"Took {time.perf_counter() - started:.0f} s")
     return exit_status([outcome.status])
 
 
-def _find_the_cause(args: argparse.Namespace, bench: "Bench", start: FromCase | FromFlags, outcome: Outcome) -> None:
+def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | FromFlags, outcome: Outcome) -> None:
     from gaudi_models.triage.command import replay_command, with_fp8_files
     from gaudi_models.triage.locate.locator import locate
     from gaudi_models.triage.shrink import shrink
@@ -99,18 +96,28 @@ def _find_the_cause(args: argparse.Namespace, bench: "Bench", start: FromCase | 
         print("\nA limit on speed holds for this case alone, so nothing can be shrunk; --bisect finds the commit.")
         return
     print("\nShrinking", flush=True)
-    shrunk = shrink(start.scenario(bench), outcome, bench.judge, lambda line: _print(f"  {line}"))
+    shrunk = shrink(
+        start.scenario(suite),
+        outcome,
+        lambda each: suite.judge(each, shows_texts=False),
+        lambda line: _print(f"  {line}"),
+    )
     _print(f"\nThe smallest set-up that fails, after {shrunk.runs} runs: {shrunk.outcome.summary}")
     _print(f"Cause:  {shrunk.sentence}")
-    _print(f"Where:  {locate(bench, shrunk.roomy, shrunk.roomy_outcome).summary}")
-    own = engine_words(start.target.engine) + ["--plant", args.plant] * bool(args.plant)
-    own += ["--baselines", args.baselines] * (args.baselines != "baselines")
-    own += ["--eval-data", args.eval_data] * bool(args.eval_data and shrunk.scenario.eval_rows)
+    _print(f"Where:  {locate(suite, shrunk.roomy, shrunk.roomy_outcome).summary}")
+    given = {
+        "--plant": args.plant,
+        "--baselines": args.baselines != "baselines" and args.baselines,
+        "--eval-data": shrunk.scenario.workload.eval_rows and args.eval_data,
+    }
+    own = engine_words(start.platform.engine) + [
+        word for flag, value in given.items() if value for word in (flag, value)
+    ]
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"  # two runs may end in one second
     spill = Path("reports") / f"requests-{stamp}.json"
-    checkpoint, rig = bench.suite.checkpoint(start.subject), bench.suite.expectations.with_files(shrunk.scenario.rig)
-    rig = with_fp8_files(rig, checkpoint, spill.with_name(f"fp8-{stamp}"))
-    _print(f"Replay: {replay_command(replace(shrunk.scenario, rig=rig), checkpoint, own, spill)}")
+    checkpoint, scenario = suite.references.checkpoint(start.spec), suite.references.with_files(shrunk.scenario)
+    scenario = with_fp8_files(scenario, checkpoint, spill.with_name(f"fp8-{stamp}"))
+    _print(f"Replay: {replay_command(scenario, checkpoint, own, spill)}")
 
 
 def _print(*lines: str) -> None:

@@ -4,28 +4,29 @@ import argparse
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Request
 from gaudi_models.cli import generate
-from gaudi_models.cli.model_flags import flagged_subject, run_options
-from gaudi_models.cli.parsing import Parser, read_target
+from gaudi_models.cli.model_flags import flagged_spec, run_options
+from gaudi_models.cli.parsing import Parser, read_platform
 from gaudi_models.cli.prompts import Prompts
 from gaudi_models.cli.ranks import trusts_remote_code
+from gaudi_models.devices.mode import with_its_mode
 from gaudi_models.engines.flags import engine_device
 from gaudi_models.engines.protocol import EngineChoice
 from gaudi_models.errors import OptionError
-from gaudi_models.gaudi.mode import with_its_mode
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import RunOptions
-from gaudi_models.request import Request
-from gaudi_models.suite.case import Case, Rig, parse_case
-from gaudi_models.suite.outcome import Outcome, Status
-from gaudi_models.suite.selection import EvalCase, recorded_rows
-from gaudi_models.suite.subjects import NAMED, custom_subject
-from gaudi_models.suite.target import Target, refuse_quant_config
-from gaudi_models.suite.workloads import WORKLOADS
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.suite.cases.case import Case, parse_case
+from gaudi_models.suite.cases.platform import Platform, refuse_quant_config
+from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.cases.selection import recorded_rows
+from gaudi_models.suite.cases.workloads import WORKLOADS
+from gaudi_models.suite.results import Outcome, Status
+from gaudi_models.suite.samples.specs import NAMED, custom_spec
 
 if TYPE_CHECKING:
-    from gaudi_models.triage.bench import Bench, Scenario
+    from gaudi_models.suite.session import Suite
 
 _OF_CASES = ("model", "hpu_mode", "emulated_card", "emulated_release")
 _OPENING_STEPS = 16
@@ -40,24 +41,25 @@ class FromCase:
         case_id, _, rows = args.case.partition("-rows")
         if rows and not rows.isdecimal():
             raise OptionError(f"{args.case} is not a case id")
-        self.target = read_target(args, engine)
-        subjects = [*([custom_subject(args.model)] if args.model else []), *NAMED.values()]
-        self._case: Case = self.target.named(parse_case(case_id, subjects))[0]
+        self.platform = read_platform(args, engine)
+        specs = [*([custom_spec(args.model)] if args.model else []), *NAMED.values()]
+        self._case: Case = self.platform.named(parse_case(case_id, specs))[0]
         self.gate, self.generates = args.gate or ("lm-eval" if rows else self._case.gate), self._case.gate == "outputs"
         if not self.generates and self.gate not in (self._case.gate, "throughput"):
             raise OptionError(f"{case_id} is a case of the {self._case.gate} gate")
-        self.subject, self.workloads = self._case.subject, sorted({"mixed", self._case.workload} & WORKLOADS.keys())
-        self._rows = (args.rows or int(rows or 0) or recorded_rows(self.subject)) * (self.gate == "lm-eval")
+        self.spec, self.workloads = self._case.spec, sorted({"mixed", self._case.workload} & WORKLOADS.keys())
+        self._rows = (args.rows or int(rows or 0) or recorded_rows(self.spec)) * (self.gate == "lm-eval")
 
-    def judge(self, bench: "Bench") -> Outcome:
-        suite = bench.suite
+    def judge(self, suite: "Suite") -> Outcome:
         print(f"{self._case.id}, gate {self.gate}", flush=True)
         if self._rows:
-            return suite.check_scores(EvalCase(self._case, self._rows))
+            return suite.check_scores(replace(self._case, eval_rows=self._rows))
         return (suite.check_throughput if self.gate == "throughput" else suite.check)(self._case)
 
-    def scenario(self, bench: "Bench") -> "Scenario":
-        return bench.scenario_of(self._case, self._rows)
+    def scenario(self, suite: "Suite") -> Scenario:
+        from gaudi_models.suite.gates.outputs.gate import spelt_out
+
+        return spelt_out(suite.scenario(replace(self._case, eval_rows=self._rows)), suite.references)
 
 
 class FromFlags:
@@ -77,32 +79,30 @@ class FromFlags:
             options = RunOptions(attention="flash", dtype=engine.server.dtype)  # a server runs as it is configured
         for name in filter(vars(flags).get, _NOT_REPLAYED):
             print(f"--{name} is left out: the suite's ranks do not take it")
-        self.gate, self.subject = args.gate or "outputs", flagged_subject(flags)
-        self.target = Target.of(options, engine)
+        self.gate, self.spec = args.gate or "outputs", flagged_spec(flags)
+        self.platform = Platform.of(options, engine)
         self._shrinks = not (args.replay or args.bisect)
-        self._rig, self._given = Rig(self.subject, options, flags.world_size or 1), args.requests
-        self._rows = (args.rows or recorded_rows(self.subject)) * (self.gate == "lm-eval")
+        self._scenario, self._given = Scenario(self.spec, options, flags.world_size or 1), args.requests
+        self._rows = (args.rows or recorded_rows(self.spec)) * (self.gate == "lm-eval")
 
-    def judge(self, bench: "Bench") -> Outcome:
-        from gaudi_models.triage.bench import Scenario
-
-        requests = self._requests(bench.suite.checkpoint(self.subject))
-        whole = Scenario(self._rig, tuple(requests), self._rows)
+    def judge(self, suite: "Suite") -> Outcome:
+        requests = self._requests(suite.references.checkpoint(self.spec))
+        whole = self._scenario.with_workload(requests=tuple(requests), eval_rows=self._rows)
         # Most faults show at once, and every later run is then short too.
         if self._shrinks and not self._rows and requests[0].max_new_tokens > 2 * _OPENING_STEPS:
             print(f"Trying the first {_OPENING_STEPS} new tokens", flush=True)
-            self._judged = replace(whole, requests=(replace(requests[0], max_new_tokens=_OPENING_STEPS),))
-            if (outcome := bench.judge(self._judged, shows_texts=True)).status is not Status.PASS:
+            self._judged = whole.with_workload(requests=(replace(requests[0], max_new_tokens=_OPENING_STEPS),))
+            if (outcome := suite.judge(self._judged)).status is not Status.PASS:
                 return outcome
             print("They pass; trying all", flush=True)
         self._judged = whole
-        return bench.judge(whole, shows_texts=True)
+        return suite.judge(whole)
 
-    def scenario(self, bench: "Bench") -> "Scenario":
+    def scenario(self, suite: "Suite") -> Scenario:
         return self._judged
 
     def _requests(self, checkpoint: Checkpoint) -> list[Request]:
-        from gaudi_models.generation.measure import batch_requests
+        from gaudi_models.runtime.generation.measure import batch_requests
         from gaudi_models.triage.command import read_requests
 
         if self._given:
@@ -113,5 +113,5 @@ class FromFlags:
             # generate prints its last run, which follows others.
             requests *= min(2, self._flags.warmup + self._flags.n_iterations)
         for request in requests:
-            request.require_vocabulary(checkpoint.config.vocab_size)
+            request.require_vocabulary(checkpoint.vocab_size)
         return requests

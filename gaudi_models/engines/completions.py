@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, StrictFloat, StrictInt, ValidationError
 
+from gaudi_models.base.records import first_problem
 from gaudi_models.engines.omitted import TokenBytes, with_omitted
 from gaudi_models.engines.protocol import GeneratedRow
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.records import first_problem
 
 _ID_PREFIX = "token_id:"
 _AGREEMENT = 1e-3  # between two figures for one step

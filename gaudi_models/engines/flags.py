@@ -6,11 +6,11 @@ import shutil
 from typing import Any
 from urllib.parse import urlsplit
 
-from gaudi_models.devices import resolve_device
+from gaudi_models.base.options import DTYPES
+from gaudi_models.devices.choosing import resolve_device
 from gaudi_models.engines.protocol import NATIVE, EngineChoice, Server
 from gaudi_models.engines.registry import BUILT_IN, SERVER, require_known
 from gaudi_models.errors import OptionError
-from gaudi_models.options import DTYPES
 
 ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--engine": {"metavar": "NAME", "help": f"{', '.join(BUILT_IN)}, or a plug-in (default: {NATIVE})"},

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gaudi_models.options import RunOptions
-from gaudi_models.request import Envelope, Request, Sampling
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Envelope, Request, Sampling
 
 NATIVE = "gaudi-models"
 TOP_TOKENS = 20

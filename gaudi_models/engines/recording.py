@@ -8,14 +8,13 @@ from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import Field, StrictFloat, StrictInt, ValidationError
 
-from gaudi_models import limits
+from gaudi_models.base import limits
+from gaudi_models.base.files import numbered_json_lines, write_atomically
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.records import first_problem, from_plain, to_plain
+from gaudi_models.base.request import Request, Sampling
 from gaudi_models.engines.protocol import GeneratedRow
-from gaudi_models.errors import GaudiModelsError
-from gaudi_models.files import numbered_json_lines, write_atomically
-from gaudi_models.options import RunOptions
-from gaudi_models.records import first_problem, from_plain, to_plain
-from gaudi_models.request import Request, Sampling
-from gaudi_models.rules import first_broken
+from gaudi_models.errors import GaudiModelsError, first_broken
 
 VERSION = 1
 _Ending = Literal["stop", "length", "unknown"]

@@ -10,7 +10,7 @@ from gaudi_models.errors import OptionError, first_line
 ENTRY_POINT_GROUP = "gaudi_models.engines"
 SERVER = "openai"
 BUILT_IN = {
-    NATIVE: "gaudi_models.engines.native:NativeEngine",
+    NATIVE: "gaudi_models.engines.native.engine:NativeEngine",
     "optimum-habana": "gaudi_models.engines.optimum_habana:OptimumHabanaEngine",
     "transformers": "gaudi_models.engines.stock:StockEngine",
     SERVER: "gaudi_models.engines.server:ServerEngine",
@@ -18,7 +18,7 @@ BUILT_IN = {
 
 
 @dataclass(frozen=True)
-class Declaration:
+class Capabilities:
     """What an engine says of one case before any rank starts. `Engine` explains the fields."""
 
     cannot: str | None = None
@@ -48,7 +48,7 @@ def engine_class(name: str) -> type[Engine]:
     return found
 
 
-def declare(setup: Setup) -> Declaration:
+def declare(setup: Setup) -> Capabilities:
     kind = engine_class(setup.engine.name)
-    abilities = {field.name: getattr(kind, field.name) for field in fields(Declaration) if field.name != "cannot"}
-    return Declaration(kind.cannot(setup), **abilities)
+    abilities = {field.name: getattr(kind, field.name) for field in fields(Capabilities) if field.name != "cannot"}
+    return Capabilities(kind.cannot(setup), **abilities)

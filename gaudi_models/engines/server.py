@@ -10,15 +10,14 @@ from typing import Any
 
 import requests
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Request, Sampling
 from gaudi_models.engines.completions import read_completion
 from gaudi_models.engines.omitted import TokenBytes, token_bytes_of
 from gaudi_models.engines.protocol import TOP_TOKENS, Engine, GeneratedRow, Server, Setup
-from gaudi_models.errors import GaudiModelsError, OptionError, hidden
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import RunOptions
-from gaudi_models.request import Request, Sampling
-from gaudi_models.rules import first_broken
+from gaudi_models.errors import GaudiModelsError, OptionError, first_broken, hidden
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.text import load_tokenizer
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _RETRIES = 3

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from gaudi_models.base.request import Ending
 from gaudi_models.engines.protocol import TOP_TOKENS, ForcedRequest, GeneratedRow, ObservedRow
-from gaudi_models.request import Ending
 
 
 def generated_rows(

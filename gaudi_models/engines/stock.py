@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.files import as_libraries_read
 from gaudi_models.engines.huggingface import GenerateEngine, is_gptq
-from gaudi_models.engines.opening import open_backend
 from gaudi_models.engines.protocol import Setup
-from gaudi_models.files import as_libraries_read
-from gaudi_models.rules import first_broken
-from gaudi_models.transformers_compat import is_version_4, loading_arguments
+from gaudi_models.errors import first_broken
+from gaudi_models.inputs.transformers_compat import is_version_4, loading_arguments
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.opening import open_backend
 
 
 class StockEngine(GenerateEngine):
@@ -21,7 +21,7 @@ class StockEngine(GenerateEngine):
     def cannot(cls, setup: Setup) -> str | None:
         options = setup.options
         # Version 4 drops the cap unasked, which is a fault to report.
-        refuses_cap = Checkpoint(Path(setup.folder)).config.attention_cap and not is_version_4()
+        refuses_cap = DecoderCheckpoint(Path(setup.folder)).config.attention_cap and not is_version_4()
         return first_broken(
             (not options.on_gaudi, "on a Gaudi, use --engine optimum-habana"),
             (options.attention != "flash_causal", "it has no causal flag"),

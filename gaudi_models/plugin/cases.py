@@ -1,15 +1,16 @@
 """Turning the selection into tests, and the fixtures that run them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pytest
 
-from gaudi_models.devices import require_expected
-from gaudi_models.options import RunOptions
+from gaudi_models.base.options import RunOptions
+from gaudi_models.devices.choosing import require_expected
 from gaudi_models.plugin.plan import PLAN, RunPlan
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.selection import EvalCase, recorded_rows
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.selection import recorded_rows
 
 if TYPE_CHECKING:
     from gaudi_models.suite.session import Suite
@@ -25,15 +26,15 @@ _GATES = {
 }
 
 
-def _cases(plan: RunPlan, fixture: str) -> Sequence[Case | EvalCase]:
+def _cases(plan: RunPlan, fixture: str) -> Sequence[Case]:
     gate, selection = _GATES[fixture], plan.selection
     if gate not in plan.gates:
         return []
     kind = "segmentation" if fixture.startswith("segmentation") else "training" if gate == "training" else "outputs"
     if plan.named_cases:
         named = [case for case in plan.named_cases if case.gate == kind]
-        return [EvalCase(case, recorded_rows(case.subject)) for case in named] if gate == "lm-eval" else named
-    selected: dict[str, Callable[[], Sequence[Case | EvalCase]]] = {
+        return [replace(case, eval_rows=recorded_rows(case.spec)) for case in named] if gate == "lm-eval" else named
+    selected: dict[str, Callable[[], Sequence[Case]]] = {
         "output_case": selection.output_cases,
         "eval_case": selection.eval_cases,
         "throughput_case": selection.throughput_cases,
@@ -49,10 +50,10 @@ def _parameters(item: pytest.Item) -> dict[str, object]:
     return getattr(getattr(item, "callspec", None), "params", {})
 
 
-def case_of(item: pytest.Item) -> tuple[str, Case | EvalCase] | None:
+def case_of(item: pytest.Item) -> tuple[str, Case] | None:
     """Returns the test's gate and case, or None for an ordinary test."""
     for fixture, gate in _GATES.items():
-        if isinstance(case := _parameters(item).get(fixture), Case | EvalCase):
+        if isinstance(case := _parameters(item).get(fixture), Case):
             return gate, case
     return None
 
@@ -85,14 +86,14 @@ def suite(request: pytest.FixtureRequest) -> Iterator["Suite"]:
     require_expected(plan.device, plan.cards)  # each of xdist's workers counts the cards anew
     running = Suite(
         SuiteSettings(
-            target=plan.selection.target,
+            platform=plan.selection.platform,
             scratch=plan.scratch,
             baselines=plan.baselines,
             eval_data=option.eval_data,
             update_references=option.update_baselines and not set(plan.gates) <= {"throughput", "cost"},
             update_thresholds=option.update_baselines,
             deadline=option.case_timeout,
-            plant=plan.plant,
+            fault=plan.fault,
         )
     )
     yield running

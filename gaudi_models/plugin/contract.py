@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from gaudi_models.options import EMULATED, RunOptions
+from gaudi_models.base.options import EMULATED, RunOptions
 from gaudi_models.plugin.plan import PLAN
 
 
@@ -25,12 +25,12 @@ def _settings(node: Any) -> dict[str, Any]:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "card" in metafunc.fixturenames:
-        target, settings = metafunc.config.stash[PLAN].selection.target, _settings(metafunc.definition)
-        if settings.get("emulated") or not target.on_gaudi:
-            target = replace(target, device=EMULATED)
-        modes = [mode for mode in target.modes if settings.get("mode", mode) == mode]
-        cards = [target.bare_options(mode) for mode in modes]
-        metafunc.parametrize("card", cards, ids=[f"{target.device}-{mode}" for mode in modes], indirect=True)
+        platform, settings = metafunc.config.stash[PLAN].selection.platform, _settings(metafunc.definition)
+        if settings.get("emulated") or not platform.on_gaudi:
+            platform = replace(platform, device=EMULATED)
+        modes = [mode for mode in platform.modes if settings.get("mode", mode) == mode]
+        cards = [platform.bare_options(mode) for mode in modes]
+        metafunc.parametrize("card", cards, ids=[f"{platform.device}-{mode}" for mode in modes], indirect=True)
 
 
 @pytest.hookimpl(trylast=True)

@@ -8,11 +8,11 @@ from xml.etree import ElementTree
 import pytest
 from _pytest.junitxml import xml_key  # pytest has no public way to its writer
 
+from gaudi_models.base.files import write_atomically
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.files import write_atomically
-from gaudi_models.triage.report.folder import junit_path, mark_junit_unfinished
-from gaudi_models.triage.report.junit import closed_xml
-from gaudi_models.triage.report.run import Result, Run
+from gaudi_models.report.folder import junit_path, mark_junit_unfinished
+from gaudi_models.report.junit import closed_xml
+from gaudi_models.suite.results import Result, Run
 
 
 class PytestJunit:

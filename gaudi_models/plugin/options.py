@@ -8,16 +8,16 @@ from typing import Any
 
 import pytest
 
-from gaudi_models.devices import DEVICES
+from gaudi_models.base.options import EMULATED_CARDS, HPU_MODES
+from gaudi_models.devices.choosing import DEVICES
 from gaudi_models.engines.flags import ENGINE_FLAGS
-from gaudi_models.evaluation import DATA_VARIABLE
-from gaudi_models.options import EMULATED_CARDS, HPU_MODES
+from gaudi_models.engines.workers.faults import FAULT_FLAG
+from gaudi_models.inputs import DATA_VARIABLE
 from gaudi_models.plugin.first import REPORTS_VARIABLE
 from gaudi_models.plugin.plan import PLAN, for_a_worker
-from gaudi_models.suite.case import WORLD_SIZES
-from gaudi_models.suite.plants import PLANT_FLAG
-from gaudi_models.suite.subjects import TIERS
-from gaudi_models.suite.target import Target
+from gaudi_models.suite.cases.case import WORLD_SIZES
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.samples.specs import TIERS
 
 GATES = ("contract", "outputs", "throughput", "lm-eval", "cost", "training", "segmentation")
 
@@ -52,8 +52,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for flag, settings in ENGINE_FLAGS.items():
         add(flag.replace("_", "-"), **settings)
     add("--hpu-mode", choices=HPU_MODES, default="", help="on a Gaudi, this mode alone (default: both)")
-    add("--emulated-card", choices=EMULATED_CARDS, default=Target.emulated_card, help="default: %(default)s")
-    add("--emulated-release", metavar="X.Y.Z", default=Target.emulated_release, help="default: %(default)s")
+    add("--emulated-card", choices=EMULATED_CARDS, default=Platform.emulated_card, help="default: %(default)s")
+    add("--emulated-release", metavar="X.Y.Z", default=Platform.emulated_release, help="default: %(default)s")
     add("--world-size", type=_list_of(WORLD_SIZES), **several, metavar="N[,N]", help="cases on N ranks")
     add("--cards", type=_count, metavar="N", help="fail on a host with fewer (default: 8 for a nightly on Gaudi)")
     add("--tier", type=_list_of(TIERS), **several, metavar="TIER[,TIER]", help=", ".join(TIERS))
@@ -78,7 +78,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--resume", action="store_true", help="go on with the report folder's run, if unfinished and of the same inputs"
     )
-    add("--plant", **PLANT_FLAG)
+    add("--plant", **FAULT_FLAG)
 
 
 def pytest_configure(config: pytest.Config) -> None:

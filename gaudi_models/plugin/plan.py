@@ -11,19 +11,19 @@ from typing import Any
 
 import pytest
 
-from gaudi_models.devices import device_count, require_devices, require_expected
+from gaudi_models.devices.cards import visible_modules
+from gaudi_models.devices.choosing import device_count, require_devices, require_expected
+from gaudi_models.devices.launch import threads_for
 from gaudi_models.engines.flags import engine_device, read_engine
 from gaudi_models.engines.protocol import NATIVE
+from gaudi_models.engines.workers.faults import checked_fault
 from gaudi_models.errors import OptionError
-from gaudi_models.gaudi.cards import visible_modules
-from gaudi_models.parallel.launch import threads_for
 from gaudi_models.plugin.first import default_report_folder, runs_tests
-from gaudi_models.suite.case import WORLD_SIZES, Case, parse_case
-from gaudi_models.suite.plants import checked_plant
-from gaudi_models.suite.selection import Selection
-from gaudi_models.suite.subjects import NAMED, custom_subject
-from gaudi_models.suite.target import Target, refuse_quant_config
-from gaudi_models.triage.report.results import Declarations
+from gaudi_models.report.results import Declarations
+from gaudi_models.suite.cases.case import WORLD_SIZES, Case, parse_case
+from gaudi_models.suite.cases.platform import Platform, refuse_quant_config
+from gaudi_models.suite.cases.selection import Selection
+from gaudi_models.suite.samples.specs import NAMED, custom_spec
 
 _SHARED = "gaudi_models"
 
@@ -38,7 +38,7 @@ class RunPlan:
     baselines: Path
     scratch: Path
     known: Declarations
-    plant: str | None
+    fault: str | None
     locate: int  # how many wrong cases of each checkpoint
     cards: int  # that the host had when the run began; 0 for a CPU or the emulator
     shard: tuple[int, int] = (1, 1)  # which, and of how many
@@ -46,7 +46,7 @@ class RunPlan:
 
     @property
     def device(self) -> str:
-        return self.selection.target.device
+        return self.selection.platform.device
 
 
 PLAN = pytest.StashKey[RunPlan]()
@@ -79,21 +79,21 @@ def read_plan(config: pytest.Config) -> RunPlan:
     if "throughput" in option.gate and getattr(option, "numprocesses", None):
         raise OptionError("--gate throughput cannot run under -n: the workers would slow each other down")
 
-    models = tuple(map(custom_subject, option.model))
+    models = tuple(map(custom_spec, option.model))
     if len({model.name for model in models}) < len(set(models)):
         raise OptionError("--model: two checkpoints have one name, and so would their cases; rename a folder")
     if option.plant and option.update_baselines:
         raise OptionError("--plant and --update-baselines contradict each other")
     if option.update_baselines and (option.resume or option.shard != (1, 1)):
         raise OptionError("--update-baselines needs all of a checkpoint's cases in one run: not --shard or --resume")
-    subjects = [*models, *NAMED.values()]
+    specs = [*models, *NAMED.values()]
     baselines = Path(option.baselines) if option.baselines else config.rootpath / "baselines"
     narrowed = bool(option.world_size or option.model or option.case or engine.name != NATIVE)
     other_tests = not (narrowed or option.tier or option.gate or option.update_baselines)
-    target = Target(device, option.hpu_mode, option.emulated_card, option.emulated_release, engine)
-    contract = ("contract",) if other_tests and (target.on_gaudi or not option.nightly) else ()
-    cost = ("cost",) if other_tests and option.nightly and not target.on_gaudi else ()
-    named = tuple(case for case_id in option.case for case in target.named(parse_case(case_id, subjects)))
+    platform = Platform(device, option.hpu_mode, option.emulated_card, option.emulated_release, engine)
+    contract = ("contract",) if other_tests and (platform.on_gaudi or not option.nightly) else ()
+    cost = ("cost",) if other_tests and option.nightly and not platform.on_gaudi else ()
+    named = tuple(case for case_id in option.case for case in platform.named(parse_case(case_id, specs)))
     usual_gates = (*contract, "outputs", "lm-eval", *cost, "training", "segmentation")
     if narrowed:
         usual_gates = tuple(dict.fromkeys(case.gate for case in named)) or ("outputs",)
@@ -101,7 +101,9 @@ def read_plan(config: pytest.Config) -> RunPlan:
     if not shared and runs_tests(option):
         require_expected(device, _expected_cards(option, device, named))
     return RunPlan(
-        selection=Selection(tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly, target),
+        selection=Selection(
+            tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly, platform
+        ),
         named_cases=named,
         gates=tuple(option.gate) or usual_gates,
         other_tests=other_tests,
@@ -111,7 +113,7 @@ def read_plan(config: pytest.Config) -> RunPlan:
         known=Declarations.read(
             baselines, bool(option.baselines) and not option.update_baselines, report_folder(config)
         ),
-        plant=checked_plant(option.plant),
+        fault=checked_fault(option.plant),
         locate=option.locate,
         cards=shared["cards"] if shared else (device_count(device) or 0) if device in ("hpu", "cuda") else 0,
         shard=option.shard,

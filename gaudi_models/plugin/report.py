@@ -9,22 +9,22 @@ from typing import Any
 
 import pytest
 
-from gaudi_models.devices import card_memories, require_expected
+from gaudi_models.base.files import printable
+from gaudi_models.devices.choosing import card_memories, require_expected
+from gaudi_models.devices.launch import interrupted_by_sigterm
 from gaudi_models.errors import GaudiModelsError, OptionError
-from gaudi_models.files import printable
-from gaudi_models.parallel.launch import interrupted_by_sigterm
 from gaudi_models.plugin.first import runs_tests
 from gaudi_models.plugin.junit import PytestJunit
 from gaudi_models.plugin.plan import PLAN, read_plan, report_folder
 from gaudi_models.plugin.resume import started_run
 from gaudi_models.plugin.verdicts import reported_result
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.update import commit_baselines
-from gaudi_models.triage.report.folder import PAGE, mark_unfinished
-from gaudi_models.triage.report.judged import closing_lines
-from gaudi_models.triage.report.run import RED, TROUBLED, Result, Run, read_run
-from gaudi_models.triage.report.writing import finish_report, opened_report, save_progress
+from gaudi_models.report.folder import PAGE, mark_unfinished
+from gaudi_models.report.judged import closing_lines
+from gaudi_models.report.run_file import read_run
+from gaudi_models.report.writing import finish_report, opened_report, save_progress
+from gaudi_models.suite.results import RED, TROUBLED, Result, Run, Status
+from gaudi_models.suite.store.folder import BaselineStore
+from gaudi_models.suite.upkeep.updating import commit_baselines
 
 _SECONDS_BETWEEN_SAVES = 30
 _ENDED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -78,7 +78,7 @@ class _Report:
         return cls(config, folder, junit, run, earlier, notes)
 
     def pytest_report_header(self) -> list[str]:
-        plan, engine = self._plan, self._plan.selection.target.engine.name
+        plan, engine = self._plan, self._plan.selection.platform.engine.name
         return [f"gaudi-models: engine {engine}, device {plan.device}, gates {', '.join(plan.gates)}", *self._notes]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

@@ -7,17 +7,15 @@ from functools import cache
 
 import pytest
 
+from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.errors import GaudiModelsError, without_secrets
 from gaudi_models.plugin.cases import case_of
 from gaudi_models.plugin.plan import PLAN, RunPlan
-from gaudi_models.records import from_plain, to_plain
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Outcome, Status
-from gaudi_models.suite.selection import EvalCase
-from gaudi_models.suite.subjects import Subject
-from gaudi_models.triage.locate.location import Location
-from gaudi_models.triage.report.results import case_result
-from gaudi_models.triage.report.run import Result
+from gaudi_models.report.results import case_result
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.evidence import Location
+from gaudi_models.suite.results import Outcome, Result, Status
+from gaudi_models.suite.samples.specs import ModelSpec
 
 _DETAILS_KEPT = 8000  # characters
 _RESULT_ATTRIBUTE = "gaudi_models_result"  # of a test's report, which xdist carries to the controller
@@ -96,23 +94,23 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestR
         status = Status.ERROR if could_not_start else Status.REGRESSION
         outcome = Outcome(status, crash.partition("\n")[0], without_secrets(report.longreprtext)[-_DETAILS_KEPT:])
     if named := case_of(item):
-        gate, each = named
-        return Result.of(each.id, gate, outcome, each.case if isinstance(each, EvalCase) else each)
+        gate, case = named
+        return Result.of(case.id, gate, outcome, case)
     return Result.of(item.nodeid, "contract" if "card" in getattr(item, "fixturenames", ()) else "test", outcome)
 
 
-def _judged(request: pytest.FixtureRequest, gate: str, each: Case | EvalCase, outcome: Outcome) -> Result:
-    plan, case = request.config.stash[PLAN], each.case if isinstance(each, EvalCase) else each
-    result = case_result(each, gate, outcome, plan.selection.target, plan.known, _shared_words(request.config, gate))
-    location = _locate(request, plan, each, replace(outcome, status=result.status))
-    return replace(result, location=location, fingerprint=_fingerprint(case.subject) if result.judged else "")
+def _judged(request: pytest.FixtureRequest, gate: str, case: Case, outcome: Outcome) -> Result:
+    plan = request.config.stash[PLAN]
+    result = case_result(case, gate, outcome, plan.selection.platform, plan.known, _shared_words(request.config, gate))
+    location = _locate(request, plan, case, replace(outcome, status=result.status))
+    return replace(result, location=location, fingerprint=_fingerprint(case.spec) if result.judged else "")
 
 
 @cache
-def _fingerprint(subject: Subject) -> str:
+def _fingerprint(spec: ModelSpec) -> str:
     """Empty if the files are gone, and then --resume keeps none of its verdicts."""
     try:
-        return subject.files().fingerprint()
+        return spec.files().fingerprint()
     except GaudiModelsError:
         return ""
 
@@ -128,17 +126,15 @@ def _shared_words(config: pytest.Config, gate: str) -> list[str]:
     return [word for flag, value in given.items() if value for word in (flag, value)]
 
 
-def _locate(request: pytest.FixtureRequest, plan: RunPlan, each: Case | EvalCase, outcome: Outcome) -> Location | None:
+def _locate(request: pytest.FixtureRequest, plan: RunPlan, case: Case, outcome: Outcome) -> Location | None:
     """For the first few wrong cases of each checkpoint, since it takes a run of the reference."""
-    from gaudi_models.triage.bench import Bench
     from gaudi_models.triage.locate.locator import in_the_layers, locate
 
-    case, rows = (each.case, each.rows) if isinstance(each, EvalCase) else (each, 0)
     done = request.config.stash.setdefault(_LOCATED, Counter())
     if case.gate != "outputs":
         return None
-    if outcome.status is not Status.REGRESSION or not in_the_layers(outcome) or done[case.subject.name] >= plan.locate:
+    if outcome.status is not Status.REGRESSION or not in_the_layers(outcome) or done[case.spec.name] >= plan.locate:
         return None
-    done[case.subject.name] += 1
-    bench = Bench(request.getfixturevalue("suite"), case.subject)
-    return locate(bench, bench.scenario_of(case, rows), outcome)
+    done[case.spec.name] += 1
+    suite = request.getfixturevalue("suite")
+    return locate(suite, suite.scenario(case), outcome)

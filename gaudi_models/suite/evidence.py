@@ -1,9 +1,6 @@
 """The figures behind a verdict, for the report and for triage."""
 
-import math
 from dataclasses import dataclass, field
-
-NOT_FINITE = 1e30  # stands for NaN and infinity, which JSON cannot hold
 
 # What kind of thing is wrong. A crash's symptom is CRASH followed by the exception's name.
 NUMBERS = "wrong numbers"
@@ -20,14 +17,6 @@ LOSS = "a wrong loss"
 GRADIENTS = "wrong gradients"
 SPEED = "a slowdown"
 CRASH = "a crash with"
-
-
-def brief(value: float) -> float:
-    return float(f"{value:.4g}") if math.isfinite(value) else NOT_FINITE
-
-
-def spell(value: float) -> str:
-    return "NaN or Inf" if value >= NOT_FINITE else f"{value:.2g}"
 
 
 @dataclass(frozen=True)
@@ -109,3 +98,29 @@ class Evidence:
     scores: list[Score] = field(default_factory=list)
     findings: dict[str, str] = field(default_factory=dict)  # by symptom, the words of its first problem
     gate: str = ""  # the one that found it, since throughput and cost check the outputs first
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """That of the layer's operation which is furthest from the reference, for its limit."""
+
+    layer: int
+    operation: str
+    error: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Departure:
+    layer: int | None  # None: before the first layer, or after the last
+    operation: str
+    phase: str  # "prefill" or "decode"
+    ranks: list[int]  # empty: in their sum
+
+
+@dataclass(frozen=True)
+class Location:
+    summary: str
+    departure: Departure | None = None
+    by_layer: list[LayerError] = field(default_factory=list)
+    vanishes: bool = False  # under tracing

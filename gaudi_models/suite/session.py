@@ -1,105 +1,130 @@
-"""Each gate's check of one case. pytest and the commands all drive this."""
+"""The suite runs a case's gate, and turns whatever stops it into an outcome. pytest and the commands all drive it."""
 
 import contextlib
+import copy
 import tempfile
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gaudi_models.devices import require_devices
-from gaudi_models.errors import GaudiModelsError
-from gaudi_models.extras import require_extra
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import RunOptions
-from gaudi_models.suite import jobs
-from gaudi_models.suite.baseline import OutputBaseline
-from gaudi_models.suite.case import Case, Rig
-from gaudi_models.suite.cost_case import CostCase
-from gaudi_models.suite.expectations import needs_variant
-from gaudi_models.suite.gates.scores import ScoreBaseline, judge_scores
-from gaudi_models.suite.harness import Harness, SuiteSettings, outcome_of
-from gaudi_models.suite.outcome import Outcome, Status
-from gaudi_models.suite.output_case import OutputCase
-from gaudi_models.suite.references import record_command
-from gaudi_models.suite.selection import COST_ROWS, COST_WINDOWS, EVAL_TASKS, EvalCase
-from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import UNQUANTIZED
-from gaudi_models.suite.target import Target
-from gaudi_models.suite.throughput_case import ThroughputCase
-from gaudi_models.suite.trials import trials_of
-from gaudi_models.suite.workloads import FINETUNE, SEARCHES
+from gaudi_models.base.options import RunOptions
+from gaudi_models.devices.choosing import SmallHostError, require_devices
+from gaudi_models.engines.registry import Capabilities
+from gaudi_models.engines.workers import jobs
+from gaudi_models.engines.workers.crew import Workers
+from gaudi_models.engines.workers.pool import RankCrash, RankError
+from gaudi_models.errors import GaudiModelsError, UnavailableError, require_extra
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.scenario import Scenario, Workload
+from gaudi_models.suite.cases.selection import COST_ROWS, COST_WINDOWS
+from gaudi_models.suite.evidence import CRASH, Evidence, Judged
+from gaudi_models.suite.gates.cost import CostPlan, cost_gate, with_judged
+from gaudi_models.suite.gates.outdated import still_holds
+from gaudi_models.suite.gates.outputs.gate import outputs_gate
+from gaudi_models.suite.gates.ranks import capabilities_for
+from gaudi_models.suite.gates.scores import scores_gate
+from gaudi_models.suite.gates.throughput.gate import throughput_gate
+from gaudi_models.suite.gates.training import training_gate
+from gaudi_models.suite.reference.capacity import require_memory
+from gaudi_models.suite.reference.lookup import References
+from gaudi_models.suite.reference.stored import StoredReferences
+from gaudi_models.suite.results import NotRun, Outcome, Status
+from gaudi_models.suite.samples.specs import UNQUANTIZED
+from gaudi_models.suite.store.folder import BaselineStore, Thresholds
 
 _OUTPUTS_ONLY = Outcome(Status.NOT_RUN, "other engines are judged by the outputs gate alone")
 
 
-class Suite(Harness):
-    def check_outputs(self, case: Case, plant: str | None = None) -> Outcome:
-        return self.check_rig(self.rig(case), case.workload, plant)
+@dataclass(frozen=True)
+class SuiteSettings:
+    platform: Platform
+    scratch: Path  # where new baselines wait until the run is over
+    baselines: Path | None = None  # None: compute every reference
+    eval_data: str | None = None
+    update_references: bool = False
+    update_thresholds: bool = False
+    deadline: float | None = None
+    workloads: Sequence[str] = ()  # those that a computed reference needs; empty: all
+    fault: str | None = None  # for every case; see `RankPool.call`
+    computes_missing: bool = False  # whether a reference that is not stored is computed, whatever the tier
 
-    def check_rig(self, rig: Rig, workload: str, plant: str | None = None) -> Outcome:
-        return _found_by("outputs", self.guarded(rig, lambda: self._check_outputs(rig, workload, plant)))
 
-    def check_training(self, case: Case, plant: str | None = None) -> Outcome:
-        from gaudi_models.suite.training_case import run_training_case
+class Suite:
+    def __init__(self, settings: SuiteSettings) -> None:
+        self.settings = settings
+        self.store = BaselineStore(settings.baselines) if settings.baselines else None
+        stored = StoredReferences(
+            self.store, settings.scratch, settings.update_references, settings.workloads, settings.computes_missing
+        )
+        self.references = References(stored, settings.scratch, settings.eval_data, self._name_the_card)
+        self.workers = Workers(settings.platform.engine, settings.deadline, settings.fault)
 
-        def check() -> Outcome:
-            checkpoint, setup, call = self.prepare(self.rig(case), plant)
-            if checkpoint.gptq:
-                return Outcome(Status.NOT_RUN, "a quantised model is not trained")
-            stored = self.references.training(case.subject, checkpoint) if case.workload == FINETUNE else None
-            return run_training_case(case, setup, call, stored)
+    def with_fault(self, fault: str | None) -> "Suite":
+        """Returns a suite with this fault in its ranks. It shares this one's references and pools."""
+        other = copy.copy(self)
+        other.settings, other.workers = replace(self.settings, fault=fault), replace(self.workers, fault=fault)
+        return other
 
-        return self.guarded(self.rig(case), check) if self.settings.target.native else _OUTPUTS_ONLY
+    def close(self) -> None:
+        self.workers.close()
 
-    def check_segmentation(self, case: Case, plant: str | None = None) -> Outcome:
-        def check() -> Outcome:
-            require_extra("segment", "CLIPSeg")
-            from gaudi_models.suite.segmentation_case import run_segmentation_case, scene_from
+    def scenario(self, case: Case) -> Scenario:
+        return self.settings.platform.scenario(case)
 
-            setup, call = self.in_ranks(self.rig(case), case.subject.files(), plant)
-            return run_segmentation_case(setup, scene_from(self.settings.eval_data), call)
+    def capabilities(self, scenario: Scenario) -> Capabilities:
+        return capabilities_for(scenario, self.references, self.workers)
 
-        return self.guarded(self.rig(case), check) if self.settings.target.native else _OUTPUTS_ONLY
-
-    def check(self, case: Case, plant: str | None = None) -> Outcome:
-        """By the case's own gate."""
+    def check(self, case: Case) -> Outcome:
+        """Runs the gate that judges whether the case's results are right."""
         checks = {
             "outputs": self.check_outputs,
             "training": self.check_training,
             "segmentation": self.check_segmentation,
         }
-        return checks[case.gate](case, plant)
+        return checks[case.gate](case)
 
-    def check_throughput(self, case: Case, plant: str | None = None) -> Outcome:
+    def check_outputs(self, case: Case) -> Outcome:
+        return self.judge(self.scenario(case))
+
+    def check_scores(self, case: Case) -> Outcome:
+        return self.judge(self.scenario(case))
+
+    def check_training(self, case: Case) -> Outcome:
+        return self._run(training_gate, self.scenario(case), case) if self.settings.platform.native else _OUTPUTS_ONLY
+
+    def check_segmentation(self, case: Case) -> Outcome:
+        def gate(*arguments: Any) -> Outcome:
+            require_extra("segment", "CLIPSeg")
+            from gaudi_models.suite.gates.segmentation import segmentation_gate
+
+            return segmentation_gate(*arguments)
+
+        return self._run(gate, self.scenario(case)) if self.settings.platform.native else _OUTPUTS_ONLY
+
+    def check_throughput(self, case: Case) -> Outcome:
         """Outputs come first: a wrong result is reported as such, and is never timed or recorded."""
-        if not self.settings.target.native:
+        if not self.settings.platform.native:
             return _OUTPUTS_ONLY
-        outputs = self.check(case, plant)
-        if outputs.status is not Status.PASS:
+        if (outputs := self.check(case)).status is not Status.PASS:
             return _found_by(case.gate, outputs)
-        return self.guarded(self.rig(case), lambda: self._time(case, plant))
+        missing = f"pytest --gate throughput --update-baselines {self.settings.platform.selector(case)}"
+        return self._run(throughput_gate, self.scenario(case), case, self._thresholds(missing))
 
-    def check_scores(self, each: EvalCase, plant: str | None = None) -> Outcome:
-        if not self.settings.target.native:
+    def check_cost(self, case: Case) -> Outcome:
+        if not self.settings.platform.native:
             return _OUTPUTS_ONLY
-        rig = self.rig(each.case)
-        return self.guarded(rig, lambda: self.score(rig, each.rows, plant))
-
-    def check_cost(self, case: Case, plant: str | None = None) -> Outcome:
-        if not self.settings.target.native:
-            return _OUTPUTS_ONLY
-        if not (original := case.subject if case.fp8 else UNQUANTIZED.get(case.subject)):
+        if not (original := case.spec if case.fp8 else UNQUANTIZED.get(case.spec)):
             return Outcome(Status.NOT_RUN, "its unquantised original is not known; use `gaudi-models signoff`")
-        fresh = BaselineStore(self.settings.scratch) if self.settings.update_thresholds else None
-        missing = f"record it with: pytest --gate cost --update-baselines {self.settings.target.selector(case)}"
-        return CostCase(self.rig(case), original, COST_WINDOWS, COST_ROWS).run(self, fresh, missing, plant)
+        missing = f"record it with: pytest --gate cost --update-baselines {self.settings.platform.selector(case)}"
+        return self.cost(self.scenario(case), CostPlan(original, COST_WINDOWS, COST_ROWS), self._thresholds(missing))
 
     def check_contract(self, options: RunOptions, ranks: int, test: str, parameters: str) -> Outcome:
         """Runs `test`, named as `module:function`, in the ranks. `parameters` is a JSON object."""
 
         def check() -> Outcome:
-            replies = self.call_on_card(options, ranks, jobs.run_contract, (options, test, parameters))
+            replies = self.with_fault(None).workers.caller(options, ranks)(jobs.run_contract, options, test, parameters)
             device, failure = max(replies, key=lambda reply: reply[1])
             if failure:
                 return Outcome(Status.REGRESSION, f"the contract does not hold on {device}", failure)
@@ -107,66 +132,77 @@ class Suite(Harness):
 
         return outcome_of(check, lambda: require_devices(options.device, ranks))
 
-    def score(self, rig: Rig, rows: int, plant: str | None = None) -> Outcome:
-        require_extra("eval", "lm-eval")
-        data_folder = self.settings.eval_data
-        if rig.options.adapter:
-            return Outcome(Status.NOT_RUN, "the stored lm-eval answers are of the checkpoint without an adapter")
-        if rig.options.quantizes:
-            return Outcome(Status.NOT_RUN, "FP8's lm-eval scores are judged by the cost gate")
-        self.references.require(ScoreBaseline, rig.subject)
-        checkpoint, setup, call = self.prepare(rig, plant)
-        stored = self.references.scores(rig.subject, checkpoint, data_folder)
-        device, answers = call(jobs.evaluate, (setup, list(EVAL_TASKS), rows, data_folder))[0]
-        outcome = judge_scores(stored, answers, setup.options.precision, rows)
-        return replace(
-            outcome, summary=f"{outcome.summary}, on {device}", evidence=replace(outcome.evidence, device=device)
+    def judge(self, scenario: Scenario, shows_texts: bool = True) -> Outcome:
+        """Judges lm-eval's questions if the workload asks for them, and otherwise the outputs."""
+        if scenario.workload.eval_rows:
+            return self._run(scores_gate, scenario) if self.settings.platform.native else _OUTPUTS_ONLY
+        return _found_by("outputs", self._run(outputs_gate, scenario, shows_texts))
+
+    def cost(self, scenario: Scenario, plan: CostPlan, thresholds: Thresholds) -> Outcome:
+        """A wrong implementation is not measured."""
+        if (outputs := self.judge(replace(scenario, workload=Workload()))).status is not Status.PASS:
+            return with_judged(outputs, Judged(reasons=["the cost was not measured"]))
+        outcome = with_judged(self._run(cost_gate, scenario, plan, thresholds), outputs.evidence.judged)
+        return replace(outcome, details=f"The implementation is right: {outputs.summary}\n\n{outcome.details}".strip())
+
+    def _run(self, gate: Callable[..., Outcome], scenario: Scenario, *more: Any) -> Outcome:
+        def check() -> Outcome:
+            return gate(scenario, self.references, self.workers, *more)
+
+        return outcome_of(
+            lambda: self.references.stored.confirmed(check, still_holds), lambda: self._require_room(scenario)
         )
 
-    def _check_outputs(self, rig: Rig, workload: str, plant: str | None) -> Outcome:
-        if not needs_variant(rig, workload):
-            self.references.require(OutputBaseline, rig.subject)
-        engine = self.require_served(rig, searches=workload in SEARCHES, samples=workload == "chat")
-        checkpoint, setup, call = self.prepare(rig, plant)
-        requests, fp8_scales = self.expectations.of(rig, workload)
-        if requests:
-            return OutputCase(checkpoint, setup, requests, call, engine, fp8_scales=fp8_scales, workload=workload).run()
-        if workload == "chat" and not load_tokenizer(checkpoint).chat_template:
-            return Outcome(Status.NOT_RUN, "this checkpoint has no chat template")
-        raise GaudiModelsError(f"the baseline has no {workload} workload; run: {record_command(rig.subject)}")
+    def _require_room(self, scenario: Scenario) -> None:
+        spec, options = scenario.spec, scenario.options
+        require_devices(options.device, scenario.world_size)
+        if spec.tier in ("full", "custom") and not spec.segments and not self.workers.engine.server:
+            with contextlib.suppress(UnavailableError):  # The gate reports that, or a missing baseline first.
+                require_memory(spec.name, self.references.checkpoint(spec, weights=False), options, scenario.world_size)
 
-    def _time(self, case: Case, plant: str | None) -> Outcome:
-        if case.training or (case.subject.segments and case.emulated_card):
-            return Outcome(Status.NOT_RUN, "training is not timed, and nor is CLIPSeg on the emulator")
-        if case.subject.segments:
-            from gaudi_models.suite.segmentation_job import Scene, time_runs
+    def _thresholds(self, missing: str) -> Thresholds:
+        fresh = BaselineStore(self.settings.scratch) if self.settings.update_thresholds else None
+        return Thresholds(self.store, fresh, missing)
 
-            setup, call = self.in_ranks(self.rig(case), files := case.subject.files(), plant)
-            timed = ThroughputCase(case, files, setup, Scene(), call, time_runs)
-        else:
-            checkpoint, setup, call = self.prepare(self.rig(case), plant)
-            stored = self.expectations.of(self.rig(case), case.workload)[0]
-            request = trials_of(stored, case.workload)[0].request if case.workload in SEARCHES else stored[0].request()
-            timed = ThroughputCase(case, checkpoint, setup, request, call)
-            if case.emulated_card:
-                return timed.count(checkpoint.config.num_layers)
-        if self.settings.update_thresholds:
-            return timed.record(BaselineStore(self.settings.scratch))
-        return timed.judge(self.store, self.settings.target.selector(case))
+    def _name_the_card(self, scenario: Scenario) -> str:
+        options = self.settings.platform.bare_options(scenario.options.hpu_mode)
+        return self.with_fault(None).workers.caller(options, scenario.world_size)(jobs.name_the_card, options)[0]
+
+
+def outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) -> Outcome:
+    """Only a host that is too small excuses a case. A card that fails to open, or to be counted, does not."""
+    try:
+        try:
+            require_room()
+        except SmallHostError as error:
+            return Outcome(Status.NOT_RUN, str(error))
+        return check()
+    except NotRun as error:
+        return Outcome(Status.NOT_RUN, str(error))
+    except RankCrash as error:
+        return crashed(error)
+    except RankError as error:
+        return Outcome(Status.ERROR, str(error), error.logs)
+    except GaudiModelsError as error:
+        return Outcome(Status.UNAVAILABLE if isinstance(error, UnavailableError) else Status.ERROR, str(error))
+
+
+def crashed(error: RankCrash) -> Outcome:
+    return Outcome(Status.REGRESSION, str(error), error.logs, Evidence(symptoms=[f"{CRASH} {error.exception}"]))
 
 
 def _found_by(gate: str, outcome: Outcome) -> Outcome:
-    """So that a failure declared for this gate is known in the gates that run it first."""
+    """Names the gate, so that a failure declared for it is known in the gates that run it first."""
     if outcome.status is not Status.REGRESSION:
         return outcome
     return replace(outcome, evidence=replace(outcome.evidence, gate=gate))
 
 
 @contextlib.contextmanager
-def temporary_suite(target: Target, **settings: Any) -> Iterator[Suite]:
+def temporary_suite(platform: Platform, **settings: Any) -> Iterator[Suite]:
     """For one command: what it computes goes when it ends. The keywords are those of `SuiteSettings`."""
     with (
         tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch,
-        contextlib.closing(Suite(SuiteSettings(target, Path(scratch), **settings))) as suite,
+        contextlib.closing(Suite(SuiteSettings(platform, Path(scratch), **settings))) as suite,
     ):
         yield suite

@@ -8,17 +8,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.files import write_atomically
+from gaudi_models.base.options import EMULATED, RunOptions
+from gaudi_models.base.records import first_problem, from_plain, read_record, to_plain, write_record
+from gaudi_models.base.request import Request
 from gaudi_models.errors import OptionError
-from gaudi_models.files import write_atomically
-from gaudi_models.generation.strategy import changes_greedy_text
-from gaudi_models.generation.text import encode, load_tokenizer, pad_token_id
-from gaudi_models.options import EMULATED, RunOptions
-from gaudi_models.quant.measurements import read_measurements, write_measurements
-from gaudi_models.records import first_problem, from_plain, read_record, to_plain, write_record
-from gaudi_models.request import Request
-from gaudi_models.suite.case import Rig
-from gaudi_models.triage.bench import Scenario
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.measurements import read_measurements, write_measurements
+from gaudi_models.inputs.text import encode, load_tokenizer, pad_token_id
+from gaudi_models.runtime.generation.strategy import changes_greedy_text
+from gaudi_models.suite.cases.scenario import Scenario
 
 _FORMAT, _VERSION = "gaudi-models/requests", 2
 _MIGRATIONS = {1: dict}  # version 1 only lacks some penalties
@@ -32,9 +31,9 @@ class _Requests:
 
 def replay_command(scenario: Scenario, checkpoint: Checkpoint, own_words: list[str], spill: Path) -> str:
     """`own_words` are triage's own flags. Requests too long for a command line are written to `spill`."""
-    words, flags = list(own_words), generate_flags(scenario.rig)
-    if scenario.eval_rows:
-        words += ["--gate", "lm-eval", "--rows", str(scenario.eval_rows)]
+    words, flags = list(own_words), generate_flags(scenario)
+    if scenario.workload.eval_rows:
+        words += ["--gate", "lm-eval", "--rows", str(scenario.workload.eval_rows)]
     elif prompt := _as_prompt_flags(scenario.requests, checkpoint):
         flags += prompt
     elif len(inline := _as_json(scenario.requests)) <= _LONGEST_ARGUMENT:
@@ -45,16 +44,16 @@ def replay_command(scenario: Scenario, checkpoint: Checkpoint, own_words: list[s
     return shlex.join(["gaudi-models", "triage", "--replay", *words, "--", *flags])
 
 
-def with_fp8_files(rig: Rig, checkpoint: Checkpoint, prefix: Path) -> Rig:
+def with_fp8_files(scenario: Scenario, checkpoint: Checkpoint, prefix: Path) -> Scenario:
     """A case's FP8 comes from no file, so its config and its measurements are written for the command to name."""
-    if not (config := rig.options.quantizes) or config.source:
-        return rig
+    if not (config := scenario.options.quantizes) or config.source:
+        return scenario
     saved = replace(config, source=f"{prefix}.json", stats_path=str(prefix))
     if config.needs_measurements:
         write_measurements(saved, read_measurements(config, checkpoint))
     settings = {"mode": "QUANTIZE", "scale_method": saved.scale_method, "dump_stats_path": saved.stats_path}
     write_atomically(Path(saved.source), json.dumps(settings, indent=2) + "\n")
-    return replace(rig, options=replace(rig.options, fp8=saved))
+    return scenario.with_options(fp8=saved)
 
 
 def read_requests(text: str) -> list[Request]:
@@ -73,18 +72,18 @@ def read_requests(text: str) -> list[Request]:
     return requests
 
 
-def generate_flags(rig: Rig) -> list[str]:
-    options, subject = rig.options, rig.subject
+def generate_flags(scenario: Scenario) -> list[str]:
+    options, spec = scenario.options, scenario.spec
     emulated = options.device == EMULATED
     values: dict[str, Any] = {
-        "model": subject.source if subject.tier == "custom" else subject.name,
+        "model": spec.source if spec.tier == "custom" else spec.name,
         "device": options.device,
         "hpu_mode": options.hpu_mode,
         "emulated_card": emulated and options.emulated_card != RunOptions.emulated_card and options.emulated_card,
         "emulated_release": emulated
         and options.emulated_release != RunOptions.emulated_release
         and options.emulated_release,
-        "world_size": rig.world_size > 1 and rig.world_size,
+        "world_size": scenario.world_size > 1 and scenario.world_size,
         "bf16": options.dtype == "bfloat16",
         "dtype": options.dtype == "float16" and options.dtype,
         "quant_config": options.fp8 and options.fp8.source,

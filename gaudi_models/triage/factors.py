@@ -4,37 +4,39 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gaudi_models.options import RunOptions
-from gaudi_models.suite.case import Rig
+from gaudi_models.base.options import RunOptions
+from gaudi_models.suite.cases.scenario import Scenario
 
 
 @dataclass(frozen=True)
 class Factor:
     name: str
-    present: Callable[[Rig], bool]
-    removed: Callable[[Rig], Rig]  # raises OptionError if another option cannot do without it
+    present: Callable[[Scenario], bool]
+    removed: Callable[[Scenario], Scenario]  # raises OptionError if another option cannot do without it
     costly: bool = False  # to try, since it takes new ranks or a compiler
 
 
 def _option(name: str, present: Callable[[RunOptions], Any], changes: dict[str, Any], **more: Any) -> Factor:
-    def removed(rig: Rig) -> Rig:
-        return replace(rig, options=replace(rig.options, **changes))
+    def removed(scenario: Scenario) -> Scenario:
+        return scenario.with_options(**changes)
 
-    return Factor(name, lambda rig: bool(present(rig.options)), removed, **more)
+    return Factor(name, lambda scenario: bool(present(scenario.options)), removed, **more)
 
 
 def _fused(op: str, name: str) -> Factor:
-    def present(rig: Rig) -> bool:
-        applies = op != "experts" or rig.subject.checkpoint(weights=False).config.moe is not None
-        return rig.options.on_gaudi and applies and op not in rig.options.plain_ops
+    def present(scenario: Scenario) -> bool:
+        applies = op != "experts" or scenario.spec.checkpoint(weights=False).config.moe is not None
+        return scenario.options.on_gaudi and applies and op not in scenario.options.plain_ops
 
-    def removed(rig: Rig) -> Rig:
-        return replace(rig, options=rig.options.with_plain_ops((op,)))
+    def removed(scenario: Scenario) -> Scenario:
+        return replace(scenario, options=scenario.options.with_plain_ops((op,)))
 
     return Factor(name, present, removed)
 
 
-RANKS = Factor("TP", lambda rig: rig.world_size > 1, lambda rig: replace(rig, world_size=1), costly=True)
+RANKS = Factor(
+    "TP", lambda scenario: scenario.world_size > 1, lambda scenario: replace(scenario, world_size=1), costly=True
+)
 KV_CACHE = _option("the KV cache", lambda options: options.use_kv_cache, {"use_kv_cache": False})
 DEVICE = _option(
     "the device",

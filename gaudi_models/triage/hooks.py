@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gaudi_models.gaudi.mode import with_its_mode
-from gaudi_models.layers.attention_core import AttentionCore
-from gaudi_models.options import RunOptions
+from gaudi_models.base.options import RunOptions
+from gaudi_models.devices.mode import with_its_mode
+from gaudi_models.runtime.layers.attention_core import AttentionCore
 
 
 def watchable(options: RunOptions) -> RunOptions:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from gaudi_models.base.request import Request
 from gaudi_models.errors import OptionError
-from gaudi_models.request import Request
+from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.evidence import NUMBERS
-from gaudi_models.suite.outcome import Outcome, Status
-from gaudi_models.triage.bench import Scenario
+from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.triage.factors import DEVICE, FLAGS, LAST, RANKS, Factor
 
 # A smaller request must fail by this many times its limit, or as clearly as the last did: a search among
@@ -29,9 +29,9 @@ class Shrunk:
 
     @property
     def needs(self) -> list[str]:
-        rig, request = self.scenario.rig, self.scenario.requests[-1]
-        names = {RANKS: f"{rig.world_size} ranks", DEVICE: rig.options.device}
-        present = [factor for factor in (*FLAGS, *LAST) if factor.present(rig) and factor.name not in self.untried]
+        scenario, request = self.scenario, self.scenario.requests[-1]
+        names = {RANKS: f"{scenario.world_size} ranks", DEVICE: scenario.options.device}
+        present = [factor for factor in (*FLAGS, *LAST) if factor.present(scenario) and factor.name not in self.untried]
         longest, shortest = max(map(len, request.prompts)), min(map(len, request.prompts))
         of_requests = (
             (len(self.scenario.requests) > 1, "an earlier request"),
@@ -44,7 +44,7 @@ class Shrunk:
             (longest > _SHORT_PROMPT, f"a prompt of {longest} tokens"),
             (request.max_new_tokens > 1, f"{request.max_new_tokens} new tokens"),
         )
-        rest = [] if self.scenario.eval_rows else [name for needed, name in of_requests if needed]
+        rest = [] if self.scenario.workload.eval_rows else [name for needed, name in of_requests if needed]
         return [names.get(factor, factor.name) for factor in present] + rest
 
     @property
@@ -70,10 +70,10 @@ def shrink(
     search.remove_together([factor for factor in FLAGS if factor.costly])
     for factor in FLAGS:
         search.remove(factor)
-        if factor is RANKS and best.scenario.rig.world_size > 2:
-            search.attempt("on 2 ranks", replace(best.scenario, rig=replace(best.scenario.rig, world_size=2)))
+        if factor is RANKS and best.scenario.world_size > 2:
+            search.attempt("on 2 ranks", replace(best.scenario, world_size=2))
     best.roomy, best.roomy_outcome = best.scenario, best.outcome
-    if not scenario.eval_rows:
+    if not scenario.workload.eval_rows:
         search.shrink_requests()
         for factor in FLAGS if best.scenario != best.roomy else ():  # some may have mattered to the larger requests
             if not factor.costly and factor.name not in best.untried:
@@ -108,10 +108,10 @@ class _Search:
 
     def remove(self, factor: Factor, firmly: bool = False) -> None:
         scenario = self.best.scenario
-        if not factor.present(scenario.rig):
+        if not factor.present(scenario):
             return
         try:
-            candidate = replace(scenario, rig=factor.removed(scenario.rig))
+            candidate = factor.removed(scenario)
         except OptionError:
             return  # another option that matters depends on it
         if self.attempt(f"without {factor.name}", candidate, firmly):
@@ -122,11 +122,11 @@ class _Search:
     def remove_together(self, factors: Sequence[Factor]) -> None:
         """Spares the costly runs in between, if none of them matters."""
         scenario = self.best.scenario
-        if len(present := [factor for factor in factors if factor.present(scenario.rig)]) > 1:
-            names, rig = [factor.name for factor in present], scenario.rig
+        if len(present := [factor for factor in factors if factor.present(scenario)]) > 1:
+            names = [factor.name for factor in present]
             for factor in present:
-                rig = factor.removed(rig)
-            if self.attempt(f"without {_listed(names)}", replace(scenario, rig=rig)):
+                scenario = factor.removed(scenario)
+            if self.attempt(f"without {_listed(names)}", scenario):
                 self.best.spared += names
 
     def shrink_requests(self) -> None:
@@ -143,7 +143,7 @@ class _Search:
 
     def _change(self, what: str, request: Request) -> bool:
         scenario = self.best.scenario
-        return self.attempt(what, replace(scenario, requests=(*scenario.requests[:-1], request)), firmly=True)
+        return self.attempt(what, scenario.with_workload(requests=(*scenario.requests[:-1], request)), firmly=True)
 
     def _without(self, name: str, **changes: object) -> None:
         request = replace(self._request, **changes)  # type: ignore[arg-type]
@@ -152,7 +152,7 @@ class _Search:
 
     def _fewer_requests(self) -> None:
         def keep(what: str, requests: Sequence[Request]) -> bool:
-            return self.attempt(what, replace(self.best.scenario, requests=tuple(requests)), firmly=True)
+            return self.attempt(what, self.best.scenario.with_workload(requests=tuple(requests)), firmly=True)
 
         requests = self.best.scenario.requests
         if len(requests) == 1:

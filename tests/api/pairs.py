@@ -6,7 +6,7 @@ import torch
 
 import gaudi_models
 from gaudi_models.suite.reference.model import load_reference
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.samples.specs import TINY
 
 TOKENS = torch.randint(3, 259, (3, 27), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(27) >= torch.tensor([[0], [9], [22]])).long()

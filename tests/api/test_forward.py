@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gaudi_models.errors import OptionError
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.samples.specs import TINY
 from tests.api.pairs import LEFT_PADDED, TOKENS, assert_close, ours, theirs
 
 FLASH = {"use_flash_attention": True}

@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import gaudi_models
-from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import OptionError
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.reference.model import load_reference
-from gaudi_models.suite.subjects import TINY, TINY_GPTQ
+from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
 from tests.api.pairs import LEFT_PADDED, TOKENS, assert_close, ours, theirs
 
 STOPS = {"eos_token_id": list(range(10, 40)), "pad_token_id": 10}
@@ -82,7 +82,7 @@ def test_transformers_loads_what_was_saved(family, tmp_path):
     assert not any(report.values())
     assert loaded.dtype == torch.float32
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template
-    again = load_reference(Checkpoint(tmp_path)), gaudi_models.from_pretrained(tmp_path, device="cpu")
+    again = load_reference(DecoderCheckpoint(tmp_path)), gaudi_models.from_pretrained(tmp_path, device="cpu")
     for other in again:
         assert_close(other(TOKENS).logits, model(TOKENS).logits)
 
@@ -105,7 +105,7 @@ def test_a_checkpoint_that_holds_q_k_and_v_as_one_loads(make_tiny):
         parts = [weights.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
         weights[name.replace("q_proj", "qkv_proj")] = torch.cat(parts)
     save_file(weights, folder / "model.safetensors")
-    for model in (gaudi_models.from_pretrained(folder, device="cpu"), load_reference(Checkpoint(folder))):
+    for model in (gaudi_models.from_pretrained(folder, device="cpu"), load_reference(DecoderCheckpoint(folder))):
         assert_close(model(TOKENS).logits, theirs("qwen2")(TOKENS).logits)
 
 

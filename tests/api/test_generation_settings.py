@@ -9,11 +9,11 @@ import transformers
 
 import gaudi_models
 from gaudi_models.errors import GaudiModelsError, OptionError
-from gaudi_models.generation.settings import KEYWORDS
-from gaudi_models.generation.strategy import read_strategy
-from gaudi_models.models.settings import Settings
-from gaudi_models.suite.subjects import TINY
-from gaudi_models.transformers_compat import is_version_4
+from gaudi_models.inputs.settings import Settings
+from gaudi_models.inputs.transformers_compat import is_version_4
+from gaudi_models.runtime.generation.settings import KEYWORDS
+from gaudi_models.runtime.generation.strategy import read_strategy
+from gaudi_models.suite.samples.specs import TINY
 from tests.api.pairs import LEFT_PADDED, TOKENS, ours, theirs
 from tests.helpers import edit_json
 

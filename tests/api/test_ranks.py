@@ -4,11 +4,11 @@ from unittest.mock import Mock
 
 import torch
 
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.parallel.group import join_ranks, start_deepspeed
-from gaudi_models.request import Request
+from gaudi_models.base.request import Request
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.parallel.group import join_ranks, start_deepspeed
 from gaudi_models.suite.reference.model import load_reference
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.samples.specs import TINY
 from tests.api.pairs import TOKENS, assert_close, ours, theirs
 from tests.helpers import PROMPTS, load_engine
 
@@ -22,7 +22,7 @@ def tensor_parallel_pass(family: str) -> list[list[int]]:
 
 
 def test_tensor_parallel_ranks_are_right_and_sample_alike_whatever_their_seeds(suite):
-    one, other = suite.pool(2).call(tensor_parallel_pass, "qwen3_moe", 120)
+    one, other = suite.workers.pool(2).call(tensor_parallel_pass, "qwen3_moe", seconds=120)
     assert one == other
 
 
@@ -43,9 +43,9 @@ def save_under_zero_3(folder: str) -> float:
 
 
 def test_a_model_that_zero_has_split_is_saved_whole(suite, tmp_path):
-    loss, _ = suite.pool(2).call(save_under_zero_3, str(tmp_path), 120)
+    loss, _ = suite.workers.pool(2).call(save_under_zero_3, str(tmp_path), seconds=120)
     after, before = (
-        each(TOKENS, labels=TOKENS).loss for each in (load_reference(Checkpoint(tmp_path)), theirs("mixtral"))
+        each(TOKENS, labels=TOKENS).loss for each in (load_reference(DecoderCheckpoint(tmp_path)), theirs("mixtral"))
     )
     assert abs(after - loss) < 1e-4 < 1 < before - after
 
@@ -69,4 +69,4 @@ def order_of_work(parts: int) -> list[str]:
 
 
 def test_each_parts_sum_travels_while_the_next_part_is_computed(suite):
-    assert suite.pool(2).call(order_of_work, 3, 120) == [["attend", "send"] * 3 + ["wait"] * 3] * 2
+    assert suite.workers.pool(2).call(order_of_work, 3, seconds=120) == [["attend", "send"] * 3 + ["wait"] * 3] * 2

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.reference.model import load_reference
 from tests.api.pairs import LEFT_PADDED, TOKENS, assert_close, ours, theirs
 
@@ -28,7 +28,7 @@ def test_the_routers_loss(family, mask):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_dropout_is_transformers_draw_for_draw_and_only_in_training(make_tiny, attention):
-    reference = load_reference(Checkpoint(make_tiny("mistral", attention_dropout=0.3)), attention=attention)
+    reference = load_reference(DecoderCheckpoint(make_tiny("mistral", attention_dropout=0.3)), attention=attention)
     losses = []
     for model in (ours("mistral", attention_dropout=0.3, attn_implementation=attention), reference):
         torch.manual_seed(0)

@@ -1,11 +1,9 @@
-import functools
-
 import pytest
 
 from gaudi_models.cli.main import main
-from gaudi_models.suite import selection
+from gaudi_models.suite.cases import selection
+from gaudi_models.suite.samples.specs import TINY
 from gaudi_models.suite.session import Suite
-from gaudi_models.suite.subjects import TINY
 
 
 @pytest.fixture
@@ -24,8 +22,8 @@ def test_a_checkpoint_with_no_stored_baseline_passes(check, make_tiny):
 
 
 def test_a_fault_exits_with_1(check, monkeypatch):
-    faulty = functools.partialmethod(Suite.check_outputs, plant="tests.faults:causal_flag_forgets_padding")
-    monkeypatch.setattr(Suite, "check_outputs", faulty)
+    healthy, fault = Suite.check_outputs, "tests.faults:causal_flag_forgets_padding"
+    monkeypatch.setattr(Suite, "check_outputs", lambda suite, case: healthy(suite.with_fault(fault), case))
     monkeypatch.setattr("gaudi_models.cli.check.check_cases", lambda *a, **k: selection.check_cases(*a, **k)[:-1:2])
     status, output = check(TINY["gemma"].checkpoint().folder)
     verdicts = {"flash_causal" in line: "REGRESSION" in line for line in output.splitlines() if "-tp1-" in line[:70]}

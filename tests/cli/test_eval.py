@@ -3,9 +3,9 @@ import json
 import pytest
 
 from gaudi_models.cli.main import main
-from gaudi_models.generation.text import load_tokenizer
+from gaudi_models.inputs.text import load_tokenizer
 from gaudi_models.suite.reference.model import load_reference
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import ROOT, load_engine, run_program
 
 TEXTS = ["The kettle is on", "Rain fell on the roof all night, and by morning the lane had become a stream.", "Why"]
@@ -15,7 +15,7 @@ TEXTS = ["The kettle is on", "Rain fell on the roof all night, and by morning th
 def models():
     from lm_eval.models.huggingface import HFLM
 
-    from gaudi_models.evaluation.model import GaudiModelsLM
+    from gaudi_models.engines.evaluation import GaudiModelsLM
 
     checkpoint = TINY["gemma"].checkpoint()
     tokenizer, engine = load_tokenizer(checkpoint), load_engine(checkpoint.folder, attention="flash_causal")

@@ -5,9 +5,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.suite.checkpoints.gptq import Packing, build_gptq
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.suite.samples.gptq import Packing, build_gptq
+from gaudi_models.suite.samples.specs import TINY
 from tests.edits import edit_middle_rows
 from tests.helpers import ROOT
 
@@ -48,7 +48,7 @@ def test_signoff_stores_an_honest_cost_and_never_a_ruined_one(command, make_tiny
     plain, packed, kept = make_tiny("llama", intermediate_size=160), tmp_path / "packed", tmp_path / "kept"
     packed.mkdir()
     kept.mkdir()
-    build_gptq(Checkpoint(plain), packed, Packing())
+    build_gptq(DecoderCheckpoint(plain), packed, Packing())
     words = ["signoff", "--model", packed, "--unquantized", plain, "--device", "cpu", "--windows", 2, "--rows", 1]
     words += [*eval_data, "--baselines", kept]
     status, output = command(*words)

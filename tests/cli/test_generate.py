@@ -4,14 +4,14 @@ import re
 
 import pytest
 
+from gaudi_models.base.request import BeamSearch, ContrastiveSearch, Penalties, Request
 from gaudi_models.cli.main import build_parser, main
 from gaudi_models.cli.refused import REFUSALS
-from gaudi_models.generation.generator import Generator
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Request
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.runtime.generation.generator import Generator
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.search import searched_tokens
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import ROOT, edit_json, transformers_tokens
 
 FIRST_PROMPT = "DeepSpeed is a machine learning framework"

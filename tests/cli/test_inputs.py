@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from gaudi_models import limits
-from gaudi_models.suite.subjects import TINY, TINY_GPTQ
+from gaudi_models.base import limits
+from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
 from tests.helpers import edit_json
 
 MESSAGES = [{"role": "user", "content": "Привет, 世界 🙂\nनमस्ते"}]
@@ -34,9 +34,9 @@ def save_again(folder, saving):
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
-@pytest.mark.parametrize("subject", [TINY["llama"], TINY_GPTQ["qwen2_moe"]], ids=lambda subject: subject.name)
-def test_every_json_file_of_a_model_and_a_conversation(generate, command, subject, saving, tmp_path):
-    clean, saved = (shutil.copytree(subject.checkpoint().folder, tmp_path / name) for name in ("clean", "my model é"))
+@pytest.mark.parametrize("spec", [TINY["llama"], TINY_GPTQ["qwen2_moe"]], ids=lambda spec: spec.name)
+def test_every_json_file_of_a_model_and_a_conversation(generate, command, spec, saving, tmp_path):
+    clean, saved = (shutil.copytree(spec.checkpoint().folder, tmp_path / name) for name in ("clean", "my model é"))
     for folder, conversation in ((clean, MESSAGES), (saved, {"messages": MESSAGES})):
         (folder / "chat.json").write_text(json.dumps(conversation))
         (folder / "generation_config.json").write_text('{"repetition_penalty": 1.5}')
@@ -113,7 +113,9 @@ def test_a_broken_file_gets_one_line(generate, make_tiny, name, damage, reason):
 def test_running_out_of_memory_gets_one_line(generate, monkeypatch):
     import torch
 
-    monkeypatch.setattr("gaudi_models.layers.mlp.GatedMLP.forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        "gaudi_models.runtime.layers.mlp.GatedMLP.forward", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     assert_one_line(generate(TINY["llama"].checkpoint().folder), "out of memory")
 
 
@@ -133,7 +135,7 @@ def test_passing_the_models_positions_warns_once(command, make_tiny):
     ],
 )
 def test_a_missing_extra_is_named(command, monkeypatch, words, extra):
-    monkeypatch.setattr("gaudi_models.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("gaudi_models.errors.find_spec", lambda name: None)
     status, printed = command(*words)
     assert status == 2
     assert_one_line(printed, f"pip install '.[{extra}]'")

@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
-from gaudi_models.devices import resolve_device
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.suite.subjects import SMALL, TINY
+from gaudi_models.devices.choosing import resolve_device
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.suite.samples.specs import SMALL, TINY
 from tests.cli.test_generate import CONVERSATION, FIRST_PROMPT
 from tests.helpers import run_program, started_program, transformers_tokens
 
@@ -27,7 +27,7 @@ def free_cards(suite):
 @pytest.fixture
 def device_flag(suite):
     """Nothing, unless this run was told to use another device than a command would pick."""
-    device = suite.settings.target.device
+    device = suite.settings.platform.device
     return "" if device == resolve_device("auto") else f"--device {device}"
 
 

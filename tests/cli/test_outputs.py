@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gaudi_models.base.files import locked, write_atomically
+from gaudi_models.base.records import read_record
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.files import locked, write_atomically
-from gaudi_models.records import read_record
 
 
 def mode_of(path):

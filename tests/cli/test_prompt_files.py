@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.generation.prompt_sources import prompts_from_dataset, prompts_from_file
+from gaudi_models.inputs.prompt_sources import prompts_from_dataset, prompts_from_file
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from gaudi_models.cli import ranks
-from gaudi_models.layers.mlp import GatedMLP
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.runtime.layers.mlp import GatedMLP
+from gaudi_models.suite.samples.specs import TINY
 from tests.cli.test_launchers import free_port
 from tests.helpers import ROOT, edit_json, run_program
 
@@ -94,16 +94,16 @@ def test_a_models_control_characters_are_spelt_out(command):
 
 
 def listening_addresses(deepspeed: bool) -> list[str]:
-    from gaudi_models.backends import create_backend
-    from gaudi_models.options import RunOptions
-    from gaudi_models.parallel.group import join_ranks
+    from gaudi_models.base.options import RunOptions
+    from gaudi_models.runtime.backends import create_backend
+    from gaudi_models.runtime.parallel.group import join_ranks
 
     join_ranks(create_backend(RunOptions()), deepspeed).comm.barrier()
     return [each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
 
 
 def test_our_ranks_listen_on_loopback_alone(suite):
-    assert set().union(*suite.pool(2).call(listening_addresses, False, 120)) == {"127.0.0.1"}
+    assert set().union(*suite.workers.pool(2).call(listening_addresses, False, seconds=120)) == {"127.0.0.1"}
 
 
 @pytest.mark.nightly

@@ -4,9 +4,8 @@ import functools
 import re
 from dataclasses import dataclass
 
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.selection import EvalCase, Selection
-from gaudi_models.triage.bench import Bench
+from gaudi_models.suite.cases.selection import Selection
+from gaudi_models.suite.results import Status
 from gaudi_models.triage.locate.locator import locate
 
 _HERE, _BASIC, _GAUDI = "tests.detection.plants", "tests.faults", "tests.hpu.faults"
@@ -43,13 +42,11 @@ class Fault:
         return [case for cases in by_dtype for case in cases[:_CASES_PER_DTYPE]]
 
     def judge(self, suite, case):
-        return (suite.check_scores if isinstance(case, EvalCase) else suite.check_outputs)(case, self.plant)
+        return suite.with_fault(self.plant).judge(suite.scenario(case))
 
     def locate(self, suite, case, outcome):
         """Triage's layer, operation and phase, or None if it names none."""
-        plain, rows = (case.case, case.rows) if isinstance(case, EvalCase) else (case, 0)
-        bench = Bench(suite, plain.subject, self.plant)
-        found = locate(bench, bench.scenario_of(plain, rows), outcome).departure
+        found = locate(suite.with_fault(self.plant), suite.scenario(case), outcome).departure
         return found and (found.layer, found.operation, found.phase)
 
     def caught_by(self, outcome):

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.checkpoints.tiny import build_tiny
-from gaudi_models.suite.output_case import OutputCase
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.workloads import WORKLOADS
+from gaudi_models.suite.gates.outputs.expected import ExpectedRequest
+from gaudi_models.suite.gates.outputs.gate import OutputCase
+from gaudi_models.suite.gates.ranks import ranks_for
 from gaudi_models.suite.reference.outputs import record_requests
-from gaudi_models.suite.reference.rows import Sweeps
-from gaudi_models.suite.subjects import SMALL, TINY
-from gaudi_models.suite.trials import Trial
-from gaudi_models.suite.workloads import WORKLOADS
+from gaudi_models.suite.reference.rows import ReferenceModel
+from gaudi_models.suite.samples.specs import SMALL, TINY
+from gaudi_models.suite.samples.tiny import build_tiny
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Variant:
     threads: int
     batch: int
 
-    def case(self, subject):
-        return Case(subject, self.attention, self.reuse_cache, self.bucketing, self.world_size, self.dtype)
+    def case(self, spec):
+        return Case(spec, self.attention, self.reuse_cache, self.bucketing, self.world_size, self.dtype)
 
 
 VARIANTS = (
@@ -52,16 +53,16 @@ DRAWS = {
 
 @dataclass(frozen=True)
 class Draw:
-    subject: object
+    spec: object
     seed: int
-    checkpoint: Checkpoint
+    checkpoint: DecoderCheckpoint
     stored: list
 
     def output_case(self, suite, variant):
-        _, setup, call = suite.prepare(suite.rig(variant.case(self.subject)))
+        setup, call = ranks_for(suite.scenario(variant.case(self.spec)), suite.references, suite.workers)
         call(set_threads, variant.threads)
         case = OutputCase(self.checkpoint, replace(setup, folder=str(self.checkpoint.folder)), self.stored, call)
-        case.trials = [_batch_of(variant.batch, request) for request in self.stored]
+        case.expected = [_batch_of(variant.batch, request) for request in self.stored]
         return case
 
 
@@ -70,21 +71,21 @@ def set_threads(count: int) -> int:
     return count
 
 
-def make_draw(subject, seed, passages, folder):
-    chooser = random.Random(f"{subject.name} {seed}")
+def make_draw(spec, seed, passages, folder):
+    chooser = random.Random(f"{spec.name} {seed}")
     plans = WORKLOADS["mixed"]
-    if subject.tier == "tiny":
-        (folder := folder / f"{subject.name}-{seed}").mkdir()
-        build_tiny(subject.family, folder, seed=seed)
-        checkpoint = Checkpoint(folder)
+    if spec.tier == "tiny":
+        (folder := folder / f"{spec.name}-{seed}").mkdir()
+        build_tiny(spec.family, folder, seed=seed)
+        checkpoint = DecoderCheckpoint(folder)
     else:
-        checkpoint, plans = subject.checkpoint(), [replace(plans[0], max_new_tokens=32)]  # one request, for time
+        checkpoint, plans = spec.checkpoint(), [replace(plans[0], max_new_tokens=32)]  # one request, for time
     plans = [replace(plan, texts=tuple(chooser.sample(passages, len(plan.lengths)))) for plan in plans]
-    sweeps = Sweeps(checkpoint, f"Reference for {subject.name}, seed {seed}")
-    stored = record_requests(checkpoint, {"mixed": plans}, sweeps, ("float32", "bfloat16"))["mixed"]
-    return Draw(subject, seed, checkpoint, stored)
+    reference_model = ReferenceModel(checkpoint, f"Reference for {spec.name}, seed {seed}")
+    stored = record_requests(checkpoint, {"mixed": plans}, reference_model, ("float32", "bfloat16"))["mixed"]
+    return Draw(spec, seed, checkpoint, stored)
 
 
 def _batch_of(size, stored):
     rows = (stored.rows * 2)[:size]
-    return Trial(replace(replace(stored, rows=rows).request(), pad_to=stored.request().prompt_width), rows)
+    return ExpectedRequest(replace(replace(stored, rows=rows).request(), pad_to=stored.request().prompt_width), rows)

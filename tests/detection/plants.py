@@ -5,12 +5,13 @@ from unittest.mock import patch
 
 import torch
 
-from gaudi_models import buckets, cache
-from gaudi_models.backends.base import Backend
-from gaudi_models.generation import generator, rows, runner, sampling
-from gaudi_models.layers import rope
-from gaudi_models.models import decoder
-from gaudi_models.parallel import plan
+from gaudi_models.base import buckets
+from gaudi_models.runtime import cache
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.generation import generator, rows, runner, sampling
+from gaudi_models.runtime.layers import rope
+from gaudi_models.runtime.models import decoder
+from gaudi_models.runtime.parallel import plan
 from tests.faults import wrapping
 
 

@@ -13,14 +13,14 @@ from pathlib import Path
 from tqdm import tqdm
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.evaluation import DATA_VARIABLE
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.output_case import OutputCase
-from gaudi_models.suite.selection import EVAL_ROWS, EvalCase
+from gaudi_models.inputs import DATA_VARIABLE
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.selection import EVAL_ROWS
+from gaudi_models.suite.cases.workloads import SEARCHES
+from gaudi_models.suite.gates.outputs.gate import output_case
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import SMALL
 from gaudi_models.suite.session import Suite, SuiteSettings
-from gaudi_models.suite.subjects import SMALL
-from gaudi_models.suite.target import Target
-from gaudi_models.suite.workloads import SEARCHES
 from tests.detection import healthy
 from tests.detection.catalogue import FAULTS, PLACES
 from tests.detection.fp8 import score_fp8
@@ -38,7 +38,7 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these faults, or the healthy runs of these families")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
-        settings = SuiteSettings(Target(), Path(scratch), ROOT / "baselines", os.environ.get(DATA_VARIABLE))
+        settings = SuiteSettings(Platform(), Path(scratch), ROOT / "baselines", os.environ.get(DATA_VARIABLE))
         with contextlib.closing(Suite(settings)) as suite:
             parts = {"faults": score_faults, "healthy": score_healthy, "fp8": lambda suite, *_: score_fp8(suite)}
             passed = [parts[part](suite, args.eval_rows, args.only) for part in PARTS if args.part in (None, part)]
@@ -73,10 +73,10 @@ def _checks_that_see(suite, fault):
     """
     caught, red = dict.fromkeys(CHECKS[:-1], False), None
     for case in fault.cases():
-        if isinstance(case, EvalCase):  # nothing is generated, so the other checks have nothing to read
-            before, after = (suite.check_scores(case, plant) for plant in (None, fault.plant))
+        if case.eval_rows:  # nothing is generated, so the other checks have nothing to read
+            before, after = (suite.with_fault(plant).check_scores(case) for plant in (None, fault.plant))
         elif case.workload in SEARCHES:
-            before, after = (suite.check_outputs(case, plant) for plant in (None, fault.plant))
+            before, after = (suite.with_fault(plant).check_outputs(case) for plant in (None, fault.plant))
             clean, faulty = (search_once(_output_case(suite, case, plant)) for plant in (None, fault.plant))
             for check in CHECKS[1:-1]:
                 caught[check] |= faulty.alarms(clean.tokens_per_second)[check] and not clean.alarms(None)[check]
@@ -91,36 +91,33 @@ def _checks_that_see(suite, fault):
 
 
 def _output_case(suite, case, plant):
-    checkpoint, setup, call = suite.prepare(suite.rig(case), plant)
-    stored, fp8_scales = suite.expectations.of(suite.rig(case), case.workload)
-    return OutputCase(checkpoint, setup, stored, call, fp8_scales=fp8_scales, workload=case.workload)
+    return output_case(suite.scenario(case), suite.references, suite.with_fault(plant).workers)
 
 
 def _on_real_weights(fault):
     """Scores on random weights mean nothing. fp32 is quicker, and hides only a fault of rounding."""
-    first = fault.cases()[0]
-    case, dtype = getattr(first, "case", first), "bfloat16" if fault.of_rounding else "float32"
-    kept = replace(case, subject=SMALL[case.subject.family], dtype=dtype)
+    case, dtype = fault.cases()[0], "bfloat16" if fault.of_rounding else "float32"
+    kept = replace(case, spec=SMALL[case.spec.family], dtype=dtype, eval_rows=0)
     return replace(kept, fast_path="", softmax="", hpu_mode="", emulated_card="")
 
 
 def score_healthy(suite, eval_rows, only):
     passages, scratch = _passages(suite.settings.eval_data), suite.settings.scratch
-    seeds = [(subject, seed) for subject, count in healthy.DRAWS.items() for seed in range(1, count + 1)]
-    seeds = [(subject, seed) for subject, seed in seeds if not only or subject.family in only]
-    draws = [healthy.make_draw(subject, seed, passages, scratch) for subject, seed in tqdm(seeds, "References")]
+    seeds = [(spec, seed) for spec, count in healthy.DRAWS.items() for seed in range(1, count + 1)]
+    seeds = [(spec, seed) for spec, seed in seeds if not only or spec.family in only]
+    draws = [healthy.make_draw(spec, seed, passages, scratch) for spec, seed in tqdm(seeds, "References")]
     alarms, judged, kinds, speeds, highest = Counter(), Counter(), Counter(), {}, 0
     runs = sorted(itertools.product(draws, healthy.VARIANTS), key=lambda run: run[1].world_size)
     for draw, variant in tqdm(runs, "Healthy runs"):
         run = run_once(draw.output_case(suite, variant))
         # The first run of a shape stores the throughput that later ones are held to.
-        found = run.alarms(speeds.get((draw.subject, variant)))
-        speeds.setdefault((draw.subject, variant), run.tokens_per_second)
+        found = run.alarms(speeds.get((draw.spec, variant)))
+        speeds.setdefault((draw.spec, variant), run.tokens_per_second)
         judged.update(check for check, alarm in found.items() if alarm is not None)
         alarms.update(check for check, alarm in found.items() if alarm)
-        kinds.update([variant.dtype, draw.subject.tier, "experts" * bool(draw.checkpoint.config.moe)])
+        kinds.update([variant.dtype, draw.spec.tier, "experts" * bool(draw.checkpoint.config.moe)])
         if found["suite"]:
-            tqdm.write(f"false alarm: {draw.subject.name}, seed {draw.seed}, {variant}: {run.outcome.summary}")
+            tqdm.write(f"false alarm: {draw.spec.name}, seed {draw.seed}, {variant}: {run.outcome.summary}")
         else:
             highest = max(highest, int(run.outcome.summary.partition("%")[0]))
     for variant in (healthy.VARIANTS[index] for index in (0, 2, 6, 8) if eval_rows):
@@ -137,7 +134,7 @@ def score_healthy(suite, eval_rows, only):
 
 
 def _passages(data_folder):
-    from gaudi_models.evaluation.tasks import load_tasks
+    from gaudi_models.inputs.tasks import load_tasks
 
     [task], _ = load_tasks(["lambada_openai"], data_folder)
     return [row["text"] for row in task.eval_docs]

@@ -4,12 +4,14 @@ import time
 from dataclasses import dataclass
 from statistics import fmean
 
-from gaudi_models.suite import jobs
-from gaudi_models.suite.outcome import Outcome, Status
-from gaudi_models.suite.pool import RankCrash
+from gaudi_models.engines.workers import jobs
+from gaudi_models.engines.workers.pool import RankCrash
+from gaudi_models.suite.gates.ranks import ranks_for
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.search import searched_tokens
-from gaudi_models.suite.subjects import SMALL
+from gaudi_models.suite.results import Outcome, Status
+from gaudi_models.suite.samples.specs import SMALL
+from gaudi_models.suite.session import crashed
 
 CHECKS = ("suite", "throughput", "text", "top 5", "lm-eval")
 SLOWEST = 0.95  # of the stored throughput, as in optimum-habana's tests
@@ -34,9 +36,8 @@ class Run:
         }
 
 
-def serve_timed(order: tuple[jobs.Setup, list[jobs.ForcedRequest]]) -> tuple[jobs.Served, float]:
+def serve_timed(setup: jobs.Setup, forced: list[jobs.ForcedRequest]) -> tuple[jobs.Served, float]:
     """`jobs.serve_forced`, and the seconds that its requests took, loading and warm-up aside."""
-    setup, forced = order
     engine, observations, seconds = jobs.loaded.new_engine(setup), [], 0.0
     for index in jobs.warmed(engine, [each.request for each in forced]):
         started = time.perf_counter()
@@ -48,16 +49,16 @@ def serve_timed(order: tuple[jobs.Setup, list[jobs.ForcedRequest]]) -> tuple[job
 def run_once(case):
     """A forced run and a free one are the same up to the first mismatch, which is all that text and top 5 read."""
     try:
-        ranks = case.call(serve_timed, (case.setup, [trial.forced() for trial in case.trials]))
+        ranks = case.call(serve_timed, case.setup, [asked.forced() for asked in case.expected])
         outcome = case.judge_forced([served for served, _ in ranks])
     except RankCrash as crash:
-        return Run(crash.outcome)  # every check sees a crash
+        return Run(crashed(crash))  # every check sees a crash
     served, seconds = ranks[0]
     tokens = sum(each.steps * len(each.rows) for each in served.observations)
     greedy = [
-        list(zip(trial.rows, observation.rows, strict=True))
-        for trial, observation in zip(case.trials, served.observations, strict=True)
-        if trial.request.sampling is None  # neither check can be applied to draws
+        list(zip(asked.rows, observation.rows, strict=True))
+        for asked, observation in zip(case.expected, served.observations, strict=True)
+        if asked.request.sampling is None  # neither check can be applied to draws
     ]
     same_text = all(
         _first_mismatch(*rows[0]) is None and rows[0][0].token_ids == rows[0][1].token_ids for rows in greedy
@@ -67,10 +68,10 @@ def run_once(case):
 
 def search_once(case):
     """The best answer to the first prompt, beside transformers'. The top-5 rule cannot follow a search."""
-    request = case.trials[0].request
+    request = case.expected[0].request
     case.call(jobs.serve_freely, (case.setup, request))  # loads and warms up
     started = time.perf_counter()
-    rows = case.call(jobs.serve_freely, (case.setup, request))[0]
+    rows = case.call(jobs.serve_freely, case.setup, request)[0]
     speed = sum(map(len, rows)) / (time.perf_counter() - started)
     wanted = searched_tokens(load_reference(case.checkpoint), request, request.prompts[0])
     return Run(Outcome(Status.PASS, "not judged here"), speed, rows[0] == wanted[0], within_top_5=True)
@@ -93,11 +94,11 @@ def _within_top_5(reference, observed):
 def lm_eval_alarm(suite, case, rows, plant=None):
     """Whether a task's accuracy falls more than 6% below the stored reference's, on the same questions."""
     source, data = SMALL["llama"], suite.settings.eval_data  # the other small checkpoints are derived from it
-    stored = suite.references.scores(source, suite.checkpoint(source), data).tasks
-    _, setup, call = suite.prepare(suite.rig(case), plant)
+    stored = suite.references.stored.scores(source, suite.references.checkpoint(source), data).tasks
+    setup, call = ranks_for(suite.scenario(case), suite.references, suite.with_fault(plant).workers)
 
     def falls(task):
-        answers = call(jobs.evaluate, (setup, [task], rows, data))[0][1][task]
+        answers = call(jobs.evaluate, setup, [task], rows, data)[0][1][task]
         return _accuracy(answers) < LOWEST_SCORE * _accuracy(stored[task][:rows])
 
     try:

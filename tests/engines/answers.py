@@ -3,16 +3,16 @@
 import codecs
 import functools
 
+from gaudi_models.base.options import RunOptions
 from gaudi_models.engines.omitted import token_bytes_of
 from gaudi_models.engines.protocol import EngineChoice, Server, Setup
 from gaudi_models.engines.registry import declare
 from gaudi_models.engines.server import ServerEngine
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import RunOptions
-from gaudi_models.suite.jobs import Generated
-from gaudi_models.suite.output_case import OutputCase
-from gaudi_models.suite.subjects import TINY
-from gaudi_models.suite.trials import Trial
+from gaudi_models.engines.workers.jobs import Generated
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.suite.gates.outputs.expected import ExpectedRequest
+from gaudi_models.suite.gates.outputs.gate import OutputCase
+from gaudi_models.suite.samples.specs import TINY
 
 SILENCE = object()
 
@@ -57,6 +57,6 @@ def judge_server(url, request, dtype="float32"):
     checkpoint, choice = TINY["llama"].checkpoint(), EngineChoice("openai", server=Server(url, "m", dtype))
     setup = Setup(str(checkpoint.folder), RunOptions(attention="flash", dtype=dtype), engine=choice)
     case = OutputCase(checkpoint, setup, [], None, declare(setup), shows_texts=False)
-    case.trials = [Trial(request, [])]
+    case.expected = [ExpectedRequest(request, [])]
     answers = list(map(ServerEngine.open(setup).generate, case.free_requests))
     return case.judge_free([Generated("a server", [], answers)])

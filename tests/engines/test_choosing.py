@@ -10,15 +10,15 @@ import pytest
 
 from gaudi_models.cli.main import main
 from gaudi_models.engines.protocol import EngineChoice, Server
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.selection import EvalCase, check_cases
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.selection import check_cases
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
 from gaudi_models.suite.session import Suite
-from gaudi_models.suite.subjects import TINY, TINY_GPTQ
-from gaudi_models.suite.target import Target
 from tests.helpers import ROOT, run_program
 
-STOCK = Target(engine=EngineChoice("transformers"))
+STOCK = Platform(engine=EngineChoice("transformers"))
 
 
 def plain(family, **axes):
@@ -28,7 +28,7 @@ def plain(family, **axes):
 @pytest.fixture(scope="module")
 def stock(suite):
     suite.close()
-    with contextlib.closing(Suite(replace(suite.settings, target=STOCK))) as other:
+    with contextlib.closing(Suite(replace(suite.settings, platform=STOCK))) as other:
         yield other
 
 
@@ -48,12 +48,12 @@ def test_what_an_engine_cannot_do_is_not_run(stock):
     assert (outcome.status, outcome.summary) == (Status.NOT_RUN, "transformers: it has no buckets")
     assert "GPTQ" in stock.check_outputs(Case(TINY_GPTQ["llama"]).plain()).summary
     assert "FP8" in stock.check_outputs(Case(TINY["llama"], fp8="maxabs_hw")).summary
-    assert stock.check_scores(EvalCase(plain("gemma"), 16)).status is Status.NOT_RUN
+    assert stock.check_scores(plain("gemma", eval_rows=16)).status is Status.NOT_RUN
 
 
 def test_check_keeps_its_cases_and_adds_some_that_the_engine_can_run(stock):
-    ours, theirs = (check_cases(TINY["llama"], 2, True, target) for target in (Target(), STOCK))
-    runnable = [case for case in theirs if not stock.declaration(stock.rig(case)).cannot]
+    ours, theirs = (check_cases(TINY["llama"], 2, True, platform) for platform in (Platform(), STOCK))
+    runnable = [case for case in theirs if not stock.capabilities(stock.scenario(case)).cannot]
     assert set(ours) < set(theirs)
     assert {(case.dtype, case.world_size) for case in runnable} == {("float32", 1), ("bfloat16", 1), ("bfloat16", 2)}
 
@@ -87,8 +87,8 @@ def test_a_plug_in_in_its_own_environment(tmp_path):
 
 
 def test_the_command_to_run_a_case_again_names_its_engine():
-    target = Target(engine=EngineChoice("uncached", "/an env/python"))
-    assert "--engine uncached --engine-python '/an env/python' --case llama-tiny" in target.selector(plain("llama"))
+    platform = Platform(engine=EngineChoice("uncached", "/an env/python"))
+    assert "--engine uncached --engine-python '/an env/python' --case llama-tiny" in platform.selector(plain("llama"))
 
 
 def test_an_engine_that_is_not_there_is_one_error(capsys, tmp_path):
@@ -105,5 +105,5 @@ def test_an_engine_that_is_not_there_is_one_error(capsys, tmp_path):
 
 
 def test_a_server_in_float16_gets_cases_in_it():
-    target = Target(engine=EngineChoice("openai", server=Server("http://localhost", dtype="float16")))
-    assert replace(plain("llama"), dtype="float16") in check_cases(TINY["llama"], 1, False, target)
+    platform = Platform(engine=EngineChoice("openai", server=Server("http://localhost", dtype="float16")))
+    assert replace(plain("llama"), dtype="float16") in check_cases(TINY["llama"], 1, False, platform)

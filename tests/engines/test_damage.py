@@ -11,13 +11,13 @@ import random
 
 import pytest
 
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.records import to_plain
+from gaudi_models.base.request import Request, Sampling
 from gaudi_models.engines.recording import recorded_rows
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.options import RunOptions
-from gaudi_models.records import to_plain
-from gaudi_models.request import Request, Sampling
-from gaudi_models.suite.outcome import exit_status
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.results import exit_status
+from gaudi_models.suite.samples.specs import TINY
 from tests.engines.answers import in_full, judge_server
 from tests.helpers import PROMPTS, load_engine
 

@@ -8,7 +8,7 @@ import pytest
 
 from gaudi_models.cli.main import main
 from gaudi_models.engines.recording import read_recording
-from gaudi_models.suite.subjects import SMALL_MODEL, TINY
+from gaudi_models.suite.samples.specs import SMALL_MODEL, TINY
 
 SAMPLES_VARIABLE = "GAUDI_MODELS_RECORDED"
 

@@ -5,15 +5,15 @@ import threading
 
 import pytest
 
+from gaudi_models.base.request import Sampling
 from gaudi_models.cli.main import main
 from gaudi_models.engines import Request, server
 from gaudi_models.engines.completions import read_completion
 from gaudi_models.engines.protocol import GeneratedRow, Server
 from gaudi_models.errors import GaudiModelsError, without_secrets
-from gaudi_models.request import Sampling
 from gaudi_models.suite.evidence import DRAWS
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import TINY
 from tests.engines.answers import SILENCE, as_llama_cpp, as_vllm, judge_server
 from tests.helpers import PROMPTS, load_engine
 

@@ -7,7 +7,7 @@ import torch
 
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import score
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import PROMPTS
 
 STEPS = 16

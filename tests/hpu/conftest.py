@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gaudi_models.devices import card_memories
+from gaudi_models.devices.choosing import card_memories
 
 # Loads the emulator under the real package's name, so that `--device hpu` runs as it would on a Gaudi host.
 _PACKAGE = """

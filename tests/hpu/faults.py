@@ -6,11 +6,11 @@ from unittest.mock import patch
 
 import torch
 
-from gaudi_models.backends.hpu import backend
-from gaudi_models.backends.hpu.attention import FusedAttention
-from gaudi_models.generation.runner import StepRunner
-from gaudi_models.generation.sequences import Sequences
-from gaudi_models.models import decoder
+from gaudi_models.runtime.backends.hpu import backend
+from gaudi_models.runtime.backends.hpu.attention import FusedAttention
+from gaudi_models.runtime.generation.runner import StepRunner
+from gaudi_models.runtime.generation.sequences import Sequences
+from gaudi_models.runtime.models import decoder
 from tests.faults import wrapping
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from gaudi_models.suite.checkpoints.weights import draw
+from gaudi_models.suite.samples.weights import draw
 
 DTYPES = ("float32", "bfloat16")
 # Absolute, as in the bridge's own tests.

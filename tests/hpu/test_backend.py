@@ -7,13 +7,13 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 
+from gaudi_models.base.request import Request
 from gaudi_models.cli.main import build_parser
 from gaudi_models.cli.model_flags import run_options
-from gaudi_models.engines.native import NativeEngine
-from gaudi_models.evaluation.scoring import score_pairs
-from gaudi_models.request import Request
-from gaudi_models.suite import jobs
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.engines.native.engine import NativeEngine
+from gaudi_models.engines.workers import jobs
+from gaudi_models.runtime.generation.scoring import score_pairs
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine
 
 pytestmark = pytest.mark.card(emulated=True, mode="lazy")
@@ -29,7 +29,7 @@ def kernel_calls(flags, family="qwen2_moe"):
         patch.object(bridge.attention, "apply", wraps=bridge.attention.apply) as attention,
         patch.object(bridge.rope, "apply", wraps=bridge.rope.apply) as rope,
         patch.object(bridge.rms_norm, "apply", wraps=bridge.rms_norm.apply) as rms_norm,
-        patch.dict("gaudi_models.emulator.kernels._ACTIVATIONS", silu=experts),
+        patch.dict("gaudi_models.runtime.emulator.kernels._ACTIVATIONS", silu=experts),
     ):
         engine.generator.generate(Request([[5, 6, 7], [8]], 2))
     kernels = {"attention": attention, "rope": rope, "rms_norm": rms_norm, "experts": experts}
@@ -93,7 +93,7 @@ def test_scoring_replays_one_graph_for_a_bucket(card):
 def test_a_case_with_graphs_leaves_nothing_on_the_card_for_the_next(card):
     def run(family, **options):
         setup = jobs.Setup(str(TINY[family].checkpoint().folder), replace(card.options, reuse_cache=True, **options))
-        jobs.serve_freely((setup, Request(PROMPTS, 4)))
+        jobs.serve_freely(setup, Request(PROMPTS, 4))
         return card.memory().allocated
 
     gc.collect()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gaudi_models.gaudi.quirks import Quirk
+from gaudi_models.runtime.backends.hpu.quirks import Quirk
 from tests.hpu.tensors import (
     ATTENTION_TOLERANCE,
     DTYPES,

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gaudi_models.backends.attention import Scoring, Visibility
-from gaudi_models.backends.fp8 import FP8, FP8_LIMITS, Scaled, rounded
-from gaudi_models.backends.hpu.attention import MOST_FP8_KEYS, FusedAttention
-from gaudi_models.backends.packed import Codes, PackedWeight
+from gaudi_models.base.fp8_config import FP8_LIMITS
+from gaudi_models.runtime.backends.attention import Scoring, Visibility
+from gaudi_models.runtime.backends.fp8 import FP8, Scaled, rounded
+from gaudi_models.runtime.backends.hpu.attention import MOST_FP8_KEYS, FusedAttention
+from gaudi_models.runtime.backends.packed import Codes, PackedWeight
 from tests.hpu.tensors import DTYPES, distance, drawn, plain_attention, put, qkv, triangle
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gaudi_models.backends.compiler import RegionCompiler
-from gaudi_models.parallel.group import join_ranks
+from gaudi_models.runtime.backends.compiler import RegionCompiler
+from gaudi_models.runtime.parallel.group import join_ranks
 
 lazy, eager = pytest.mark.card(mode="lazy"), pytest.mark.card(mode="eager")
 

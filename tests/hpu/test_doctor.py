@@ -1,7 +1,7 @@
 import functools
 
 from gaudi_models.cli.main import main
-from gaudi_models.suite.pool import RankPool
+from gaudi_models.engines.workers.pool import RankPool
 
 DOCTOR = ["doctor", "--device", "hpu-emulated", "--hpu-mode", "lazy"]
 
@@ -15,7 +15,7 @@ def test_a_healthy_card_has_nothing_to_fix(capsys):
 
 
 def test_a_wrong_kernel_is_named_with_its_switch(capsys, monkeypatch):
-    planted = functools.partialmethod(RankPool.call, plant="tests.hpu.faults:causal_flag_without_lengths")
+    planted = functools.partialmethod(RankPool.call, fault="tests.hpu.faults:causal_flag_without_lengths")
     monkeypatch.setattr(RankPool, "call", planted)
     assert main(DOCTOR) == 1
     output = capsys.readouterr().out

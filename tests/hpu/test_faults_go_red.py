@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.subjects import SMALL, TINY
-from gaudi_models.suite.target import Target
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import SMALL, TINY
 
 
-def emulated(subject, *args, **axes):
-    return Case(subject, *args, **{"hpu_mode": "lazy", "emulated_card": "gaudi2"} | axes)
+def emulated(spec, *args, **axes):
+    return Case(spec, *args, **{"hpu_mode": "lazy", "emulated_card": "gaudi2"} | axes)
 
 
 def assert_red(outcome, reason):
@@ -23,7 +23,7 @@ def assert_red(outcome, reason):
 @pytest.fixture
 def release(suite, monkeypatch):
     def choose(version):
-        monkeypatch.setattr(suite, "settings", replace(suite.settings, target=Target(emulated_release=version)))
+        monkeypatch.setattr(suite, "settings", replace(suite.settings, platform=Platform(emulated_release=version)))
 
     return choose
 
@@ -42,13 +42,15 @@ def release(suite, monkeypatch):
     ids=lambda value: getattr(value, "id", None),
 )
 def test_outputs(suite, fault, case, reason):
-    assert_red(suite.check_outputs(case, f"tests.hpu.faults:{fault}"), reason)
+    assert_red(suite.with_fault(f"tests.hpu.faults:{fault}").check_outputs(case), reason)
 
 
 def test_a_collective_in_a_graph_needs_its_variable(suite):
     suite.close()  # the variable is read once, in a new process
     case = emulated(TINY["llama"], world_size=2, fast_path="graphs")
-    assert_red(suite.check_outputs(case, "tests.hpu.faults:lazy_collectives_off"), "PT_HPU_ENABLE_LAZY_COLLECTIVES")
+    assert_red(
+        suite.with_fault("tests.hpu.faults:lazy_collectives_off").check_outputs(case), "PT_HPU_ENABLE_LAZY_COLLECTIVES"
+    )
 
 
 def test_counts_stand_in_for_timings(suite):
@@ -56,7 +58,9 @@ def test_counts_stand_in_for_timings(suite):
     healthy = suite.check_throughput(case)
     assert healthy.status is Status.PASS, healthy.summary
     assert not re.search(r"\d ms|tokens/", healthy.summary + healthy.details)
-    assert_red(suite.check_throughput(case, "tests.hpu.faults:position_read_between_steps"), "waits for the card")
+    assert_red(
+        suite.with_fault("tests.hpu.faults:position_read_between_steps").check_throughput(case), "waits for the card"
+    )
 
 
 def test_a_release_without_the_fp32_softmax_gets_plain_attention_and_says_so(suite, release):
@@ -65,7 +69,7 @@ def test_a_release_without_the_fp32_softmax_gets_plain_attention_and_says_so(sui
     outcome = suite.check_outputs(case)
     assert outcome.status is Status.PASS, outcome.summary
     assert "release 1.19.0, FusedSDPA has no fp32 softmax, so bf16 attention is plain torch" in outcome.summary
-    assert_red(suite.check_outputs(case, "tests.hpu.faults:quirks_unknown"), "KL")
+    assert_red(suite.with_fault("tests.hpu.faults:quirks_unknown").check_outputs(case), "KL")
 
 
 def test_a_release_that_cannot_take_lengths_gets_its_padding_moved(suite, release):
@@ -87,7 +91,7 @@ def test_a_release_that_cannot_take_lengths_gets_its_padding_moved(suite, releas
 @pytest.mark.nightly
 def test_real_weights_are_right_by_default_and_garbage_with_the_bad_call(suite, fault, case):
     assert suite.check_outputs(case).status is Status.PASS
-    outcome = suite.check_outputs(case, f"tests.hpu.faults:{fault}")
+    outcome = suite.with_fault(f"tests.hpu.faults:{fault}").check_outputs(case)
     print(outcome.details)
     assert_red(outcome, "first bad step [12]: KL")
     reference, engine = re.search(r"reference: +(.+)\n +engine: +(.+)", outcome.details).groups()

@@ -9,16 +9,16 @@ from dataclasses import replace
 
 import pytest
 
-from gaudi_models.devices import Reservation, device_count, resolve_device
+from gaudi_models.base.fp8_config import Fp8Config
+from gaudi_models.base.options import RunOptions
+from gaudi_models.devices.cards import require_cards
+from gaudi_models.devices.choosing import Reservation, device_count, resolve_device
+from gaudi_models.devices.locks import CardLocks
+from gaudi_models.devices.mode import choose_mode
 from gaudi_models.errors import DeviceError, OptionError
-from gaudi_models.fp8_config import Fp8Config
-from gaudi_models.gaudi.cards import require_cards
-from gaudi_models.gaudi.locks import CardLocks
-from gaudi_models.gaudi.mode import choose_mode
-from gaudi_models.gaudi.quirks import Quirk, quirks_of
-from gaudi_models.options import RunOptions
-from gaudi_models.suite.capacity import require_memory
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.runtime.backends.hpu.quirks import Quirk, quirks_of
+from gaudi_models.suite.reference.capacity import require_memory
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import run_program
 
 FOUR_CARDS = "0, 6, HL-225, 98304\n1, 2, HL-225, 98304\n2, 3, HL-225, 98304\n3, 7, HL-225, 98304\n"
@@ -67,7 +67,7 @@ def test_reservations_never_share_a_card_and_keep_to_the_visible_ones(gaudi_host
 
 def test_a_killed_run_frees_its_card(gaudi_host):
     gaudi_host(FOUR_CARDS)
-    code = "from gaudi_models.gaudi.locks import CardLocks; CardLocks([2], 1); print(flush=True); input()"
+    code = "from gaudi_models.devices.locks import CardLocks; CardLocks([2], 1); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         with pytest.raises(DeviceError):

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from gaudi_models.devices import require_devices
+from gaudi_models.devices import cards
+from gaudi_models.devices.choosing import require_devices
 from gaudi_models.errors import DeviceError
-from gaudi_models.gaudi import cards
-from gaudi_models.suite.harness import outcome_of
-from gaudi_models.suite.outcome import Outcome, Status
-from gaudi_models.triage.report.writing import write_report
+from gaudi_models.report.writing import write_report
+from gaudi_models.suite.results import Outcome, Status
+from gaudi_models.suite.session import outcome_of
 from tests.helpers import run_program
 from tests.hpu.test_host import FOUR_CARDS
 from tests.suite.projects import TESTS, Project, green_files

@@ -5,14 +5,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import gaudi_models
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.request import BeamSearch, Request
 from gaudi_models.errors import CheckpointError
-from gaudi_models.request import BeamSearch, Request
-from gaudi_models.suite.outcome import NotRun
+from gaudi_models.inputs.transformers_compat import is_version_4
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import score
-from gaudi_models.suite.subjects import TINY, TINY_GPTQ
-from gaudi_models.transformers_compat import is_version_4
+from gaudi_models.suite.results import NotRun
+from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
 from tests.helpers import CACHE_MODES, PROMPTS, edit_json, load_engine
 
 TOKENS = torch.tensor([PROMPTS[1]])
@@ -157,7 +157,7 @@ def test_saving_merges_lora_in(tmp_path):
         TINY["llama"].checkpoint().folder, device="cpu", peft_model=tmp_path / "adapter"
     )
     model.save_pretrained(tmp_path / "merged")
-    merged = load_reference(Checkpoint(tmp_path / "merged"))
+    merged = load_reference(DecoderCheckpoint(tmp_path / "merged"))
     torch.testing.assert_close(merged(TOKENS).logits, theirs(TOKENS).logits, atol=1e-3, rtol=0)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from gaudi_models.errors import CheckpointError
-from gaudi_models.models import read_config
+from gaudi_models.runtime.models import read_config
 
 BASE = {
     "model_type": "llama",

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gaudi_models.backends import experts as routes
-from gaudi_models.suite.checkpoints.weights import draw
+from gaudi_models.runtime.backends import experts as routes
+from gaudi_models.suite.samples.weights import draw
 
 ROUTES = {
     "gathered": routes.gathered_experts,

@@ -4,9 +4,9 @@ import os
 import pytest
 from safetensors.torch import load_file, save_file
 
-from gaudi_models import fingerprint
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.suite.subjects import TINY, TINY_GPTQ
+from gaudi_models.inputs import fingerprint
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
 from tests.edits import edit_middle_rows
 from tests.helpers import edit_json
 
@@ -21,27 +21,27 @@ TEXT_CHANGES = {
 @pytest.mark.parametrize("change", TEXT_CHANGES)
 def test_a_changed_text_file_makes_another_checkpoint_with_the_same_weights(make_tiny, change):
     folder = make_tiny("gemma")
-    stored = Checkpoint(folder).fingerprint()
+    stored = DecoderCheckpoint(folder).fingerprint()
     TEXT_CHANGES[change](folder)
-    assert not Checkpoint(folder).matches(stored)
-    assert Checkpoint(folder).matches(stored, weights_only=True)
+    assert not DecoderCheckpoint(folder).matches(stored)
+    assert DecoderCheckpoint(folder).matches(stored, weights_only=True)
 
 
 def test_rows_in_the_middle_of_a_tensor_count(make_tiny):
     folder = make_tiny("gemma")
-    stored = Checkpoint(folder).fingerprint()
+    stored = DecoderCheckpoint(folder).fingerprint()
     edit_middle_rows(folder)
-    assert not Checkpoint(folder).matches(stored, weights_only=True)
+    assert not DecoderCheckpoint(folder).matches(stored, weights_only=True)
 
 
 def test_shards_layout_and_other_files_do_not_count(make_tiny):
     folder = make_tiny("llama")
-    stored = Checkpoint(folder).fingerprint()
+    stored = DecoderCheckpoint(folder).fingerprint()
     tensors = {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
     save_file(tensors, folder / "model.safetensors")
     (folder / "tokenizer.json").write_text(json.dumps(json.loads((folder / "tokenizer.json").read_text())), "utf-16")
     (folder / "trainer_state.json").write_text("{}")
-    assert Checkpoint(folder).fingerprint() == stored
+    assert DecoderCheckpoint(folder).fingerprint() == stored
 
 
 def test_a_fingerprint_that_the_first_release_stored_still_matches():
@@ -61,8 +61,8 @@ def test_a_file_is_read_once_and_again_after_an_edit_that_keeps_its_time(make_ti
     monkeypatch.setattr(fingerprint, "_CACHED_BYTES", 0)
     monkeypatch.setattr(fingerprint, "_SETTLED_SECONDS", 0)
     monkeypatch.setattr(fingerprint, "_tensor_digests", lambda path: reads.append(path) or read(path))
-    stored = Checkpoint(folder).fingerprint()
-    assert Checkpoint(folder).matches(stored)
+    stored = DecoderCheckpoint(folder).fingerprint()
+    assert DecoderCheckpoint(folder).matches(stored)
     assert len(reads) == 1
     path = folder / "model.safetensors"
     before = path.stat()
@@ -70,4 +70,4 @@ def test_a_file_is_read_once_and_again_after_an_edit_that_keeps_its_time(make_ti
         stream.seek(before.st_size // 2)
         stream.write(b"1234")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert Checkpoint(folder).fingerprint().split("-")[1] != stored.split("-")[1]
+    assert DecoderCheckpoint(folder).fingerprint().split("-")[1] != stored.split("-")[1]

@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gaudi_models.backends import create_backend
-from gaudi_models.buckets import plan_shapes
+from gaudi_models.base.buckets import plan_shapes
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Envelope, Request, Sampling
 from gaudi_models.errors import OptionError
-from gaudi_models.generation.sampling import Sampler
-from gaudi_models.layers.step import StepInputs
-from gaudi_models.options import RunOptions
-from gaudi_models.parallel.group import RankGroup
-from gaudi_models.request import Envelope, Request, Sampling
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.runtime.backends import create_backend
+from gaudi_models.runtime.generation.sampling import Sampler
+from gaudi_models.runtime.layers.step import StepInputs
+from gaudi_models.runtime.parallel.group import RankGroup
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine
 
 

@@ -4,11 +4,11 @@ import functools
 
 import pytest
 
-from gaudi_models.models import FAMILIES
-from gaudi_models.options import RunOptions
-from gaudi_models.request import Request
-from gaudi_models.suite import jobs
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Request
+from gaudi_models.engines.workers import jobs
+from gaudi_models.runtime.models import FAMILIES
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine, transformers_tokens
 
 STEPS = 36
@@ -24,8 +24,10 @@ def expected(family):
 def test_every_cache_mode(suite, family, ranks):
     folder = str(TINY[family].checkpoint().folder)
     for name, mode in CACHE_MODES.items():
-        order = (jobs.Setup(folder, RunOptions(**mode)), Request(PROMPTS, STEPS))
-        assert suite.pool(ranks).call(jobs.serve_freely, order, 600) == [expected(family)] * ranks, name
+        arguments = (jobs.Setup(folder, RunOptions(**mode)), Request(PROMPTS, STEPS))
+        assert (
+            suite.workers.pool(ranks).call(jobs.serve_freely, *arguments, seconds=600) == [expected(family)] * ranks
+        ), name
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.request import Request
+from gaudi_models.engines.workers.pool import RankPool
 from gaudi_models.errors import CheckpointError
-from gaudi_models.models import FAMILIES
-from gaudi_models.request import Request
-from gaudi_models.suite.pool import RankPool
+from gaudi_models.runtime.models import FAMILIES
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.reference.model import load_reference
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import PROMPTS, edit_json, load_engine
 
 KEY = "model.layers.1.self_attn.k_proj.weight"
@@ -32,13 +32,13 @@ def edit_weights(folder, edit):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_checkpoint_saved_again_by_transformers_gives_the_same_tokens(family, make_tiny, tmp_path):
     folder = make_tiny(family)
-    load_reference(Checkpoint(folder)).save_pretrained(tmp_path / "saved", max_shard_size="200KB")
+    load_reference(DecoderCheckpoint(folder)).save_pretrained(tmp_path / "saved", max_shard_size="200KB")
     assert tokens(tmp_path / "saved") == tokens(folder)
 
 
 def test_fused_experts_give_the_same_tokens(make_tiny):
     folder = make_tiny("qwen2_moe")
-    expected, checkpoint = tokens(folder), Checkpoint(folder)
+    expected, checkpoint = tokens(folder), DecoderCheckpoint(folder)
     weights = {name: checkpoint.read(name) for name in checkpoint.tensor_files}
     for prefix in (f"model.layers.{layer}.mlp.experts" for layer in (1, 2)):
         gate, up, down = (
@@ -86,25 +86,28 @@ def test_a_bad_shard_is_named(make_tiny, damage, message):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(make_tiny, encoding):
     folder = make_tiny("qwen2")
-    before, path = Checkpoint(folder), folder / "config.json"
+    before, path = DecoderCheckpoint(folder), folder / "config.json"
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert (Checkpoint(folder).config, Checkpoint(folder).fingerprint()) == (before.config, before.fingerprint())
+    assert (DecoderCheckpoint(folder).config, DecoderCheckpoint(folder).fingerprint()) == (
+        before.config,
+        before.fingerprint(),
+    )
 
 
 def test_the_fingerprint_follows_weights_and_config(make_tiny):
     folder = make_tiny("mistral")
-    seen = {Checkpoint(folder).fingerprint()}
+    seen = {DecoderCheckpoint(folder).fingerprint()}
     edit_weights(folder, lambda weights: weights[KEY].mul_(2))
-    seen.add(Checkpoint(folder).fingerprint())
+    seen.add(DecoderCheckpoint(folder).fingerprint())
     edit_json(folder / "config.json", rope_theta=1.5)
-    assert len(seen | {Checkpoint(folder).fingerprint()}) == 3
+    assert len(seen | {DecoderCheckpoint(folder).fingerprint()}) == 3
 
 
-def loading_peak(order: tuple[str, str]) -> tuple[int, int]:
+def loading_peak(folder: str, dtype: str) -> tuple[int, int]:
     """Bytes: how far the process grew at its peak, and what the rank then holds."""
     load_engine(TINY["mixtral"].checkpoint().folder)  # so that imports and the group are paid for
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, model = psutil.Process().memory_info().rss, load_engine(order[0], dtype=order[1]).model
+    before, model = psutil.Process().memory_info().rss, load_engine(folder, dtype=dtype).model
     peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     return peak - before, sum(weight.nbytes for weight in model.parameters())
 
@@ -115,6 +118,6 @@ def test_loading_peaks_at_a_ranks_share_and_one_tensor(make_tiny, ranks, dtype):
     folder = make_tiny("mixtral", hidden_size=1024, intermediate_size=2048, vocab_size=16000, num_hidden_layers=4)
     largest = 16000 * 1024 * getattr(torch, dtype).itemsize
     with contextlib.closing(RankPool(ranks)) as pool:
-        for peak, share in pool.call(loading_peak, (str(folder), dtype), 300):
+        for peak, share in pool.call(loading_peak, str(folder), dtype, seconds=300):
             print(f"peak {peak / 1e6:.0f} MB, share {share / 1e6:.0f} MB, largest tensor {largest / 1e6:.0f} MB")
             assert share / 2 < peak <= share + largest + 2**21  # and Python's own objects

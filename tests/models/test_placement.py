@@ -7,39 +7,39 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import gaudi_models
-from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import CheckpointError
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.reference.model import load_reference
-from gaudi_models.suite.subjects import TINY, TINY_GPTQ
+from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
 from tests.helpers import PROMPTS, edit_json, load_engine
 
 ROUTES = {
     "engine": load_engine,
     "api": lambda folder: gaudi_models.from_pretrained(folder, device="cpu"),
-    "reference": lambda folder: load_reference(Checkpoint(folder)),
-    "reference_by_layer": lambda folder: load_reference(Checkpoint(folder), by_layer=True),
-    "stored_baseline": lambda folder: Checkpoint(folder).matches(Checkpoint(folder).fingerprint()),
+    "reference": lambda folder: load_reference(DecoderCheckpoint(folder)),
+    "reference_by_layer": lambda folder: load_reference(DecoderCheckpoint(folder), by_layer=True),
+    "stored_baseline": lambda folder: DecoderCheckpoint(folder).matches(DecoderCheckpoint(folder).fingerprint()),
 }
 
 
-def copied(subject, folder, *extra):
-    shutil.copytree(subject.checkpoint().folder, folder, dirs_exist_ok=True)
+def copied(spec, folder, *extra):
+    shutil.copytree(spec.checkpoint().folder, folder, dirs_exist_ok=True)
     path = min(folder.glob("*.safetensors"))
     save_file(load_file(path) | {name: torch.ones(8) for name in extra}, path, metadata={"format": "pt"})
     return folder
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("subject", [TINY["mistral"], TINY_GPTQ["mistral"]], ids=["plain", "gptq"])
-def test_more_layers_than_the_config_has(subject, route, tmp_path):
-    edit_json(copied(subject, tmp_path) / "config.json", num_hidden_layers=1)
+@pytest.mark.parametrize("spec", [TINY["mistral"], TINY_GPTQ["mistral"]], ids=["plain", "gptq"])
+def test_more_layers_than_the_config_has(spec, route, tmp_path):
+    edit_json(copied(spec, tmp_path) / "config.json", num_hidden_layers=1)
     with pytest.raises(CheckpointError, match=r"no place .* model\.layers\.1\."):
         ROUTES[route](tmp_path)
 
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
-    ("subject", "name"),
+    ("spec", "name"),
     [
         (TINY["mistral"], "model.layers.0.self_attn.q_proj.bias"),
         (TINY["mistral"], "model.layers.0.self_attn.q_norm.weight"),
@@ -49,9 +49,9 @@ def test_more_layers_than_the_config_has(subject, route, tmp_path):
         (TINY_GPTQ["mistral"], "model.layers.0.mlp.down_proj.weight"),
     ],
 )
-def test_a_tensor_that_the_config_denies(subject, name, route, tmp_path):
+def test_a_tensor_that_the_config_denies(spec, name, route, tmp_path):
     with pytest.raises(CheckpointError, match=name):
-        ROUTES[route](copied(subject, tmp_path, name))
+        ROUTES[route](copied(spec, tmp_path, name))
 
 
 def test_a_keyword_cannot_drop_layers_and_can_bring_them_back(tmp_path):

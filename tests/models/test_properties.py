@@ -6,20 +6,20 @@ import random
 import pytest
 import torch
 
-from gaudi_models.backends.attention import mask_of
-from gaudi_models.buckets import plan_shapes
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.layers.attention_core import tiles
-from gaudi_models.layers.step import visible_keys
-from gaudi_models.models import FAMILIES
-from gaudi_models.options import ATTENTION_PATHS, RunOptions
-from gaudi_models.parallel.plan import deal, deal_heads
-from gaudi_models.quant.gptq import GptqLinear
-from gaudi_models.request import BeamSearch, Envelope, Request
-from gaudi_models.suite.checkpoints.gptq import Packing, build_gptq
+from gaudi_models.base.buckets import plan_shapes
+from gaudi_models.base.options import ATTENTION_PATHS, RunOptions
+from gaudi_models.base.request import BeamSearch, Envelope, Request
+from gaudi_models.runtime.backends.attention import mask_of
+from gaudi_models.runtime.layers.attention_core import tiles
+from gaudi_models.runtime.layers.step import visible_keys
+from gaudi_models.runtime.models import FAMILIES
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.parallel.plan import deal, deal_heads
+from gaudi_models.runtime.quant.gptq import GptqLinear
 from gaudi_models.suite.reference.gptq import dequantized
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import score
+from gaudi_models.suite.samples.gptq import Packing, build_gptq
 from tests.helpers import CACHE_MODES, load_engine
 
 
@@ -88,11 +88,11 @@ def test_a_shard_plan_deals_everything_once_and_each_head_with_its_key():
 @pytest.mark.parametrize("seed", range(10))
 def test_packed_weights_are_within_half_a_step_and_multiply_as_they_unpack(seed, make_tiny, tmp_path):
     draw = random.Random(seed)
-    source = Checkpoint(make_tiny("mistral", num_hidden_layers=1, intermediate_size=8 * draw.randint(2, 30)))
+    source = DecoderCheckpoint(make_tiny("mistral", num_hidden_layers=1, intermediate_size=8 * draw.randint(2, 30)))
     switches = (draw.random() < 0.5 for _ in range(2))
     packing = Packing(draw.choice([4, 8]), draw.choice([-1, 8, 16, 32, 64]), *switches, draw.choice([1, 2]))
     build_gptq(source, tmp_path, packing)
-    packed, engine = Checkpoint(tmp_path), load_engine(tmp_path)
+    packed, engine = DecoderCheckpoint(tmp_path), load_engine(tmp_path)
     linears = {f"model.{name}": each for name, each in engine.model.named_modules() if isinstance(each, GptqLinear)}
     assert len(linears) == 7
     for name, linear in linears.items():
@@ -133,7 +133,7 @@ def test_any_config_lengths_and_options_give_the_references_numbers(seed, make_t
     options |= {"batch_split": draw.randint(1, 3), "input_embeds": draw.random() < 0.3}
     options |= draw.choice(list(CACHE_MODES.values()))
     options |= {"bucket_size": draw.randint(1, 20)} if "bucket_size" in options else {}
-    engine, reference = load_engine(folder, **options), load_reference(Checkpoint(folder))
+    engine, reference = load_engine(folder, **options), load_reference(DecoderCheckpoint(folder))
     tolerance = 0.02 if family.startswith("qwen2") else 1e-3  # fp32 rounds their scores of 2,048 by 1e-4
     for _ in range(2):
         prompts = [draw.choices(range(259), k=draw.randint(1, 45)) for _ in range(draw.randint(1, 4))]

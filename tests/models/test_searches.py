@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Processors, Request, Sampling
+from gaudi_models.base.request import BeamSearch, ContrastiveSearch, Penalties, Processors, Request, Sampling
+from gaudi_models.inputs.transformers_compat import is_version_4
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.search import generated_tokens, searched_tokens
-from gaudi_models.suite.subjects import TINY
-from gaudi_models.transformers_compat import is_version_4
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine
 
 CONTRASTIVE = Request(PROMPTS, 14, search=ContrastiveSearch(4, 0.6))

@@ -1,12 +1,12 @@
 import pytest
 
-from gaudi_models.backends import create_backend
+from gaudi_models.base.options import RunOptions
 from gaudi_models.errors import OptionError
-from gaudi_models.loading import load_decoder
-from gaudi_models.options import RunOptions
-from gaudi_models.parallel.group import RankGroup
-from gaudi_models.parallel.plan import deal_heads
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.runtime.backends import create_backend
+from gaudi_models.runtime.loading import load_decoder
+from gaudi_models.runtime.parallel.group import RankGroup
+from gaudi_models.runtime.parallel.plan import deal_heads
+from gaudi_models.suite.samples.specs import TINY
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (14, 2), (28, 4), (8, 1), (32, 8), (16, 16)])

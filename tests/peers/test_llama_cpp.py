@@ -10,7 +10,7 @@ import time
 import pytest
 import requests
 
-from gaudi_models.suite.subjects import SMALL_MODEL
+from gaudi_models.suite.samples.specs import SMALL_MODEL
 from tests.helpers import run_program
 from tests.peers.gguf_file import write_gguf
 

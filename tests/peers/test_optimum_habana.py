@@ -11,12 +11,12 @@ from dataclasses import replace
 import pytest
 
 from gaudi_models.engines.protocol import EngineChoice
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.selection import Selection
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.selection import Selection
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import SMALL, TINY, custom_spec
 from gaudi_models.suite.session import Suite
-from gaudi_models.suite.subjects import SMALL, TINY, custom_subject
-from gaudi_models.suite.target import Target
 
 PYTHON_VARIABLE = "OPTIMUM_HABANA_PYTHON"
 FP32 = {"attention": "eager", "reuse_cache": False, "dtype": "float32"}
@@ -33,21 +33,21 @@ SOUND = {
 @pytest.fixture(scope="module")
 def peer(suite):
     python = os.environ.get(PYTHON_VARIABLE) or pytest.fail(f"{PYTHON_VARIABLE} is not set; run make test_peers")
-    target = Target("hpu-emulated", "lazy", engine=EngineChoice("optimum-habana", os.path.abspath(python)))
-    with contextlib.closing(Suite(replace(suite.settings, target=target, workloads=("mixed",)))) as other:
+    platform = Platform("hpu-emulated", "lazy", engine=EngineChoice("optimum-habana", os.path.abspath(python)))
+    with contextlib.closing(Suite(replace(suite.settings, platform=platform, workloads=("mixed",)))) as other:
         yield other
 
 
 @pytest.fixture
 def judge(peer, make_tiny):
-    def run(subject, hpu_mode="lazy", **axes):
-        return peer.check_outputs(Case(subject, hpu_mode=hpu_mode, emulated_card="gaudi2", **axes))
+    def run(spec, hpu_mode="lazy", **axes):
+        return peer.check_outputs(Case(spec, hpu_mode=hpu_mode, emulated_card="gaudi2", **axes))
 
     def variant(family, **settings):
         """Named after its settings, since a run keeps one reference for each name."""
         if not settings:
             return TINY[family]
-        return replace(custom_subject(str(make_tiny(family, **settings))), label="_".join(settings))
+        return replace(custom_spec(str(make_tiny(family, **settings))), label="_".join(settings))
 
     run.variant = variant
     return run
@@ -64,9 +64,9 @@ def assert_red(outcome, reason):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen2_moe"])
 def test_healthy_cases_pass(judge, family):
-    subject = judge.variant(family, **SOUND[family])
-    assert_passes(judge(subject, **FP32))
-    assert_passes(judge(subject, fast_path="graphs"))
+    spec = judge.variant(family, **SOUND[family])
+    assert_passes(judge(spec, **FP32))
+    assert_passes(judge(spec, fast_path="graphs"))
 
 
 def test_rebound_graph_inputs_and_draws_pass(judge):
@@ -76,8 +76,8 @@ def test_rebound_graph_inputs_and_draws_pass(judge):
 
 @pytest.mark.usefixtures("real_weights")
 def test_the_ordinary_cover_finds_mistrals_causal_flag(peer):
-    cases = Selection(("small",), (1,), target=peer.settings.target).output_cases()
-    wanted = [case for case in cases if case.subject == SMALL["mistral"] and case.workload == "mixed"]
+    cases = Selection(("small",), (1,), platform=peer.settings.platform).output_cases()
+    wanted = [case for case in cases if case.spec == SMALL["mistral"] and case.workload == "mixed"]
     flagged = next(case for case in wanted if case.attention == "flash_causal")
     outcome = peer.check_outputs(flagged)
     print(flagged.id, outcome.details)

@@ -6,13 +6,14 @@ from unittest.mock import patch
 
 import torch
 
-from gaudi_models.backends import base
-from gaudi_models.backends.fp8 import FP8_LIMITS, Scaled
-from gaudi_models.backends.hpu.backend import HpuBackend
-from gaudi_models.layers import attention_core
-from gaudi_models.quant import gptq
-from gaudi_models.quant.fp8_modules import Fp8CacheCore, Fp8Linear, Fp8MatmulCore, Quantizer
-from gaudi_models.quant.scales import ACTIVATION_BACKOFF, scale_of
+from gaudi_models.base.fp8_config import FP8_LIMITS
+from gaudi_models.runtime.backends import base
+from gaudi_models.runtime.backends.fp8 import Scaled
+from gaudi_models.runtime.backends.hpu.backend import HpuBackend
+from gaudi_models.runtime.layers import attention_core
+from gaudi_models.runtime.quant import gptq
+from gaudi_models.runtime.quant.fp8_modules import Fp8CacheCore, Fp8Linear, Fp8MatmulCore, Quantizer
+from gaudi_models.runtime.quant.scales import ACTIVATION_BACKOFF, scale_of
 from tests.faults import wrapping
 
 
@@ -43,7 +44,7 @@ def probabilities_rounded_with_a_fixed_scale():
 
 
 def fp8_kernel_takes_any_length():
-    return patch("gaudi_models.backends.hpu.backend.MOST_FP8_KEYS", 2**30)
+    return patch("gaudi_models.runtime.backends.hpu.backend.MOST_FP8_KEYS", 2**30)
 
 
 def cache_bypasses_fp8():

@@ -5,31 +5,32 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gaudi_models.backends.base import Backend
-from gaudi_models.backends.cpu import CpuBackend
-from gaudi_models.backends.fp8 import FP8, Scaled, rounded, scaled_mm_linear
-from gaudi_models.fp8_config import Fp8Config, ModuleList, read_fp8_config
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.options import RunOptions
-from gaudi_models.quant.base import held_tensors
-from gaudi_models.quant.measurements import measurements_path
-from gaudi_models.request import Request
-from gaudi_models.suite.case import Case, Rig
-from gaudi_models.suite.checkpoints.weights import draw
-from gaudi_models.suite.outcome import Status
+from gaudi_models.base.fp8_config import Fp8Config, ModuleList, read_fp8_config
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Request
+from gaudi_models.inputs.measurements import measurements_path
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.backends.cpu import CpuBackend
+from gaudi_models.runtime.backends.fp8 import FP8, Scaled, rounded, scaled_mm_linear
+from gaudi_models.runtime.quant.base import held_tensors
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.gates.outputs.gate import output_case
 from gaudi_models.suite.reference.fp8 import measure_activations, nearest_e4m3
 from gaudi_models.suite.reference.model import load_reference
-from gaudi_models.suite.subjects import TINY, TINY_GPTQ
-from gaudi_models.triage.bench import Bench, Scenario
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
+from gaudi_models.suite.samples.weights import draw
 from tests.helpers import PROMPTS, edit_json, load_engine, run_program
 
 nightly = pytest.mark.nightly
 EVERY_VALUE = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8).view(FP8)
 
 
-def generate(command, subject, *words):
+def generate(command, spec, *words):
     usual = "--device cpu --warmup 0 --n_iterations 1 --max_new_tokens 4 --use_kv_cache".split()
-    return command("generate", "--model", subject.checkpoint().folder, *usual, *words)
+    return command("generate", "--model", spec.checkpoint().folder, *usual, *words)
 
 
 @pytest.mark.parametrize("limit", [240.0, 448.0])
@@ -73,19 +74,18 @@ def test_weights_and_cache_take_one_byte_a_value():
 @pytest.mark.parametrize("family", ["llama", *(pytest.param(each, marks=nightly) for each in list(TINY)[1:])])
 def test_in_fp32_most_rows_equal_the_reference_so_both_round_at_the_same_points(suite, family):
     """A row departs only once a last bit tips one rounding, which few short ones meet."""
-    rig = suite.rig(Case(TINY[family], "eager", dtype="float32", fp8="maxabs_hw"))
+    scenario = suite.scenario(Case(TINY[family], "eager", dtype="float32", fp8="maxabs_hw"))
     requests = tuple(Request([[1, *range(start, start + 4)]], 2) for start in range(40, 140, 10))
-    bench = Bench(suite, rig.subject)
-    case = bench.output_case(Scenario(rig, requests))
+    case = output_case(scenario.with_workload(requests=requests), suite.references, suite.workers)
     [served] = case.serve_forced()
     errors = [
         (
             torch.tensor(seen.rows[0].logprobs)
-            - torch.tensor([list(step.values()) for step in trial.rows[0].top_logprobs])
+            - torch.tensor([list(step.values()) for step in asked.rows[0].top_logprobs])
         )
         .abs()
         .max()
-        for trial, seen in zip(case.trials, served.observations, strict=True)
+        for asked, seen in zip(case.expected, served.observations, strict=True)
     ]
     assert sum(error < 1e-3 for error in errors) >= 7
 
@@ -99,8 +99,8 @@ def test_in_fp32_most_rows_equal_the_reference_so_both_round_at_the_same_points(
     ],
 )
 def test_lists_and_other_scales_are_followed(suite, config):
-    options = suite.rig(Case(TINY["qwen2_moe"], "eager")).options
-    outcome = suite.check_rig(Rig(TINY["qwen2_moe"], replace(options, fp8=config)), "mixed")
+    options = suite.scenario(Case(TINY["qwen2_moe"], "eager")).options
+    outcome = suite.judge(Scenario(TINY["qwen2_moe"], replace(options, fp8=config)))
     assert outcome.status is Status.PASS, outcome.summary
 
 
@@ -113,12 +113,12 @@ def test_lists_and_other_scales_are_followed(suite, config):
     ],
 )
 def test_measurements_equal_transformers_own_whatever_the_padding(command, quant_config, more):
-    subject, config, texts = TINY["qwen2_moe"], quant_config("MEASURE"), ["Measure this sentence", "and this"]
+    spec, config, texts = TINY["qwen2_moe"], quant_config("MEASURE"), ["Measure this sentence", "and this"]
     words = ["--quant_config", config, "--max_new_tokens", 1, "--batch_size", 2, "--max_input_tokens", 30]
-    assert generate(command, subject, *words, *more, "--prompt", *texts)[0] == 0
+    assert generate(command, spec, *words, *more, "--prompt", *texts)[0] == 0
     found = json.loads(measurements_path(read_fp8_config(config)).read_text())["maxabs"]
-    prompts = list(map(load_tokenizer(subject.checkpoint()).encode, texts))
-    assert found == pytest.approx(measure_activations(prompts, load_reference(subject.checkpoint())), rel=2e-3)
+    prompts = list(map(load_tokenizer(spec.checkpoint()).encode, texts))
+    assert found == pytest.approx(measure_activations(prompts, load_reference(spec.checkpoint())), rel=2e-3)
 
 
 def test_measure_then_quantise(command, quant_config, monkeypatch, tmp_path):
@@ -149,7 +149,7 @@ def test_a_module_with_no_measurement_is_named_or_left_alone(command, quant_conf
 
 
 @pytest.mark.parametrize(
-    ("subject", "words", "named"),
+    ("spec", "words", "named"),
     [
         (TINY["llama"], ["--dtype", "float16"], "refuse float16"),
         (TINY["llama"], ["--flash_attention_fp8"], "needs --use_flash_attention"),
@@ -159,8 +159,8 @@ def test_a_module_with_no_measurement_is_named_or_left_alone(command, quant_conf
         (TINY_GPTQ["llama"], [], "unset QUANT_CONFIG"),
     ],
 )
-def test_what_contradicts_is_refused(command, quant_config, subject, words, named):
-    status, output = generate(command, subject, "--quant_config", quant_config(scale_method="unit_scale"), *words)
+def test_what_contradicts_is_refused(command, quant_config, spec, words, named):
+    status, output = generate(command, spec, "--quant_config", quant_config(scale_method="unit_scale"), *words)
     assert status == 2
     assert named in output
 

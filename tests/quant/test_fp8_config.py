@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
+from gaudi_models.base.fp8_config import read_fp8_config
 from gaudi_models.errors import OptionError
-from gaudi_models.fp8_config import read_fp8_config
-from gaudi_models.quant.lists import check_lists
-from gaudi_models.quant.scales import scale_of
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.runtime.quant.lists import check_lists
+from gaudi_models.runtime.quant.scales import scale_of
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import ROOT, load_engine
 
 DOWN = "model.layers.3.mlp.down_proj"

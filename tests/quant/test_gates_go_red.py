@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from gaudi_models.suite.case import Case, parse_case
+from gaudi_models.engines.measures import Answer, Cost, Window
+from gaudi_models.suite.cases.case import Case, parse_case
 from gaudi_models.suite.evidence import NUMBERS
-from gaudi_models.suite.gates.cost import Cost, CostLimits, Window, judge_cost
-from gaudi_models.suite.gates.scores import Answer
-from gaudi_models.suite.outcome import NotRun, Status
-from gaudi_models.suite.subjects import NAMED, TINY, TINY_GPTQ
+from gaudi_models.suite.gates.cost import CostLimits, judge_cost
+from gaudi_models.suite.results import NotRun, Status
+from gaudi_models.suite.samples.specs import NAMED, TINY, TINY_GPTQ
 from tests.quant import faults
 
 nightly = pytest.mark.nightly
@@ -44,7 +44,7 @@ FIXED_SCALE, GAUDI2 = "probabilities_rounded_with_a_fixed_scale", "lazy_mode-emu
 def test_outputs(suite, plant, case, reason):
     case, plant = parse_case(case, NAMED.values()), plant if ":" in plant else f"{faults.__name__}:{plant}"
     assert suite.check_outputs(case).status is Status.PASS
-    outcome = suite.check_outputs(case, plant)
+    outcome = suite.with_fault(plant).check_outputs(case)
     assert outcome.status is Status.REGRESSION
     assert re.search(reason, outcome.summary)
 
@@ -53,7 +53,7 @@ def test_outputs(suite, plant, case, reason):
 def test_the_reference_keeps_the_attention_that_an_engine_loses_on_a_long_prompt(suite):
     case = parse_case("llama-tiny-eager-reuse-bucket_none-tp1-bf16-fp8_unit-tiled", NAMED.values())
     assert suite.check_outputs(case).status is Status.PASS
-    assert NUMBERS in suite.check_outputs(case, f"{faults.__name__}:{FIXED_SCALE}").evidence.symptoms
+    assert NUMBERS in suite.with_fault(f"{faults.__name__}:{FIXED_SCALE}").check_outputs(case).evidence.symptoms
 
 
 @nightly
@@ -64,10 +64,12 @@ def test_a_scale_that_is_off_by_two_goes_red_in_every_place(suite, family):
         faults.at("weight_twice", name.removesuffix(".weight"))
         if name.endswith(".weight")
         else faults.at("twice_on_both_sides", name)
-        for name in suite.expectations.of(suite.rig(case), "mixed")[1]
+        for name in suite.references.requests(suite.scenario(case))[1]
     ]
     assert len(plants) > 30
-    assert [plant for plant in plants if suite.check_outputs(case, plant).status is not Status.REGRESSION] == []
+    assert [
+        plant for plant in plants if suite.with_fault(plant).check_outputs(case).status is not Status.REGRESSION
+    ] == []
 
 
 @nightly
@@ -135,6 +137,6 @@ def test_signoff_says_what_it_needs(command):
 
 
 def test_a_full_tier_variant_that_is_not_stored_is_not_computed_unasked(suite):
-    subject = replace(TINY["llama"], tier="full", source=str(TINY["llama"].checkpoint().folder), label="stand_in")
+    spec = replace(TINY["llama"], tier="full", source=str(TINY["llama"].checkpoint().folder), label="stand_in")
     with pytest.raises(NotRun, match="--update-baselines"):
-        suite.expectations.of(suite.rig(Case(subject, fp8="maxabs_hw")), "mixed")
+        suite.references.requests(suite.scenario(Case(spec, fp8="maxabs_hw")))

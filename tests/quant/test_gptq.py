@@ -9,23 +9,23 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
-from gaudi_models.backends.cpu import CpuBackend
-from gaudi_models.backends.int4 import Int4Weight
-from gaudi_models.backends.packed import Codes
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Request
 from gaudi_models.errors import CheckpointError
-from gaudi_models.layers.basic import Linear
-from gaudi_models.options import RunOptions
-from gaudi_models.parallel.plan import Share
-from gaudi_models.quant.base import held_tensors
-from gaudi_models.quant.gptq import GptqPass
-from gaudi_models.request import Request
-from gaudi_models.suite.checkpoints.gptq import Packing, build_tiny_gptq, packed
-from gaudi_models.suite.checkpoints.weights import draw, save_json
+from gaudi_models.runtime.backends.cpu import CpuBackend
+from gaudi_models.runtime.backends.int4 import Int4Weight
+from gaudi_models.runtime.backends.packed import Codes
+from gaudi_models.runtime.layers.basic import Linear
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.parallel.plan import Share
+from gaudi_models.runtime.quant.base import held_tensors
+from gaudi_models.runtime.quant.gptq import GptqPass
+from gaudi_models.runtime.weights import WeightReader
+from gaudi_models.suite.cases.workloads import prompt_text
 from gaudi_models.suite.reference.gptq import dequantized
-from gaudi_models.suite.subjects import TINY, TINY_GPTQ
-from gaudi_models.suite.workloads import prompt_text
-from gaudi_models.weights import WeightReader
+from gaudi_models.suite.samples.gptq import Packing, build_tiny_gptq, packed
+from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
+from gaudi_models.suite.samples.weights import draw, save_json
 from tests.helpers import PROMPTS, edit_json, load_engine, transformers_tokens
 
 NAME = "model.layers.0.mlp.down_proj"
@@ -34,7 +34,7 @@ NAME = "model.layers.0.mlp.down_proj"
 def one_layer(folder, tensors, settings):
     save_json(folder / "config.json", TINY["llama"].checkpoint().settings | {"quantization_config": settings})
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    return Checkpoint(folder)
+    return DecoderCheckpoint(folder)
 
 
 def as_loaded(checkpoint, inputs, outputs, share=None):
@@ -83,8 +83,8 @@ def test_a_whole_checkpoint_from_auto_round_passes_and_is_near_its_source(make_t
         str(source), bits=4, group_size=32, sym=symmetric, iters=0, disable_opt_rtn=True, device_map="cpu"
     )
     packer.quantize_and_save(str(tmp_path / "packed"), format="auto_gptq")
-    checkpoint = Checkpoint(next((tmp_path / "packed").rglob("config.json")).parent)
-    original = Checkpoint(source).read(f"{NAME}.weight").float()
+    checkpoint = DecoderCheckpoint(next((tmp_path / "packed").rglob("config.json")).parent)
+    original = DecoderCheckpoint(source).read(f"{NAME}.weight").float()
     assert (dequantized(checkpoint, NAME) - original).norm() < 0.12 * original.norm()
     words = ["--model", checkpoint.folder, "--device", "cpu", "--bf16", "--use_kv_cache", "--world_size", 2]
     status, output = command("triage", "--replay", "--", *words, "--batch_size", 3, "--max_new_tokens", 32)

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from gaudi_models.fp8_config import Fp8Config
-from gaudi_models.request import Request
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.base.fp8_config import Fp8Config
+from gaudi_models.base.request import Request
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import ROOT, load_engine, run_program
 
 FLAGS = (

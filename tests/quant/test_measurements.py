@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
-from gaudi_models.adapters.files import WEIGHTS_FILE
+from gaudi_models.base.fp8_config import read_fp8_config
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.fp8_config import read_fp8_config
-from gaudi_models.quant.measurements import Measurements, add_measurements, measurements_path
-from gaudi_models.suite.checkpoints.adapters import build_adapter
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.inputs.adapters import WEIGHTS_FILE
+from gaudi_models.inputs.measurements import Measurements, add_measurements, measurements_path
+from gaudi_models.suite.samples.adapters import build_adapter
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import edit_json
 
 

@@ -9,15 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from gaudi_models.base.records import to_plain
 from gaudi_models.engines.recording import read_recording
-from gaudi_models.records import to_plain
-from gaudi_models.suite.gates.imported import ImportedBaseline
-from gaudi_models.suite.gates.throughput import ThroughputBaseline
-from gaudi_models.suite.known import read_known
-from gaudi_models.suite.store import CHECKPOINT_KINDS, BaselineStore
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.report.run_file import read_run
+from gaudi_models.suite.samples.specs import TINY
+from gaudi_models.suite.store.folder import CHECKPOINT_KINDS, BaselineStore
+from gaudi_models.suite.store.known import read_known
+from gaudi_models.suite.store.thresholds import ImportedBaseline, ThroughputBaseline
 from gaudi_models.triage.command import read_requests
-from gaudi_models.triage.report.run import read_run
 from gaudi_models.triage.trace.record import read_trace
 
 V1 = Path(__file__).parent / "v1"

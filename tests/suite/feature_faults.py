@@ -6,13 +6,13 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 
-from gaudi_models.adapters.lora import LoraCheckpoint
 from gaudi_models.api import model
-from gaudi_models.backends.base import Backend
-from gaudi_models.generation import beams, contrastive, penalties
-from gaudi_models.layers import attention
-from gaudi_models.parallel.group import RankGroup
-from gaudi_models.training import ulysses
+from gaudi_models.runtime.adapters.lora import LoraCheckpoint
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.generation import beams, contrastive, penalties
+from gaudi_models.runtime.layers import attention
+from gaudi_models.runtime.parallel.group import RankGroup
+from gaudi_models.runtime.training import ulysses
 from tests.faults import wrapping
 
 

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from gaudi_models.backends.base import Backend
+from gaudi_models.runtime.backends.base import Backend
 from tests.faults import cache_never_reused, scale_six_percent_off, stop_token_missed, wrapping
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from gaudi_models.engines.native import NativeEngine
+from gaudi_models.engines.native.engine import NativeEngine
 from tests.faults import wrapping
 
 

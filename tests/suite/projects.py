@@ -5,7 +5,7 @@ import os
 from xml.etree import ElementTree
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.triage.report.run import read_run
+from gaudi_models.report.run_file import read_run
 from tests.helpers import ROOT, run_program
 
 # SCRIPT maps a moment to what happens then: "collection", or a test's number and phase, as in "2 call".
@@ -13,7 +13,7 @@ _CONFTEST = """
 import json, os, signal
 import pytest
 from gaudi_models.suite.evidence import Evidence, Judged
-from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.results import Outcome, Status
 
 pytest_plugins = ["gaudi_models.plugin"]
 

@@ -4,9 +4,8 @@ import shutil
 import pytest
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.suite.baseline import OutputBaseline
-from gaudi_models.suite.gates.scores import ScoreBaseline
-from gaudi_models.suite.store import BaselineStore
+from gaudi_models.suite.store.folder import BaselineStore
+from gaudi_models.suite.store.formats import OutputBaseline, ScoreBaseline
 from tests.helpers import ROOT, edit_json
 
 SHIPPED = BaselineStore(ROOT / "baselines")

@@ -5,10 +5,10 @@ import pytest
 import torch
 import transformers
 
+from gaudi_models.base.request import Sampling
 from gaudi_models.engines.protocol import ObservedRow
-from gaudi_models.request import Sampling
-from gaudi_models.suite.baseline import ReferenceRow
-from gaudi_models.suite.gates.draws import beyond_top_k, draw_from, forced_draws, judge_draws
+from gaudi_models.suite.gates.outputs.draws import beyond_top_k, draw_from, forced_draws, judge_draws
+from gaudi_models.suite.store.formats import ReferenceRow
 
 VOCABULARY, STEPS = 5000, 768
 SHARES = numpy.arange(1, VOCABULARY + 1) ** -2.5 / (numpy.arange(1, VOCABULARY + 1) ** -2.5).sum()

@@ -5,14 +5,17 @@ import math
 import pytest
 import torch
 
+from gaudi_models.base.distance import NOT_FINITE
+from gaudi_models.engines.measures import Answer, Cost, Window
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.suite.baseline import Origin
-from gaudi_models.suite.evidence import COST, GRADIENTS, NOT_FINITE, NUMBERS, SCORES, SPEED, Judged
-from gaudi_models.suite.gates import throughput, training
-from gaudi_models.suite.gates.cost import Cost, CostLimits, Window, judge_cost
-from gaudi_models.suite.gates.masks import judge_masks
-from gaudi_models.suite.gates.scores import Answer, ScoreBaseline, judge_scores
-from gaudi_models.suite.outcome import Status
+from gaudi_models.suite.evidence import COST, GRADIENTS, NUMBERS, SCORES, SPEED, Judged
+from gaudi_models.suite.gates import training
+from gaudi_models.suite.gates.cost import CostLimits, judge_cost
+from gaudi_models.suite.gates.scores import judge_scores
+from gaudi_models.suite.gates.segmentation import judge_masks
+from gaudi_models.suite.gates.throughput import rounds as throughput
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.store.formats import Origin, ScoreBaseline
 
 
 def cost(kl=0.2, rise=0.22, *more):

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import TINY
 
 PLANTS = "tests.suite.feature_faults"
 
@@ -38,7 +38,7 @@ def trained(family="llama", training="plain", dtype="float32", **axes):
     ids=lambda value: getattr(value, "id", None),
 )
 def test_a_fault_is_caught(suite, fault, case, reason):
-    outcome = suite.check(case, f"{PLANTS}:{fault}")
+    outcome = suite.with_fault(f"{PLANTS}:{fault}").check(case)
     assert outcome.status is Status.REGRESSION, outcome.summary
     assert re.search(reason, outcome.summary)
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Status
-from gaudi_models.suite.selection import QUICK_EVAL_ROWS, EvalCase
-from gaudi_models.suite.subjects import SMALL, TINY
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.selection import QUICK_EVAL_ROWS
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import SMALL, TINY
 
 nightly = pytest.mark.nightly
 
@@ -30,14 +30,14 @@ nightly = pytest.mark.nightly
     ids=lambda value: getattr(value, "id", None),
 )
 def test_outputs(suite, fault, case, reason):
-    outcome = suite.check_outputs(case, f"tests.faults:{fault}")
+    outcome = suite.with_fault(f"tests.faults:{fault}").check_outputs(case)
     assert outcome.status is Status.REGRESSION, outcome.summary
     assert re.search(reason, outcome.summary)
 
 
 @pytest.mark.usefixtures("real_weights")
 def test_a_failure_shows_row_step_figure_limit_and_both_texts(suite):
-    outcome = suite.check_outputs(Case(SMALL["llama"]), "tests.faults:scale_six_percent_off")
+    outcome = suite.with_fault("tests.faults:scale_six_percent_off").check_outputs(Case(SMALL["llama"]))
     assert re.search(r"row \d, first bad step \d+: .*KL [\d.]+ is over the limit of [\d.]+", outcome.summary)
     assert re.search(r"reference: +['\"].+\n +engine: +['\"].+", outcome.details)
 
@@ -46,8 +46,8 @@ def test_a_failure_shows_row_step_figure_limit_and_both_texts(suite):
 @pytest.mark.usefixtures("real_weights")
 @pytest.mark.parametrize("attention", ["eager", "flash"])
 def test_large_scores_rounded_to_bf16_on_four_ranks(suite, attention):
-    outcome = suite.check_outputs(
-        Case(SMALL["qwen2_moe"], attention, world_size=4), "tests.faults:scores_rounded_to_bf16"
+    outcome = suite.with_fault("tests.faults:scores_rounded_to_bf16").check_outputs(
+        Case(SMALL["qwen2_moe"], attention, world_size=4)
     )
     assert outcome.status is Status.REGRESSION
     assert "first bad step 1: KL" in outcome.summary
@@ -55,6 +55,6 @@ def test_large_scores_rounded_to_bf16_on_four_ranks(suite, attention):
 
 @pytest.mark.usefixtures("eval_data")
 def test_lm_eval(suite):
-    outcome = suite.check_scores(EvalCase(Case(TINY["gemma"]), QUICK_EVAL_ROWS), "tests.faults:bos_missing")
+    outcome = suite.with_fault("tests.faults:bos_missing").check_scores(Case(TINY["gemma"], eval_rows=QUICK_EVAL_ROWS))
     assert outcome.status is Status.REGRESSION
     assert "mean drift" in outcome.summary

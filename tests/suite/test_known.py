@@ -6,26 +6,17 @@ from pathlib import Path
 
 import pytest
 
+from gaudi_models.base.distance import NOT_FINITE
 from gaudi_models.cli.main import main
 from gaudi_models.engines.protocol import NATIVE
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.cost_case import CostCase
-from gaudi_models.suite.evidence import (
-    CHOICE,
-    COUNTS,
-    CRASH,
-    DRAWS,
-    ENDING,
-    NOT_FINITE,
-    NUMBERS,
-    Accuracy,
-    BadRow,
-    Evidence,
-)
-from gaudi_models.suite.known import KnownFailure, apply_known, read_known, write_known
-from gaudi_models.suite.outcome import Outcome, Status
-from gaudi_models.suite.subjects import TINY
-from gaudi_models.triage.report.run import Result, write_run
+from gaudi_models.report.run_file import write_run
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.evidence import CHOICE, COUNTS, CRASH, DRAWS, ENDING, NUMBERS, Accuracy, BadRow, Evidence
+from gaudi_models.suite.gates.cost import CostPlan
+from gaudi_models.suite.results import Outcome, Result, Status
+from gaudi_models.suite.samples.specs import TINY
+from gaudi_models.suite.store.folder import Thresholds
+from gaudi_models.suite.store.known import KnownFailure, apply_known, read_known, write_known
 from tests.helpers import ROOT, edit_json
 from tests.triage.runs import run_of
 
@@ -162,7 +153,7 @@ def test_a_released_report_gives_a_size(declare):
 )
 def test_a_released_declaration_excuses_an_ordinary_failure_alone(suite, monkeypatch, plant, status):
     monkeypatch.undo()
-    outcome = suite.check(CASE, plant)
+    outcome = suite.with_fault(plant).check(CASE)
     verdict = apply_known(read_known(RELEASED / "baselines"), outcome, CASE.id, "outputs", NATIVE, "cpu")
     assert verdict.status is status, verdict.summary
 
@@ -172,9 +163,9 @@ def test_a_declared_outputs_failure_is_known_in_the_gates_that_check_outputs_fir
     monkeypatch.undo()
     plant = "tests.faults:scale_six_percent_off"
     if gate == "cost":
-        outcome = CostCase(suite.rig(CASE), CASE.subject, 2, 0).run(suite, None, plant=plant)
+        outcome = suite.with_fault(plant).cost(suite.scenario(CASE), CostPlan(CASE.spec, 2, 0), Thresholds(suite.store))
     else:
-        outcome = suite.check_throughput(CASE, plant)
+        outcome = suite.with_fault(plant).check_throughput(CASE)
     declared = [KnownFailure("gemma-*", "why")]
     verdicts = [apply_known(declared, each, CASE.id, gate, NATIVE, "cpu") for each in (outcome, crash("while timed"))]
     assert [each.status for each in verdicts] == [Status.KNOWN, Status.REGRESSION]

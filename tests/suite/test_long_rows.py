@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from gaudi_models import limits
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base import limits
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.reference import passes, spill
 from gaudi_models.suite.reference.model import load_reference
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import run_program
 
 PROMPT, TOKENS = [3 + index * 7 % 250 for index in range(70)], list(range(50, 80))
@@ -26,7 +26,7 @@ print(status, Path("/proc/self/status").read_text().partition("VmHWM:")[2].split
 
 @pytest.mark.parametrize(("family", "settings"), [("gemma2", {}), ("mistral", {}), ("llama", DYNAMIC)])
 def test_pieces_with_a_cache_on_disk_give_the_same_figures(make_tiny, monkeypatch, family, settings):
-    model = load_reference(Checkpoint(make_tiny(family, **settings)))
+    model = load_reference(DecoderCheckpoint(make_tiny(family, **settings)))
     whole, tokens = passes.score(model, PROMPT, TOKENS), passes.greedy_tokens(model, [PROMPT], 8)
     monkeypatch.setattr(passes, "_LONGEST_WHOLE", 16)
     monkeypatch.setattr(passes, "_PIECE", 16)

@@ -15,14 +15,14 @@ import pytest
 from filelock import FileLock
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.suite.baseline import OutputBaseline
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Status
+from gaudi_models.report.run_file import read_run
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import TINY
 from gaudi_models.suite.session import Suite
-from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import TINY
-from gaudi_models.suite.update import commit_baselines
-from gaudi_models.triage.report.run import read_run
+from gaudi_models.suite.store.folder import BaselineStore
+from gaudi_models.suite.store.formats import OutputBaseline
+from gaudi_models.suite.upkeep.updating import commit_baselines
 from tests.helpers import ROOT, edit_json, run_program, started_program
 from tests.suite.test_pool import survivors
 
@@ -148,9 +148,9 @@ def test_so_does_a_process_that_is_killed_halfway_through_a_file(stores):
     old, new = stores
     script = f"""
 import os, pathlib
-from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.suite.store.formats import OutputBaseline
 from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.update import commit_baselines
+from gaudi_models.suite.upkeep.updating import commit_baselines
 old, new = (BaselineStore(pathlib.Path(folder)) for folder in {[str(old.folder), str(new.folder)]})
 for line in commit_baselines(new, old, new.names(OutputBaseline)):
     os.fsync = lambda descriptor: (os.ftruncate(descriptor, 1000), os.kill(os.getpid(), 9))

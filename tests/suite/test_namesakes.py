@@ -7,15 +7,14 @@ from dataclasses import replace
 
 import pytest
 
-from gaudi_models.checkpoint import Checkpoint
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.quant.measurements import Measurements
-from gaudi_models.suite.baseline import OutputBaseline
-from gaudi_models.suite.gates.imported import ImportedBaseline
-from gaudi_models.suite.gates.throughput import CaseThresholds, Threshold, ThroughputBaseline
-from gaudi_models.suite.store import CHECKPOINT_KINDS, BaselineStore, fingerprint_of
-from gaudi_models.suite.update import add_thresholds, commit_baselines
-from gaudi_models.triage.upkeep.stale import prune
+from gaudi_models.inputs.measurements import Measurements
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.suite.store.folder import CHECKPOINT_KINDS, BaselineStore, add_thresholds, fingerprint_of
+from gaudi_models.suite.store.formats import OutputBaseline
+from gaudi_models.suite.store.thresholds import CaseThresholds, ImportedBaseline, Threshold, ThroughputBaseline
+from gaudi_models.suite.upkeep.stale import prune
+from gaudi_models.suite.upkeep.updating import commit_baselines
 from tests.helpers import ROOT
 
 SHIPPED = BaselineStore(ROOT / "baselines")
@@ -42,7 +41,7 @@ def timed(fingerprint, seconds=1.0, case=CASE):
 
 @pytest.mark.parametrize("kind", CHECKPOINT_KINDS)
 def test_each_namesake_keeps_and_finds_its_own_baseline(kind, store, make_tiny, tmp_path):
-    checkpoints = [Checkpoint(make_tiny("llama", seed=seed)) for seed in (1, 2)]
+    checkpoints = [DecoderCheckpoint(make_tiny("llama", seed=seed)) for seed in (1, 2)]
     fresh = BaselineStore(tmp_path / "fresh")
     for checkpoint in checkpoints * 2:
         fresh.write(NAME, custom(kind, checkpoint.fingerprint()))
@@ -53,7 +52,7 @@ def test_each_namesake_keeps_and_finds_its_own_baseline(kind, store, make_tiny, 
 
 
 def test_a_partial_fingerprint_is_neither_replaced_nor_preferred(store, make_tiny):
-    checkpoint = Checkpoint(make_tiny("llama"))
+    checkpoint = DecoderCheckpoint(make_tiny("llama"))
     for fingerprint in (checkpoint.fingerprint()[:16], checkpoint.fingerprint()):
         store.keep(NAME, custom(OutputBaseline, fingerprint))
     assert len(store.names(OutputBaseline)) == 2

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gaudi_models.suite.subjects import SMALL_MODEL
+from gaudi_models.suite.samples.specs import SMALL_MODEL
 from tests.helpers import ROOT, run_program
 
 CASE = "gemma-tiny-flash-reuse-bucket_internal-tp1-bf16"
@@ -66,7 +66,7 @@ def test_a_result_that_fails_against_the_reference_updates_nothing(tmp_path):
     shutil.copy(ROOT / "conftest.py", tmp_path)
     (tmp_path / "test_faulty.py").write_text(
         "def test_outputs(suite, output_case, expect_pass):\n"
-        "    expect_pass(suite.check_outputs(output_case, 'tests.faults:scale_six_percent_off'))\n"
+        "    expect_pass(suite.with_fault('tests.faults:scale_six_percent_off').check_outputs(output_case))\n"
     )
     status, output = run_pytest(
         "--case", CASE, "--update-baselines", "--locate", "0", cwd=tmp_path, PYTHONPATH=str(ROOT)

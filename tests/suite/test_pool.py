@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from gaudi_models.suite.pool import RankError, RankPool
+from gaudi_models.engines.workers.pool import RankError, RankPool
 from tests.helpers import run_program
 from tests.suite.rank_jobs import misbehave, start_child
 
@@ -26,10 +26,10 @@ def survivors(pids):
 )
 def test_a_lost_rank_fails_shows_every_log_and_leaves_nothing(how, seconds, message):
     with contextlib.closing(RankPool(2)) as pool:
-        assert pool.call(misbehave, "answer", 60) == [0, 1]
-        pids = pool.pids + pool.call(start_child, 600, 60)
+        assert pool.call(misbehave, "answer", seconds=60) == [0, 1]
+        pids = pool.pids + pool.call(start_child, 600, seconds=60)
         with pytest.raises(RankError, match=message) as failure:
-            pool.call(misbehave, how, seconds)
+            pool.call(misbehave, how, seconds=seconds)
         assert not survivors(pids)
     assert "--- log of rank 0 ---" in failure.value.logs
     assert "--- log of rank 1 ---\nrank 1 was here" in failure.value.logs
@@ -39,14 +39,14 @@ def test_a_lost_rank_fails_shows_every_log_and_leaves_nothing(how, seconds, mess
 def test_ranks_end_when_their_parent_is_killed(tmp_path):
     script = """
 import os, signal
-from gaudi_models.suite.pool import RankPool
+from gaudi_models.engines.workers.pool import RankPool
 from tests.suite.rank_jobs import misbehave
 pool = RankPool(2)
-pool.call(misbehave, "answer", 60)
+pool.call(misbehave, "answer", seconds=60)
 print(*pool.pids, flush=True)
 signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 signal.alarm(1)
-pool.call(misbehave, "hang", 60)
+pool.call(misbehave, "hang", seconds=60)
 """
     pids = list(map(int, run_program(sys.executable, "-c", script, TMPDIR=str(tmp_path)).stdout.split()))
     assert len(pids) == 2

@@ -4,13 +4,13 @@ import sys
 import pytest
 from safetensors.torch import save_file
 
-from gaudi_models.generation.text import load_tokenizer
-from gaudi_models.layers.basic import Linear
-from gaudi_models.suite.baseline import OutputBaseline
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.runtime.layers.basic import Linear
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.outputs import record_outputs
-from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import SMALL, TINY
+from gaudi_models.suite.samples.specs import SMALL, TINY
+from gaudi_models.suite.store.folder import BaselineStore
+from gaudi_models.suite.store.formats import OutputBaseline
 from tests.helpers import ROOT, run_program
 
 
@@ -27,11 +27,11 @@ def assert_like_the_shipped(baseline, name):
 @pytest.mark.parametrize(("family", "by_layer"), [("qwen2_moe", True), ("gemma", True), ("llama", False)])
 def test_the_shipped_baseline_is_reproduced_without_our_layers(family, by_layer, monkeypatch):
     monkeypatch.delattr(Linear, "forward")
-    subject = TINY[family]
-    assert_like_the_shipped(record_outputs(subject, subject.checkpoint(), ["mixed"], by_layer), subject.name)
+    spec = TINY[family]
+    assert_like_the_shipped(record_outputs(spec, spec.checkpoint(), ["mixed"], by_layer), spec.name)
 
 
-@pytest.mark.parametrize("name", [subject.name for subject in (*TINY.values(), *SMALL.values())])
+@pytest.mark.parametrize("name", [spec.name for spec in (*TINY.values(), *SMALL.values())])
 def test_every_shipped_baseline_has_rows_that_end_apart(name):
     rows = BaselineStore(ROOT / "baselines").read(OutputBaseline, name).workloads["mixed"][1].rows
     assert [row.finish_reason for row in rows] == ["stop", "stop", "length"]

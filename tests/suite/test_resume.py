@@ -7,10 +7,11 @@ from xml.etree import ElementTree
 import pytest
 from safetensors.torch import load_file, save_file
 
-from gaudi_models.suite.subjects import custom_subject
-from gaudi_models.triage.report import inputs
-from gaudi_models.triage.report.resuming import resumed
-from gaudi_models.triage.report.run import Result, Run, read_run, write_run
+from gaudi_models.report import inputs
+from gaudi_models.report.resuming import resumed
+from gaudi_models.report.run_file import read_run, write_run
+from gaudi_models.suite.results import Result, Run
+from gaudi_models.suite.samples.specs import custom_spec
 from tests.helpers import ROOT, edit_json
 from tests.suite.projects import CASES, Project
 
@@ -79,16 +80,16 @@ def test_an_edit_to_an_engines_plug_in_changes_its_digest(tmp_path, monkeypatch)
 
 
 def test_a_changed_weight_costs_its_checkpoints_verdicts(make_tiny, tmp_path):
-    project, subject = Project(tmp_path / "project", CASES), custom_subject(str(make_tiny("llama")))
-    project.run(f"--model={subject.source}", script={"2 call": "SIGTERM"})
+    project, spec = Project(tmp_path / "project", CASES), custom_spec(str(make_tiny("llama")))
+    project.run(f"--model={spec.source}", script={"2 call": "SIGTERM"})
     now = replace(read_run(project.reports), results=[])
-    assert len(resumed(project.reports, now, [subject])[0].results) == 2
-    tensors = load_file(file := subject.files().tensor_files["model.embed_tokens.weight"])
+    assert len(resumed(project.reports, now, [spec])[0].results) == 2
+    tensors = load_file(file := spec.files().tensor_files["model.embed_tokens.weight"])
     weight = tensors["model.embed_tokens.weight"]
     weight[len(weight) // 2, 0] += 1
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
-    run, lines = resumed(project.reports, now, [subject])
-    assert (run.results, f"not kept: the verdicts of {subject.name}" in lines[1]) == ([], True)
+    run, lines = resumed(project.reports, now, [spec])
+    assert (run.results, f"not kept: the verdicts of {spec.name}" in lines[1]) == ([], True)
 
 
 @pytest.mark.parametrize(

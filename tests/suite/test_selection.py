@@ -3,16 +3,16 @@ from dataclasses import replace
 
 import pytest
 
+from gaudi_models.base.options import HPU_MODES
 from gaudi_models.errors import OptionError
-from gaudi_models.options import HPU_MODES
-from gaudi_models.suite.case import AXES, WORLD_SIZES, Case, parse_case
-from gaudi_models.suite.matrix import cells, vary
-from gaudi_models.suite.selection import Selection, check_cases
-from gaudi_models.suite.subjects import NAMED, SMALL, SUBJECTS, TINY
-from gaudi_models.suite.target import Target
+from gaudi_models.suite.cases.case import AXES, WORLD_SIZES, Case, parse_case
+from gaudi_models.suite.cases.matrix import cells, vary
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.selection import Selection, check_cases
+from gaudi_models.suite.samples.specs import NAMED, SMALL, SPECS, TINY
 
-MAIN_AXES = ("subject", "attention", "reuse_cache", "bucketing", "world_size", "dtype")
-MATRIX = cells(SUBJECTS["tiny"], WORLD_SIZES)
+MAIN_AXES = ("spec", "attention", "reuse_cache", "bucketing", "world_size", "dtype")
+MATRIX = cells(SPECS["tiny"], WORLD_SIZES)
 
 
 def pairs(cases):
@@ -22,7 +22,7 @@ def pairs(cases):
 
 def test_the_matrix_has_120_cells_a_family_and_their_ids_read_back():
     assert len({case.id for case in MATRIX}) == 120 * len(TINY)
-    assert [parse_case(case.id, SUBJECTS["tiny"]) for case in MATRIX] == MATRIX
+    assert [parse_case(case.id, SPECS["tiny"]) for case in MATRIX] == MATRIX
 
 
 def test_an_id_names_only_the_first_axes_and_what_differs_from_a_default():
@@ -32,33 +32,33 @@ def test_an_id_names_only_the_first_axes_and_what_differs_from_a_default():
 @pytest.mark.parametrize("case_id", ["llama-tiny", "llama-tiny-flash-reuse-bucket_external-tp1-bf16", "gpt2-tiny"])
 def test_a_wrong_id_is_refused(case_id):
     with pytest.raises(OptionError, match="is not a case id"):
-        parse_case(case_id, SUBJECTS["tiny"])
+        parse_case(case_id, SPECS["tiny"])
 
 
 def test_an_lm_eval_id_is_answered_with_the_options_that_run_it():
     with pytest.raises(OptionError, match=f"--gate lm-eval --case {MATRIX[0].id}$"):
-        parse_case(f"{MATRIX[0].id}-rows16", SUBJECTS["tiny"])
+        parse_case(f"{MATRIX[0].id}-rows16", SPECS["tiny"])
 
 
 def test_plain_pytest_runs_every_one_rank_cell_and_every_pair_on_two_and_four():
     cases = Selection().output_cases()
-    assert set(cells(SUBJECTS["tiny"], [1])) <= set(cases)
-    assert pairs(cells(SUBJECTS["tiny"], [2, 4])) <= pairs(case for case in cases if case.world_size > 1)
-    assert {case.subject for case in cases if case.workload == "chat"} >= set(SUBJECTS["tiny"])
-    assert {case.subject for case in cases if case.fast_path} >= set(SUBJECTS["tiny"])
+    assert set(cells(SPECS["tiny"], [1])) <= set(cases)
+    assert pairs(cells(SPECS["tiny"], [2, 4])) <= pairs(case for case in cases if case.world_size > 1)
+    assert {case.spec for case in cases if case.workload == "chat"} >= set(SPECS["tiny"])
+    assert {case.spec for case in cases if case.fast_path} >= set(SPECS["tiny"])
 
 
 def test_a_world_size_runs_its_cells_and_one_small_case_a_family():
     cases = Selection(world_sizes=(4,)).output_cases()
-    assert set(cells(SUBJECTS["tiny"], [4])) <= set(cases)
+    assert set(cells(SPECS["tiny"], [4])) <= set(cases)
     assert {case.world_size for case in cases} == {4}
-    assert sorted(case.subject.family for case in cases if case.subject.tier == "small") == sorted(SMALL)
+    assert sorted(case.spec.family for case in cases if case.spec.tier == "small") == sorted(SMALL)
 
 
 def test_the_nightly_runs_the_whole_matrix_and_every_pair_of_the_small_tier():
     cases = Selection(nightly=True).output_cases()
     assert set(MATRIX) <= set(cases)
-    assert pairs(cells(SUBJECTS["small"], WORLD_SIZES)) <= pairs(c for c in cases if c.subject.tier == "small")
+    assert pairs(cells(SPECS["small"], WORLD_SIZES)) <= pairs(c for c in cases if c.spec.tier == "small")
 
 
 def test_plain_pytest_covers_the_emulated_card():
@@ -70,7 +70,7 @@ def test_plain_pytest_covers_the_emulated_card():
 
 
 def test_on_a_gaudi_every_cell_runs_in_both_modes_with_that_modes_fast_path():
-    cases = Selection(nightly=True, target=Target("hpu")).output_cases()
+    cases = Selection(nightly=True, platform=Platform("hpu")).output_cases()
     assert set(vary(MATRIX, hpu_mode=HPU_MODES)) <= set(cases)
     assert {(case.hpu_mode, case.fast_path) for case in cases if case.fast_path} == {
         ("lazy", "graphs"),
@@ -82,36 +82,36 @@ def test_on_a_gaudi_every_cell_runs_in_both_modes_with_that_modes_fast_path():
 def test_the_nightly_has_each_feature_on_each_family():
     cases = Selection(nightly=True).output_cases()
     for word in ("beams", "contrastive", "penalties", "lora", "prefix", "embeds", "batch_split"):
-        assert {case.subject for case in cases if word in case.words.values()} >= set(TINY.values()), word
+        assert {case.spec for case in cases if word in case.words.values()} >= set(TINY.values()), word
     assert len({(case.reuse_cache, case.bucketing) for case in cases if case.workload == "beams"}) == 5
 
 
 def test_the_nightly_trains_each_family_in_each_way_on_one_two_and_four_ranks():
     cases = Selection(nightly=True).training_cases()
     ways = filter(None, AXES["training"])
-    assert {(case.subject, case.training) for case in cases} == set(itertools.product(TINY.values(), ways))
-    assert {(case.subject, case.world_size) for case in cases} == set(itertools.product(TINY.values(), (1, 2, 4)))
+    assert {(case.spec, case.training) for case in cases} == set(itertools.product(TINY.values(), ways))
+    assert {(case.spec, case.world_size) for case in cases} == set(itertools.product(TINY.values(), (1, 2, 4)))
     assert [parse_case(case.id, NAMED.values()) for case in cases] == cases
 
 
 def test_a_segmentation_id_has_only_the_axes_that_apply():
-    cases = Selection(tiers=("full",), target=Target("hpu", "lazy")).segmentation_cases()
+    cases = Selection(tiers=("full",), platform=Platform("hpu", "lazy")).segmentation_cases()
     assert "clipseg-full-bf16-graphs-lazy_mode" in [case.id for case in cases]
     assert [parse_case(case.id, NAMED.values()) for case in cases] == cases
 
 
 def test_a_checkpoint_is_loaded_once_for_all_its_cells():
     cases = [case for case in Selection(nightly=True).output_cases() if not case.fp8]
-    loads = [key for key, _ in itertools.groupby(cases, lambda c: (c.world_size, c.subject, c.dtype, c.adapter))]
+    loads = [key for key, _ in itertools.groupby(cases, lambda c: (c.world_size, c.spec, c.dtype, c.adapter))]
     assert len(loads) == len(set(loads))
 
 
 def test_a_named_case_keeps_its_own_mode_and_card():
     case = Case(TINY["llama"], hpu_mode="lazy")
-    assert Target("hpu").named(case) == [case]
-    assert Target().named(replace(case, emulated_card="gaudi3"))[0].options("cpu").device == "hpu-emulated"
+    assert Platform("hpu").named(case) == [case]
+    assert Platform().named(replace(case, emulated_card="gaudi3"))[0].options("cpu").device == "hpu-emulated"
     with pytest.raises(OptionError, match="needs --device hpu"):
-        Target().named(case)
+        Platform().named(case)
 
 
 @pytest.mark.parametrize(

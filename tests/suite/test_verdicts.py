@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import pytest
 
+from gaudi_models.engines.measures import Answer
 from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.suite.baseline import Noise, Origin, ReferenceRow
-from gaudi_models.suite.gates import throughput
-from gaudi_models.suite.gates.outputs import Limits, judge_row, limits_for
-from gaudi_models.suite.gates.scores import Answer, ScoreBaseline, judge_scores
-from gaudi_models.suite.outcome import Status, exit_status
+from gaudi_models.suite.gates.outputs.rows import judge_row
+from gaudi_models.suite.gates.scores import judge_scores
+from gaudi_models.suite.gates.throughput import rounds as throughput
+from gaudi_models.suite.reference.limits import Limits, limits_for
+from gaudi_models.suite.results import Status, exit_status
+from gaudi_models.suite.store.formats import Noise, Origin, ReferenceRow, ScoreBaseline
 
 TOP = {7: -0.5, 8: -1.5}
 REFERENCE = ReferenceRow([1], [7] * 4, "", "length", {"bfloat16": Noise(1e-3, 1e-2, [])}, [TOP] * 4)

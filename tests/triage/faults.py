@@ -6,10 +6,11 @@ from functools import partial
 
 import torch
 
-from gaudi_models.backends.base import Backend
-from gaudi_models.engines import native, stock
-from gaudi_models.generation import runner
-from gaudi_models.layers.moe import MixtureOfExperts
+from gaudi_models.engines import stock
+from gaudi_models.engines.native import engine as native
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.generation import runner
+from gaudi_models.runtime.layers.moe import MixtureOfExperts
 from tests.faults import wrapping
 
 

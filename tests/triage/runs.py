@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from gaudi_models.suite.case import Case
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.matrix import cells
 from gaudi_models.suite.evidence import NUMBERS, SPEED, Accuracy, BadRow, Evidence, MarkedText, Score, ShownRow, Speed
-from gaudi_models.suite.matrix import cells
-from gaudi_models.suite.outcome import Outcome, Status
-from gaudi_models.suite.subjects import TINY
-from gaudi_models.triage.report.run import Result, Run
+from gaudi_models.suite.results import Outcome, Result, Run, Status
+from gaudi_models.suite.samples.specs import TINY
 
 CASES = cells(list(TINY.values())[:5], (1, 2))
 TIMED = Case(TINY["llama"], fast_path="graphs")
@@ -35,7 +34,7 @@ def timed(decode, status=Status.PASS, case=TIMED, rounds=(1.0,), **more):
         phase: [[base * slow * jitter for jitter in (0.98, 1, 1.02)] for slow in rounds]
         for phase, base in (("first_token", 0.1), ("decode", decode), ("probe", 0.05))
     }
-    fingerprint = case.subject.checkpoint().fingerprint()
+    fingerprint = case.spec.checkpoint().fingerprint()
     speed = Speed("a_device", {"torch": "2"}, fingerprint, 3, seconds, {"decode": 0.01}, **more)
     return result(case, status, "throughput", speed=speed, symptoms=[SPEED] * (status is Status.REGRESSION))
 

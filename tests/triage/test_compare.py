@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from gaudi_models.suite.outcome import Status
-from gaudi_models.triage.report.folder import mark_unfinished
-from gaudi_models.triage.report.history import earlier_run
-from gaudi_models.triage.report.run import Result, write_run
-from gaudi_models.triage.report.writing import write_report
+from gaudi_models.report.folder import mark_unfinished
+from gaudi_models.report.history import earlier_run
+from gaudi_models.report.run_file import write_run
+from gaudi_models.report.writing import write_report
+from gaudi_models.suite.results import Result, Status
 from tests.triage.runs import CASES, passed, result, run_of, wrong
 
 ONE, TWO, NEW = CASES[:3]

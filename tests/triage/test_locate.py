@@ -3,16 +3,15 @@ from dataclasses import replace
 
 import pytest
 
+from gaudi_models.base.request import Request
 from gaudi_models.engines.protocol import EngineChoice
-from gaudi_models.request import Request
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.outcome import Status
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.evidence import Departure
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import SMALL, TINY
 from gaudi_models.suite.session import Suite
-from gaudi_models.suite.subjects import SMALL, TINY
-from gaudi_models.suite.target import Target
-from gaudi_models.triage.bench import Bench
 from gaudi_models.triage.locate.alignment import RequestRows, Span
-from gaudi_models.triage.locate.location import Departure
 from gaudi_models.triage.locate.locator import locate
 
 nightly = pytest.mark.nightly
@@ -20,10 +19,11 @@ LLAMA, MOE = Case(TINY["llama"]), Case(TINY["qwen2_moe"])
 
 
 def located(suite, case, fault=None):
-    plant = fault and (fault if ":" in fault else f"tests.triage.faults:{fault}")
-    outcome, bench = suite.check_outputs(case, plant), Bench(suite, case.subject, plant)
+    name = fault and (fault if ":" in fault else f"tests.triage.faults:{fault}")
+    faulty = suite.with_fault(name)
+    outcome = faulty.check_outputs(case)
     assert outcome.status is (Status.REGRESSION if fault else Status.PASS), outcome.summary
-    return locate(bench, bench.scenario_of(case), outcome)
+    return locate(faulty, suite.scenario(case), outcome)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_the_rank_is_named(suite, fault, family, operation):
 def test_a_healthy_run_departs_nowhere(suite, case):
     location = located(suite, case)
     assert location.summary.startswith("no operation departs")
-    assert len(location.by_layer) == suite.checkpoint(case.subject).config.num_layers
+    assert len(location.by_layer) == suite.references.checkpoint(case.spec).config.num_layers
 
 
 def test_a_fault_of_graphs_is_said_to_vanish(suite):
@@ -89,7 +89,7 @@ def test_a_deep_layer_of_real_weights(suite):
 @pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=nightly)])
 def test_another_engine(suite, world_size):
     with contextlib.closing(
-        Suite(replace(suite.settings, target=Target(engine=EngineChoice("transformers"))))
+        Suite(replace(suite.settings, platform=Platform(engine=EngineChoice("transformers"))))
     ) as stock:
         location = located(stock, Case(TINY["mistral"], world_size=world_size).plain(), "stock_scale_of_layer_1")
     assert location.departure == Departure(1, "attention scores", "prefill", list(range(world_size)))

@@ -4,7 +4,7 @@ import re
 import shlex
 import shutil
 
-from gaudi_models.triage.report.run import read_run
+from gaudi_models.report.run_file import read_run
 from tests.helpers import ROOT, run_program
 
 SOUND, BROKEN = (f"gemma-tiny-{path}-reuse-bucket_internal-tp1-bf16" for path in ("flash", "flash_causal"))

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from gaudi_models.suite.outcome import Status
-from gaudi_models.triage.locate.location import LayerError, Location
-from gaudi_models.triage.report.writing import write_report
+from gaudi_models.report.writing import write_report
+from gaudi_models.suite.evidence import LayerError, Location
+from gaudi_models.suite.results import Status
 from tests.triage.runs import CASES, MARKUP, passed, result, run_of, scored, timed, wrong
 
 QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run")

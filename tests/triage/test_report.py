@@ -4,12 +4,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from gaudi_models.suite.outcome import Status
-from gaudi_models.triage.report.changes import changes_since
-from gaudi_models.triage.report.groups import group_failures
-from gaudi_models.triage.report.history import earlier_run
-from gaudi_models.triage.report.run import read_run, write_run
-from gaudi_models.triage.report.writing import write_report
+from gaudi_models.report.changes import changes_since
+from gaudi_models.report.groups import group_failures
+from gaudi_models.report.history import earlier_run
+from gaudi_models.report.run_file import read_run, write_run
+from gaudi_models.report.writing import write_report
+from gaudi_models.suite.results import Status
 from tests.triage.runs import CASES, TIMED, passed, result, run_of, scored, timed, wrong
 
 

@@ -4,8 +4,8 @@ import re
 import pytest
 import torch
 
-from gaudi_models.request import Request
-from gaudi_models.suite.subjects import TINY
+from gaudi_models.base.request import Request
+from gaudi_models.suite.samples.specs import TINY
 from gaudi_models.triage.trace.flags import score_flags, tensor_flags
 from gaudi_models.triage.trace.measures import describe
 from gaudi_models.triage.trace.passes import trace_passes

@@ -4,13 +4,12 @@ import shutil
 
 import pytest
 
+from gaudi_models.base.request import Request, Sampling
 from gaudi_models.cli.main import build_parser
 from gaudi_models.cli.model_flags import run_options
-from gaudi_models.request import Request, Sampling
-from gaudi_models.suite.selection import Selection
-from gaudi_models.suite.subjects import TINY
-from gaudi_models.suite.target import Target
-from gaudi_models.triage.bench import Scenario
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.selection import Selection
+from gaudi_models.suite.samples.specs import TINY
 from gaudi_models.triage.command import generate_flags, read_requests, replay_command, with_fp8_files
 from tests.helpers import ROOT
 
@@ -124,17 +123,17 @@ def test_could_not_run_is_2_or_for_git_bisect_125(command, words, message):
 def test_the_flags_of_every_case_parse_back_to_its_options(suite, tmp_path):
     parser = build_parser()
     for case in Selection().output_cases():
-        rig = suite.expectations.with_files(Target().rig(case))
+        scenario = suite.references.with_files(Platform().scenario(case))
         if case.fp8:
-            rig = with_fp8_files(rig, suite.checkpoint(case.subject), tmp_path / case.id)
-        args = parser.parse_args(["generate", *generate_flags(rig)])
-        assert (run_options(args), args.world_size or 1) == (rig.options, rig.world_size)
+            scenario = with_fp8_files(scenario, suite.references.checkpoint(case.spec), tmp_path / case.id)
+        args = parser.parse_args(["generate", *generate_flags(scenario)])
+        assert (run_options(args), args.world_size or 1) == (scenario.options, scenario.world_size)
 
 
 @pytest.mark.parametrize("length", [3, 3000])
 def test_requests_that_flags_cannot_say_travel_as_json(length, tmp_path):
     requests = (Request([[5] * length], 2, 0, 9, (9,)), Request([[0], [7, 8]], 1, 6, sampling=Sampling(0.5, 4, seed=0)))
-    scenario = Scenario(Target().rig(Selection().output_cases()[0]), requests)
+    scenario = Platform().scenario(Selection().output_cases()[0]).with_workload(requests=requests)
     words = shlex.split(replay_command(scenario, TINY["gemma"].checkpoint(), [], tmp_path / "long one.json"))
     assert tuple(read_requests(words[words.index("--requests") + 1])) == requests
     assert max(map(len, words)) < 2000

@@ -7,16 +7,18 @@ from dataclasses import replace
 
 import pytest
 
-from gaudi_models.suite.baseline import OutputBaseline
-from gaudi_models.suite.case import Case
-from gaudi_models.suite.gates import imported, throughput
-from gaudi_models.suite.gates.throughput import CaseThresholds, Threshold, ThroughputBaseline, Timing
-from gaudi_models.suite.known import KnownFailure, read_known, write_known
-from gaudi_models.suite.outcome import Status
+from gaudi_models.engines.measures import Timing
+from gaudi_models.report.run_file import write_run
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.gates.throughput import imported
+from gaudi_models.suite.gates.throughput import rounds as throughput
+from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import FULL, custom_spec
 from gaudi_models.suite.session import Suite
-from gaudi_models.suite.store import BaselineStore
-from gaudi_models.suite.subjects import FULL, custom_subject
-from gaudi_models.triage.report.run import write_run
+from gaudi_models.suite.store.folder import BaselineStore
+from gaudi_models.suite.store.formats import OutputBaseline
+from gaudi_models.suite.store.known import KnownFailure, read_known, write_known
+from gaudi_models.suite.store.thresholds import CaseThresholds, Threshold, ThroughputBaseline
 from tests.helpers import ROOT
 from tests.triage.runs import TIMED, run_of, timed, wrong
 
@@ -27,7 +29,7 @@ UPSTREAM = "tests/test_text_generation_example.py::test_text_generation_"
 @pytest.fixture
 def store(tmp_path):
     store = BaselineStore(shutil.copytree(ROOT / "baselines", tmp_path / "baselines"))
-    fingerprint = TIMED.subject.checkpoint().fingerprint()
+    fingerprint = TIMED.spec.checkpoint().fingerprint()
     thresholds = CaseThresholds(fingerprint, Threshold(0.1, 0.02), Threshold(0.01, 0.08), Threshold(0.05, 0.02))
     store.write(
         "a_device", ThroughputBaseline("a device", {"torch": "2"}, {TIMED.id: thresholds, OTHER.id: thresholds})
@@ -173,7 +175,7 @@ def test_the_throughput_gate_falls_back_on_an_imported_figure(suite, baselines, 
     )
     baselines("import", path)
     with contextlib.closing(Suite(replace(suite.settings, baselines=store.folder, workloads=("mixed",)))) as other:
-        outcome = other.check_throughput(Case(custom_subject(str(folder)), fast_path="graphs"))
+        outcome = other.check_throughput(Case(custom_spec(str(folder)), fast_path="graphs"))
     assert outcome.status is Status.REGRESSION
     assert "at batch 2 against an imported" in outcome.summary
     assert outcome.evidence.speed.imported

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+from gaudi_models.devices.cards import PLUGIN
+from gaudi_models.devices.launch import SCRATCH_VARIABLE
 from gaudi_models.errors import GaudiModelsError, first_line
-from gaudi_models.gaudi.cards import PLUGIN
-from gaudi_models.parallel.launch import SCRATCH_VARIABLE
 
 
 @functools.cache

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gaudi_models.base.files import as_libraries_read
 from gaudi_models.engines.huggingface import GenerateEngine, is_gptq
-from gaudi_models.engines.opening import open_backend
 from gaudi_models.engines.optimum_habana.adaptations import import_optimum_habana
 from gaudi_models.engines.protocol import Setup
-from gaudi_models.errors import OptionError
-from gaudi_models.files import as_libraries_read
-from gaudi_models.rules import first_broken
+from gaudi_models.errors import OptionError, first_broken
+from gaudi_models.runtime.opening import open_backend
 
 _TENSOR_CACHE_VARIABLE = "PT_HPUGRAPH_DISABLE_TENSOR_CACHE"
 _SCOPED_ALL_REDUCE = ("llama", "qwen2", "gemma")  # their layers call the sum themselves

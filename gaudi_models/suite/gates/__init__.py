@@ -1,1 +1,1 @@
-"""The verdicts. Each takes what an engine did and what is stored, and runs nothing itself."""
+"""The gates. Each is a function of a scenario, the references and the workers, and returns an outcome."""

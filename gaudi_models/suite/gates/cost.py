@@ -1,74 +1,31 @@
 """What quantisation costs against the same checkpoint in bf16, and whether that has grown since it was stored."""
 
 import math
+import operator
+import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from statistics import fmean, stdev
-from typing import ClassVar
 
-from gaudi_models.errors import GaudiModelsError
-from gaudi_models.suite.baseline import Origin
-from gaudi_models.suite.evidence import COST, NOT_FINITE, Evidence, Judged, Score
-from gaudi_models.suite.gates.scores import Answer, Answers, Check, counted, judge_metric, paired, within
-from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.base.distance import NOT_FINITE
+from gaudi_models.engines.measures import WINDOW, Answer, Cost, Window
+from gaudi_models.engines.native.cost import CostOrder, measure_cost
+from gaudi_models.engines.workers.crew import Workers
+from gaudi_models.errors import GaudiModelsError, OptionError, require_extra
+from gaudi_models.inputs.fingerprint import is_partial
+from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.evidence import COST, Evidence, Judged, Score
+from gaudi_models.suite.gates.ranks import ranks_for
+from gaudi_models.suite.gates.scores import Check, counted, judge_metric, paired, within
+from gaudi_models.suite.reference.lookup import References
+from gaudi_models.suite.results import Outcome, Status
+from gaudi_models.suite.samples.specs import ModelSpec
+from gaudi_models.suite.store.folder import Thresholds
+from gaudi_models.suite.store.formats import CostBaseline, Origin
 
-WINDOW = 512  # tokens
 STANDARD_ERRORS = 4.0
 # A smaller change passes however steady it is: a share of the stored KL, of the tokens, and of the perplexity.
 _KL_SHARE, _AGREEMENT, _LOSS = 0.1, 0.005, 0.005
-
-
-@dataclass(frozen=True)
-class Window:
-    """Means over one stretch of WikiText-2."""
-
-    text: str  # a digest
-    kl: float
-    agreement: float  # of the most likely token
-    loss: float
-    bf16_loss: float
-
-
-@dataclass(frozen=True)
-class Cost:
-    windows: list[Window]
-    answers: Answers
-    bf16_answers: Answers
-
-    def __post_init__(self) -> None:
-        if len(self.windows) < 2:
-            raise ValueError("a cost needs two windows or more")
-
-    @property
-    def is_finite(self) -> bool:
-        figures = [figure for each in self.windows for figure in (each.kl, each.agreement, each.loss, each.bf16_loss)]
-        answers = [each for side in (self.answers, self.bf16_answers) for task in side.values() for each in task]
-        figures += [figure for answer in answers for figure in answer.loglikelihoods]
-        return all(abs(figure) < NOT_FINITE for figure in figures)
-
-    @property
-    def kl(self) -> float:
-        return fmean(each.kl for each in self.windows)
-
-    @property
-    def perplexities(self) -> tuple[float, float]:
-        """In bf16, and quantised."""
-        losses = fmean(each.bf16_loss for each in self.windows), fmean(each.loss for each in self.windows)
-        return math.exp(min(losses[0], 700)), math.exp(min(losses[1], 700))
-
-    @property
-    def perplexity_increase(self) -> float:
-        """In percent."""
-        return 100 * (self.perplexities[1] / self.perplexities[0] - 1)
-
-
-@dataclass(frozen=True)
-class CostBaseline:
-    FOLDER: ClassVar[str] = "cost"
-    VERSION: ClassVar[int] = 1
-
-    origin: Origin
-    cost: Cost
 
 
 @dataclass(frozen=True)
@@ -185,3 +142,54 @@ def _against_stored(cost: Cost, stored: Cost) -> Iterator[Check]:
             task, stored.answers, cost.answers[task][: len(stored.answers[task])]
         )
         yield from (judge_metric(task, metric, shared) for metric in shared[0][0].correct)
+
+
+@dataclass(frozen=True)
+class CostPlan:
+    unquantized: ModelSpec
+    windows: int
+    rows: int
+    limits: CostLimits = CostLimits()
+
+
+def cost_gate(
+    scenario: Scenario, references: References, workers: Workers, plan: CostPlan, thresholds: Thresholds
+) -> Outcome:
+    require_extra("eval", "the cost gate")
+    checkpoint, (setup, call) = references.checkpoint(scenario.spec), ranks_for(scenario, references, workers)
+    original, rounding = references.checkpoint(plan.unquantized), references.rounding(scenario)
+    plain = replace(scenario.with_options(dtype="bfloat16", fp8=None, flash_fp8=False), spec=plan.unquantized)
+    bf16, _ = ranks_for(plain, references, workers)
+    if original.gptq or original.vocab_size != checkpoint.vocab_size:
+        raise OptionError(f"{shlex.quote(str(original.folder))} is not an unquantised checkpoint of this model")
+    name = "-".join([scenario.spec.name, rounding.label if rounding else "gptq"])
+    order = CostOrder(bf16, setup, plan.windows, plan.rows, references.eval_data)
+    record_in, missing = thresholds.record_in, thresholds.missing
+    store = None if record_in else thresholds.store
+    stored = store.find(CostBaseline, checkpoint, name) if store else None
+    device, software, cost = call(measure_cost, order)[0]
+    outcome = judge_cost(cost, stored.cost if stored else None, plan.limits, device)
+    if stored and outcome.status is Status.REGRESSION and _is_outdated(scenario.spec, stored, cost):
+        stored, outcome = None, judge_cost(cost, None, plan.limits, device)
+    if stored or outcome.status is not Status.PASS:
+        return outcome
+    if record_in:
+        origin = Origin(scenario.spec.provenance, checkpoint.fingerprint(), f"gaudi-models on {device}", software)
+        path = record_in.keep(name, CostBaseline(origin, cost))
+        return replace(outcome, summary=f"{outcome.summary}; recorded as {path.stem}")
+    if store and store.namesakes(CostBaseline, name):
+        summary = f"the checkpoint has changed since the cost {name} was stored; store it anew with --update-baselines"
+        return replace(outcome, status=Status.ERROR, summary=summary)
+    if missing:
+        return replace(outcome, status=Status.ERROR, summary=f"no cost is stored as {name}; {missing}")
+    return replace(outcome, summary=f"{outcome.summary}; no earlier cost is stored")
+
+
+def _is_outdated(spec: ModelSpec, stored: CostBaseline, cost: Cost) -> bool:
+    """A partial fingerprint misses an edit inside a tensor, which the unquantised model's loss shows."""
+    return bool(spec.source) and is_partial(stored.origin.fingerprint) and bf16_moved(cost, stored.cost)
+
+
+def with_judged(outcome: Outcome, more: Judged) -> Outcome:
+    judged = Judged(*map(operator.add, astuple(outcome.evidence.judged), astuple(more)))
+    return replace(outcome, evidence=replace(outcome.evidence, judged=judged))

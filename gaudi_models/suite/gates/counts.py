@@ -1,30 +1,19 @@
 """The counts that decide speed. Unlike time, they are the same on a busy machine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from gaudi_models.buckets import plan_shapes, round_up
+from gaudi_models.base.buckets import plan_shapes, round_up
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import ContrastiveSearch, Request
+from gaudi_models.engines.measures import Traffic
 from gaudi_models.engines.protocol import Observation
-from gaudi_models.options import RunOptions
-from gaudi_models.request import ContrastiveSearch, Request
 from gaudi_models.suite.evidence import COUNTS, Evidence
-from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.results import Outcome, Status
 
 _WAITS = 2  # for the first token, and for the finished rows
 _STEPS_BETWEEN_STOP_CHECKS = 8
 _LAUNCHES_AROUND_A_GRAPH = 3  # its inputs, the choice of token, and the prefill's share
 _LAUNCHES_AROUND_REGIONS = 48  # positions, angles, masks, the embedding and the choice of token run op by op
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """What one request with no stop tokens asked of the emulated card."""
-
-    device: str
-    steps: int
-    compilations: int
-    launches: int
-    waits: int
 
 
 def judge_counts(

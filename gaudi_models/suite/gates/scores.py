@@ -1,17 +1,26 @@
 """Gate 3: lm-eval results, paired question by question with those of lm-eval's own `hf` model."""
 
-import hashlib
-import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-from gaudi_models.errors import GaudiModelsError
-from gaudi_models.suite.baseline import Origin
-from gaudi_models.suite.evidence import NOT_FINITE, SCORES, Evidence, Judged, Score, brief
-from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.base.distance import NOT_FINITE, brief
+from gaudi_models.base.options import RunOptions
+from gaudi_models.engines.measures import EVAL_TASKS, Answer, Answers, answers_from, drift
+from gaudi_models.engines.workers import jobs
+from gaudi_models.engines.workers.crew import Workers
+from gaudi_models.errors import GaudiModelsError, require_extra
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.fingerprint import is_partial
+from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.evidence import SCORES, Evidence, Judged, Score
+from gaudi_models.suite.gates.ranks import ranks_for
+from gaudi_models.suite.reference import blamed_on_the_reference
+from gaudi_models.suite.reference.lookup import References
+from gaudi_models.suite.results import Outcome, Status
+from gaudi_models.suite.store.folder import BaselineStore
+from gaudi_models.suite.store.formats import ScoreBaseline
 
 SIGNIFICANCE = 0.005
 # Multiples of what bf16 costs the reference.
@@ -22,46 +31,24 @@ CRITERION = (
     f"drift by more than {DRIFT_FACTORS['bfloat16']:g} times what bf16 costs the reference "
     f"({DRIFT_FACTORS['float32']:g} times in fp32)."
 )
-_RIGHT_OR_WRONG = ("acc", "acc_norm", "exact_match")
+_RECORD = "`gaudi-models baselines record --gate lm-eval --model M` records one"
 
 
-@dataclass(frozen=True)
-class Answer:
-    question: str  # a digest of the prompt and choices; the data itself is not stored
-    correct: dict[str, bool]  # by metric
-    loglikelihoods: list[float]
-    bf16_drift: float = 0.0  # in a baseline: how far bf16 moves the reference's log-likelihoods
-
-
-Answers = dict[str, list[Answer]]  # by task
-
-
-@dataclass(frozen=True)
-class ScoreBaseline:
-    FOLDER: ClassVar[str] = "lm_eval"
-    VERSION: ClassVar[int] = 1
-
-    origin: Origin
-    tasks: Answers
-
-
-def answers_from(samples: Mapping[str, Sequence[dict[str, Any]]]) -> Answers:
-    """From the `samples` of lm-eval's results."""
-
-    def answer(sample: dict[str, Any]) -> Answer:
-        responses = [each[0] if isinstance(each, list | tuple) else each for each in sample["filtered_resps"]]
-        asked = json.dumps([sample["arguments"], sample["filter"]], default=str)
-        return Answer(
-            question=hashlib.sha256(asked.encode()).hexdigest()[:10],
-            correct={metric: bool(sample[metric]) for metric in _RIGHT_OR_WRONG if metric in sample},
-            loglikelihoods=[round(each, 5) for each in responses if isinstance(each, float)],
-        )
-
-    return {task: [answer(sample) for sample in rows] for task, rows in samples.items()}
-
-
-def drift(one: Answer, other: Answer) -> float:
-    return fmean([abs(a - b) for a, b in zip(one.loglikelihoods, other.loglikelihoods, strict=True)] or [0])
+def scores_gate(scenario: Scenario, references: References, workers: Workers) -> Outcome:
+    require_extra("eval", "lm-eval")
+    spec, options, rows = scenario.spec, scenario.options, scenario.workload.eval_rows
+    if options.adapter:
+        return Outcome(Status.NOT_RUN, "the stored lm-eval answers are of the checkpoint without an adapter")
+    if options.quantizes:
+        return Outcome(Status.NOT_RUN, "FP8's lm-eval scores are judged by the cost gate")
+    references.stored.require(ScoreBaseline, spec)
+    setup, call = ranks_for(scenario, references, workers)
+    stored = references.stored.scores(spec, references.checkpoint(spec), references.eval_data)
+    device, answers = call(jobs.evaluate, setup, list(EVAL_TASKS), rows, references.eval_data)[0]
+    outcome = judge_scores(stored, answers, options.precision, rows)
+    return replace(
+        outcome, summary=f"{outcome.summary}, on {device}", evidence=replace(outcome.evidence, device=device)
+    )
 
 
 def shared_with(stored: ScoreBaseline, found: Answers) -> Answers:
@@ -158,3 +145,58 @@ def _losses_to_fail(gained: int) -> int:
     while binom.cdf(gained, lost + gained, 0.5) >= SIGNIFICANCE:
         lost += 1
     return lost
+
+
+def judge_evaluation(
+    store: BaselineStore,
+    checkpoint: Checkpoint,
+    options: RunOptions,
+    samples: dict[str, Any],
+    data_folder: str | None,
+) -> Outcome:
+    """`samples` are those of lm-eval's results."""
+    answers = answers_from(samples)
+    rows, steps = counted(answers)
+
+    def only_scored(reason: str) -> Outcome:
+        judged = Judged(rows_left=rows, steps_left=steps, reasons=[reason])
+        return Outcome(Status.NOT_RUN, "the lm-eval gate", evidence=Evidence(judged=judged))
+
+    if options.adapter:
+        return only_scored("the stored references are of models without adapters")
+    if options.quantizes:
+        return only_scored("FP8 moves the scores, and `gaudi-models signoff` pairs them with bf16's")
+    if not (stored := store.find(ScoreBaseline, checkpoint)):
+        return only_scored(
+            f"{store.folder} holds no reference for this checkpoint, which is new or has changed; {_RECORD}"
+        )
+    shared = shared_with(stored, answers)
+    lacking = ", ".join(task for task, each in answers.items() if len(shared.get(task, [])) < len(each))
+    reasons = [f"the reference lacks questions of {lacking}"] if lacking else []
+    if not shared:
+        return only_scored(f"the reference holds none of these questions of {lacking}")
+    outcome = judge_scores(stored, shared, options.precision)
+    if outcome.status is Status.REGRESSION and is_partial(stored.origin.fingerprint):
+        try:
+            if not scores_hold(stored, checkpoint, shared, data_folder):
+                return only_scored(f"the checkpoint has changed since its reference was recorded; {_RECORD} anew")
+        except GaudiModelsError as error:  # a regression outranks trouble
+            reasons.append(f"the stored reference was not confirmed, since {error}")
+    held = outcome.evidence.judged
+    judged = Judged(held.rows, held.steps, rows - held.rows, steps - held.steps, held.reasons + reasons)
+    return replace(outcome, evidence=replace(outcome.evidence, judged=judged))
+
+
+def scores_hold(stored: ScoreBaseline, checkpoint: Checkpoint, asked: Answers, data_folder: str | None) -> bool:
+    """Whether transformers still gives the stored answers, as far as the last of the `asked` questions."""
+    import torch
+
+    from gaudi_models.suite.reference.scores import reference_answers
+
+    questions = {answer.question for answers in asked.values() for answer in answers}
+    rows = max(
+        number for task in asked for number, each in enumerate(stored.tasks[task], 1) if each.question in questions
+    )
+    with blamed_on_the_reference(f"score {checkpoint.folder}"):
+        found = reference_answers(checkpoint, torch.float32, list(asked), rows, data_folder)
+    return judge_scores(stored, found, "float32").status is Status.PASS

@@ -2,17 +2,34 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import median
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from gaudi_models.base.distance import NOT_FINITE, brief, spell
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.suite.baseline import Origin
-from gaudi_models.suite.evidence import GRADIENTS, LOSS, NOT_FINITE, Accuracy, Evidence, Judged, brief, spell
-from gaudi_models.suite.outcome import Outcome, Status
+from gaudi_models.suite.evidence import GRADIENTS, LOSS, Accuracy, Evidence, Judged
+from gaudi_models.suite.results import Outcome, Status
 
 if TYPE_CHECKING:
     from torch import Tensor
+import functools
+import tempfile
+
+from safetensors.torch import load_file
+
+from gaudi_models.base.distance import relative_error
+from gaudi_models.engines.measures import Recipe
+from gaudi_models.engines.native.training import Way, train
+from gaudi_models.engines.workers.crew import Workers
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.cases.workloads import FINETUNE
+from gaudi_models.suite.gates.ranks import ranks_for
+from gaudi_models.suite.reference import blamed_on_the_reference
+from gaudi_models.suite.reference.lookup import References
+from gaudi_models.suite.reference.training import TrainingReference, learning_rate, make_batch, train_reference
+from gaudi_models.suite.store.formats import Curve
 
 # Times the reference's own error in the precision, and the least that is allowed.
 _FACTORS = {"float32": 8.0}
@@ -20,49 +37,7 @@ _USUAL_FACTOR, _FLOOR = 4.0, 2e-4
 _PROBLEMS_SHOWN = 10
 
 Gradients = Mapping[str, "Tensor"]
-
-
-@dataclass(frozen=True)
-class Batch:
-    input_ids: list[list[int]]
-    attention_mask: list[list[int]]
-    labels: list[list[int]]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """AdamW at its defaults, on the batches in turn."""
-
-    batches: list[Batch]
-    steps: int
-    learning_rate: float
-    router_loss: bool = False
-
-
-@dataclass(frozen=True)
-class Curve:
-    losses: list[float]
-    noise: dict[str, list[float]]  # by precision and step: how far transformers itself strays
-
-    def __post_init__(self) -> None:
-        if not self.losses or any(len(noise) != len(self.losses) for noise in self.noise.values()):
-            raise ValueError("losses and noise must have one entry for each step")
-        if not all(map(math.isfinite, self.losses)):
-            raise ValueError("a loss is NaN or Inf")
-
-
-@dataclass(frozen=True)
-class TrainingBaseline:
-    FOLDER: ClassVar[str] = "training"
-    VERSION: ClassVar[int] = 1
-
-    origin: Origin
-    recipe: Recipe
-    curve: Curve
-
-    def __post_init__(self) -> None:
-        if not self.recipe.batches or len(self.curve.losses) != self.recipe.steps:
-            raise ValueError("there must be a batch, and one loss for each step")
+_STEPS = 2  # the second loss shows what the optimiser did
 
 
 class Measure(NamedTuple):
@@ -94,10 +69,6 @@ def gradient_errors(
         yield Measure(GRADIENTS, what, error, _limit(max(noise[name], typical), precision))
 
 
-def relative_error(found: "Tensor", exact: "Tensor") -> float:
-    return ((found.float() - exact).norm() / exact.norm().clamp(min=1e-12)).item()
-
-
 def judge_training(measures: Sequence[Measure], recipe: Recipe, device: str) -> Outcome:
     wrong = [each for each in measures if each.error > each.limit]
     worst = max(measures, key=lambda each: each.error / each.limit)
@@ -118,3 +89,37 @@ def _limit(noise: float, precision: str) -> float:
     if not math.isfinite(noise):
         raise GaudiModelsError(f"the reference itself gives NaN or Inf in {precision}, so it sets no limit")
     return max(_FACTORS.get(precision, _USUAL_FACTOR) * noise, _FLOOR)
+
+
+def training_gate(scenario: Scenario, references: References, workers: Workers, case: Case) -> Outcome:
+    """The `case` says how the ranks share out the training."""
+    checkpoint, (setup, call) = references.checkpoint(scenario.spec), ranks_for(scenario, references, workers)
+    if checkpoint.gptq:
+        return Outcome(Status.NOT_RUN, "a quantised model is not trained")
+    finetune = references.stored.training(scenario.spec, checkpoint) if case.workload == FINETUNE else None
+    precision, stage = setup.options.precision, case.training.partition("zero")[2]
+    way = Way(int(stage or 0), case.training.startswith("ulysses"), case.checkpointing)
+    if finetune:
+        recipe, reference, curve = finetune.recipe, None, finetune.curve
+    else:
+        # The causal flag serves left padding alone. Ranks that share out the rows each balance their own routers.
+        how = case.attention == "flash_causal", way.ulysses or case.world_size == 1
+        recipe, reference = _reference(checkpoint, precision, learning_rate(case.spec), *how)
+        curve = reference.curve
+    with tempfile.TemporaryDirectory(prefix="gaudi-models-gradients-") as folder:
+        ranks = call(train, setup, recipe, way, path := f"{folder}/gradients.safetensors")
+        by_rank = (loss_errors(losses, curve, precision) for _, losses in ranks)
+        first, *later = (max(step, key=lambda each: each.error) for step in zip(*by_rank, strict=True))
+        found = {key.split()[1]: tensor for key, tensor in sorted(load_file(path).items())}
+        noise = reference.gradient_noise[precision] if reference else {}
+        gradients = list(gradient_errors(found, reference.gradients, noise, precision)) if reference else []
+    return judge_training([first, *gradients, *later], recipe, ranks[0][0])
+
+
+@functools.lru_cache(maxsize=4)
+def _reference(
+    checkpoint: Checkpoint, precision: str, rate: float, pads_left: bool, router_loss: bool
+) -> tuple[Recipe, TrainingReference]:
+    recipe = Recipe([make_batch(checkpoint, pads_left)], _STEPS, rate, router_loss)
+    with blamed_on_the_reference(f"train {checkpoint.folder}"):
+        return recipe, train_reference(checkpoint, recipe, [precision])

@@ -9,7 +9,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from gaudi_models.transformers_compat import dtype_argument
+from gaudi_models.inputs.transformers_compat import dtype_argument
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gaudi_models.options import RunOptions
+from gaudi_models.base.options import RunOptions
 from gaudi_models.suite.reference.points import ROUTERS, point_of, visit_points
 
 _LARGEST = {"gaudi2": 240, "gaudi3": 448}

@@ -3,8 +3,8 @@
 import numpy
 import torch
 
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.gptq_format import layer_groups
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.gptq_format import layer_groups
 
 
 def dequantized(checkpoint: Checkpoint, name: str) -> torch.Tensor:

@@ -11,28 +11,28 @@ from typing import Any
 import psutil
 import torch
 
-from gaudi_models.adapters.files import CONFIG_FILE, Adapter
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.errors import CheckpointError
-from gaudi_models.extras import require_extra
-from gaudi_models.files import as_libraries_read
-from gaudi_models.placement import require_places
-from gaudi_models.suite.baseline import Origin
-from gaudi_models.suite.outcome import NotRun
+from gaudi_models.base.files import as_libraries_read
+from gaudi_models.errors import CheckpointError, require_extra
+from gaudi_models.inputs.adapters import CONFIG_FILE, Adapter
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.placement import require_places
+from gaudi_models.inputs.transformers_compat import is_version_4, loading_arguments, transformers_config
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.reference.gptq import dequantized
-from gaudi_models.suite.subjects import Subject
-from gaudi_models.transformers_compat import is_version_4, loading_arguments, transformers_config
+from gaudi_models.suite.results import NotRun
+from gaudi_models.suite.samples.specs import ModelSpec
+from gaudi_models.suite.store.formats import Origin
 
 _CAPPED = "capped"
 _HEADROOM = 1.5  # for loading, activations and logits
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def origin(subject: Subject, checkpoint: Checkpoint, method: str, **software: str) -> Origin:
+def origin(spec: ModelSpec, checkpoint: Checkpoint, method: str, **software: str) -> Origin:
     import transformers
 
     versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
-    return Origin(subject.provenance, checkpoint.fingerprint(), method, versions | software)
+    return Origin(spec.provenance, checkpoint.fingerprint(), method, versions | software)
 
 
 def fits_in_memory(checkpoint: Checkpoint) -> bool:
@@ -65,6 +65,7 @@ def load_reference(
     from accelerate import init_empty_weights
 
     transformers.utils.logging.disable_progress_bar()
+    checkpoint = DecoderCheckpoint(checkpoint.folder)
     config = transformers_config(checkpoint)
     if attention == "sdpa" and getattr(config, "attn_logit_softcapping", None):
         transformers.AttentionInterface.register(attention := _CAPPED, _capped_attention)
@@ -135,7 +136,7 @@ def _adapted(model: Any, adapter: str) -> Any:
     return adapted
 
 
-def _respell(model: Any, checkpoint: Checkpoint) -> None:
+def _respell(model: Any, checkpoint: DecoderCheckpoint) -> None:
     """Lists each module under its usual name. transformers' code still finds it under the family's own."""
     for module in list(model.modules()):
         for own, usual in checkpoint.config.spellings:
@@ -143,7 +144,7 @@ def _respell(model: Any, checkpoint: Checkpoint) -> None:
                 vars(module)[own] = module._modules[usual] = module._modules.pop(own)
 
 
-def _read_weights(model: Any, checkpoint: Checkpoint, dtype: torch.dtype, by_layer: bool) -> None:
+def _read_weights(model: Any, checkpoint: DecoderCheckpoint, dtype: torch.dtype, by_layer: bool) -> None:
     """With `by_layer`, each decoder layer is read just before it runs, and dropped right after."""
 
     def load(module: torch.nn.Module, prefix: str) -> None:
@@ -167,7 +168,7 @@ def _read_weights(model: Any, checkpoint: Checkpoint, dtype: torch.dtype, by_lay
         layer.register_forward_hook(drop)
 
 
-def _stored(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
+def _stored(checkpoint: DecoderCheckpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
     """Translates between transformers 4's module per expert and transformers 5's stacked experts."""
     mlp, is_expert, rest = name.partition(".experts.")
     if (linear := name.removesuffix(".weight")) + ".qweight" in checkpoint.tensor_files:

@@ -4,17 +4,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.generation.text import load_tokenizer, pad_token_id
-from gaudi_models.quant.measurements import Measurements
-from gaudi_models.request import ending_of
-from gaudi_models.suite.baseline import STORED_PRECISIONS, OutputBaseline, ReferenceRequest, VariantBaseline
+from gaudi_models.base.request import ending_of
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.measurements import Measurements
+from gaudi_models.inputs.text import load_tokenizer, pad_token_id
+from gaudi_models.suite.cases.workloads import CONVERSATIONS, LONG_WORKLOADS, WORKLOADS, RequestPlan, prompt_text
 from gaudi_models.suite.reference.fp8 import Fp8Rounding, measure_activations
 from gaudi_models.suite.reference.model import origin
 from gaudi_models.suite.reference.passes import greedy_tokens
-from gaudi_models.suite.reference.rows import Row, Sweeps, usual_shifts
-from gaudi_models.suite.subjects import Subject
-from gaudi_models.suite.workloads import CONVERSATIONS, LONG_WORKLOADS, WORKLOADS, RequestPlan, prompt_text
+from gaudi_models.suite.reference.rows import ReferenceModel, Row, usual_shifts
+from gaudi_models.suite.samples.specs import ModelSpec
+from gaudi_models.suite.store.formats import (
+    STORED_PRECISIONS,
+    OutputBaseline,
+    ReferenceRequest,
+    VariantBaseline,
+)
 
 _CALIBRATION_TEXTS, _CALIBRATION_TOKENS = 4, 128
 
@@ -40,35 +45,42 @@ class _Batch:
 
 
 def record_outputs(
-    subject: Subject, checkpoint: Checkpoint, workloads: Iterable[str], by_layer: bool | None = None
+    spec: ModelSpec, checkpoint: Checkpoint, workloads: Iterable[str], by_layer: bool | None = None
 ) -> OutputBaseline:
-    sweeps = Sweeps(checkpoint, f"Reference for {subject.name}", by_layer)
-    recorded = record_requests(checkpoint, {name: WORKLOADS[name] for name in workloads}, sweeps)
+    reference_model = ReferenceModel(checkpoint, f"Reference for {spec.name}", by_layer)
+    recorded = record_requests(checkpoint, {name: WORKLOADS[name] for name in workloads}, reference_model)
     method = "transformers in float32 on the CPU: greedy tokens, scored with no cache and no padding"
-    return OutputBaseline(origin(subject, checkpoint, method), recorded)
+    return OutputBaseline(origin(spec, checkpoint, method), recorded)
 
 
 def record_variant(
-    subject: Subject, checkpoint: Checkpoint, workload: str, precision: str, fp8: Fp8Rounding | None, adapter: str = ""
+    spec: ModelSpec,
+    checkpoint: Checkpoint,
+    workload: str,
+    precision: str,
+    fp8: Fp8Rounding | None,
+    adapter: str = "",
 ) -> VariantBaseline:
-    sweeps = Sweeps(checkpoint, f"Reference for {subject.name}, {workload}", fp8=fp8, adapter=adapter)
-    recorded = record_requests(checkpoint, {workload: (WORKLOADS | LONG_WORKLOADS)[workload]}, sweeps, [precision])
+    reference_model = ReferenceModel(checkpoint, f"Reference for {spec.name}, {workload}", fp8=fp8, adapter=adapter)
+    recorded = record_requests(
+        checkpoint, {workload: (WORKLOADS | LONG_WORKLOADS)[workload]}, reference_model, [precision]
+    )
     how = ", rounding to FP8" * bool(fp8) + ", with an adapter through PEFT" * bool(adapter)
     method = f"transformers in float32 on the CPU{how}: greedy tokens, with no padding"
-    return VariantBaseline(origin(subject, checkpoint, method), recorded.get(workload, []), fp8.scales if fp8 else {})
+    return VariantBaseline(origin(spec, checkpoint, method), recorded.get(workload, []), fp8.scales if fp8 else {})
 
 
-def record_measurements(subject: Subject, checkpoint: Checkpoint) -> Measurements:
+def record_measurements(spec: ModelSpec, checkpoint: Checkpoint) -> Measurements:
     tokenizer = load_tokenizer(checkpoint)
     texts = [tokenizer.encode(prompt_text(index))[:_CALIBRATION_TOKENS] for index in range(_CALIBRATION_TEXTS)]
-    [maxabs] = Sweeps(checkpoint, f"Reference for {subject.name}").run("measuring", measure_activations, [texts])
-    return Measurements(subject.provenance, checkpoint.fingerprint(), maxabs)
+    [maxabs] = ReferenceModel(checkpoint, f"Reference for {spec.name}").run("measuring", measure_activations, [texts])
+    return Measurements(spec.provenance, checkpoint.fingerprint(), maxabs)
 
 
 def record_requests(
     checkpoint: Checkpoint,
     workloads: Mapping[str, Sequence[RequestPlan]],
-    sweeps: Sweeps,
+    reference_model: ReferenceModel,
     precisions: Sequence[str] = STORED_PRECISIONS,
 ) -> dict[str, list[ReferenceRequest]]:
     tokenizer = load_tokenizer(checkpoint)
@@ -78,8 +90,10 @@ def record_requests(
         for number, plan in enumerate(plans)
         if plan.lengths or tokenizer.chat_template
     ]
-    stops = sweeps.run("generating", _Batch.choose_tokens, batches)
-    sweeps.measure([row for batch in batches for row in batch.rows], {each: usual_shifts(each) for each in precisions})
+    stops = reference_model.run("generating", _Batch.choose_tokens, batches)
+    reference_model.measure(
+        [row for batch in batches for row in batch.rows], {each: usual_shifts(each) for each in precisions}
+    )
 
     recorded: dict[str, list[ReferenceRequest]] = {}
     for batch, stop_ids in zip(batches, stops, strict=True):
@@ -112,3 +126,17 @@ def _prompts(tokenizer: Any, plan: RequestPlan, number: int) -> list[list[int]]:
         return rendered(tokenizer, CONVERSATIONS)
     texts = plan.texts or [prompt_text(3 * number + row, length) for row, length in enumerate(plan.lengths)]
     return [tokenizer.encode(text, verbose=False)[:length] for text, length in zip(texts, plan.lengths, strict=True)]
+
+
+Workloads = Mapping[str, Sequence[ReferenceRequest]]
+
+
+def prompts_hold(workloads: Workloads, checkpoint: Checkpoint) -> bool:
+    """Whether the chat template and the tokenizer still give the stored prompts."""
+    if not (chats := [request for requests in workloads.values() for request in requests if request.conversations]):
+        return True
+    tokenizer = load_tokenizer(checkpoint)
+    return bool(tokenizer.chat_template) and all(
+        rendered(tokenizer, request.conversations) == [row.prompt_token_ids for row in request.rows]
+        for request in chats
+    )

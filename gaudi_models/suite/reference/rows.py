@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from gaudi_models.checkpoint import Checkpoint
+from gaudi_models.base.distance import Distances, distances
 from gaudi_models.engines.protocol import TOP_TOKENS
-from gaudi_models.suite.baseline import Noise, ReferenceRow
-from gaudi_models.suite.distance import Distances, distances
+from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference
 from gaudi_models.suite.reference.passes import copies_at_once, score_in_pieces
 from gaudi_models.suite.reference.routing import Routing
+from gaudi_models.suite.store.formats import Noise, ReferenceRow
 
 _EXACT = (torch.float32, "sdpa")
 # How transformers is run to learn what each precision costs.
@@ -106,7 +106,7 @@ class Row:
         return distances(self.top_logprobs, logprobs, precision)
 
 
-class Sweeps:
+class ReferenceModel:
     """Passes over a list of items, with one model in memory at a time."""
 
     def __init__(

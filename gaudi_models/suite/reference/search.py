@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.request import BeamSearch, ContrastiveSearch, Penalties, Processors, Request, ending_of
+from gaudi_models.base.request import BeamSearch, ContrastiveSearch, Penalties, Processors, Request, ending_of
 
 
 @torch.no_grad()

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from gaudi_models.checkpoint import Checkpoint
-from gaudi_models.generation.text import load_tokenizer, pad_token_id
-from gaudi_models.suite.baseline import STORED_PRECISIONS
-from gaudi_models.suite.gates.training import Batch, Curve, Recipe, TrainingBaseline, relative_error
+from gaudi_models.base.distance import relative_error
+from gaudi_models.engines.measures import Batch, Recipe
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.text import load_tokenizer, pad_token_id
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.suite.cases.workloads import prompt_text
 from gaudi_models.suite.reference.model import load_reference, origin
 from gaudi_models.suite.reference.rows import PRECISIONS, usual_shifts
-from gaudi_models.suite.subjects import Subject
-from gaudi_models.suite.workloads import prompt_text
+from gaudi_models.suite.samples.specs import ModelSpec
+from gaudi_models.suite.store.formats import STORED_PRECISIONS, Curve, TrainingBaseline
 
 # No number of ranks divides the width, and the first of four holds no label at all.
 _LENGTHS, _UNLABELLED = (45, 30, 38, 21, 45, 17, 33, 26), 13
@@ -45,15 +47,15 @@ def make_batch(checkpoint: Checkpoint, pads_left: bool) -> Batch:
     return Batch(padded(rows, pad_token_id(tokenizer, checkpoint)), padded(mask, 0), padded(labels, -100))
 
 
-def learning_rate(subject: Subject) -> float:
-    return 1e-3 if subject.tier == "tiny" else 2e-5
+def learning_rate(spec: ModelSpec) -> float:
+    return 1e-3 if spec.tier == "tiny" else 2e-5
 
 
-def record_finetune(subject: Subject, checkpoint: Checkpoint) -> TrainingBaseline:
-    recipe = Recipe([make_batch(checkpoint, left) for left in (False, True)], _FINETUNE_STEPS, learning_rate(subject))
+def record_finetune(spec: ModelSpec, checkpoint: Checkpoint) -> TrainingBaseline:
+    recipe = Recipe([make_batch(checkpoint, left) for left in (False, True)], _FINETUNE_STEPS, learning_rate(spec))
     method = "transformers in float32 on the CPU, in one process, with torch's AdamW"
     curve = train_reference(checkpoint, recipe, STORED_PRECISIONS).curve
-    return TrainingBaseline(origin(subject, checkpoint, method), recipe, curve)
+    return TrainingBaseline(origin(spec, checkpoint, method), recipe, curve)
 
 
 def train_reference(checkpoint: Checkpoint, recipe: Recipe, precisions: Sequence[str]) -> TrainingReference:
@@ -62,7 +64,9 @@ def train_reference(checkpoint: Checkpoint, recipe: Recipe, precisions: Sequence
     gradient_noise = {precision: dict.fromkeys(gradients, 0.0) for precision in precisions}
     runs = [(precision, shift) for precision in precisions for shift in usual_shifts(precision)]
     for precision, shift in tqdm(runs, "Reference: training", leave=False):
-        moves = checkpoint.config.rope.kind != "dynamic"  # whose angles depend on the last position
+        moves = (
+            DecoderCheckpoint(checkpoint.folder).config.rope.kind != "dynamic"
+        )  # whose angles depend on the last position
         strayed, noisy = _train(load_reference(checkpoint, *PRECISIONS[precision]), recipe, shift * moves)
         steps = zip(noise[precision], strayed, losses, strict=True)
         noise[precision] = [float(f"{max(worst, abs(one - other)):.3g}") for worst, one, other in steps]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from gaudi_models.base.request import Request
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.request import Request
 
 
 class Span(NamedTuple):

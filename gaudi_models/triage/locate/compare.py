@@ -7,7 +7,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from gaudi_models.suite.evidence import NOT_FINITE
+from gaudi_models.base.distance import NOT_FINITE
 from gaudi_models.triage.locate.operations import SPREADS, Point, Spread, in_order
 from gaudi_models.triage.locate.recorder import Values
 from gaudi_models.triage.locate.reference import Expected

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gaudi_models.backends.attention import Visibility
-from gaudi_models.backends.fp8 import FP8
+from gaudi_models.runtime.backends.attention import Visibility
+from gaudi_models.runtime.backends.fp8 import FP8
 from gaudi_models.triage.hooks import on_host
 from gaudi_models.triage.locate import operations as op
 from gaudi_models.triage.locate.alignment import RequestRows

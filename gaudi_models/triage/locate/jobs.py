@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from gaudi_models.engines.native import NativeEngine
+from gaudi_models.base.request import Request
+from gaudi_models.engines.native.engine import NativeEngine
 from gaudi_models.engines.protocol import Engine, ForcedRequest
+from gaudi_models.engines.workers.jobs import Generated, Served, Setup, loaded, ours, warmed
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.layers.step import StepInputs
-from gaudi_models.request import Request
-from gaudi_models.suite.jobs import Generated, Served, Setup, loaded, ours, warmed
+from gaudi_models.runtime.layers.step import StepInputs
 from gaudi_models.triage.hooks import Hooks
 from gaudi_models.triage.locate.alignment import RequestRows
 from gaudi_models.triage.locate.inner_taps import note_our_attention
@@ -34,8 +34,7 @@ class Watch:
         return Path(self.folder) / f"rank{rank}.safetensors"
 
 
-def serve_forced(order: tuple[Setup, list[ForcedRequest], Watch]) -> Served:
-    setup, forced, watch = order
+def serve_forced(setup: Setup, forced: list[ForcedRequest], watch: Watch) -> Served:
     engine, observations = loaded.new_engine(setup), []
     for index in warmed(engine, [each.request for each in forced]):
         with _watched(engine, forced[index].request, watch) if index == watch.request else contextlib.nullcontext():
@@ -43,8 +42,7 @@ def serve_forced(order: tuple[Setup, list[ForcedRequest], Watch]) -> Served:
     return Served(engine.describe(), engine.notes(), observations)
 
 
-def serve_unforced(order: tuple[Setup, list[Request], Watch]) -> Generated:
-    setup, requests, watch = order
+def serve_unforced(setup: Setup, requests: list[Request], watch: Watch) -> Generated:
     engine, answers = loaded.new_engine(setup), []
     for index in warmed(engine, requests):
         with _watched(engine, requests[index], watch) if index == watch.request else contextlib.nullcontext():
@@ -52,9 +50,8 @@ def serve_unforced(order: tuple[Setup, list[Request], Watch]) -> Generated:
     return Generated(engine.describe(), engine.notes(), answers)
 
 
-def score_prompts(order: tuple[Setup, Request, Watch]) -> bool:
+def score_prompts(setup: Setup, request: Request, watch: Watch) -> bool:
     """Through the path that lm-eval takes."""
-    setup, request, watch = order
     engine, width = ours(loaded.new_engine(setup)), request.prompt_width
     padding = [width - len(prompt) for prompt in request.prompts]
     tokens = [[request.pad_token_id] * count + prompt for count, prompt in zip(padding, request.prompts, strict=True)]

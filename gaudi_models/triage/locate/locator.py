@@ -7,16 +7,18 @@ from dataclasses import replace
 
 import torch
 
-from gaudi_models.adapters.files import virtual_tokens
+from gaudi_models.base.distance import NOT_FINITE, brief, spell
 from gaudi_models.errors import GaudiModelsError, first_line
-from gaudi_models.suite.evidence import CHOICE, NOT_FINITE, NUMBERS, SCORES, BadRow, brief, spell
-from gaudi_models.suite.outcome import Outcome
-from gaudi_models.triage.bench import Bench, Scenario
+from gaudi_models.inputs.adapters import virtual_tokens
+from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.evidence import CHOICE, NUMBERS, SCORES, BadRow, Departure, LayerError, Location
+from gaudi_models.suite.gates.outputs.gate import output_case, spelt_out
+from gaudi_models.suite.results import Outcome
+from gaudi_models.suite.session import Suite
 from gaudi_models.triage.hooks import watchable
 from gaudi_models.triage.locate import jobs
 from gaudi_models.triage.locate import operations as op
 from gaudi_models.triage.locate.compare import Comparison, Layout, compare
-from gaudi_models.triage.locate.location import Departure, LayerError, Location
 from gaudi_models.triage.locate.operations import Point
 from gaudi_models.triage.locate.readout import Query, explain
 from gaudi_models.triage.locate.recorder import Values, load_rows
@@ -33,22 +35,22 @@ def in_the_layers(outcome: Outcome) -> bool:
     return bool({NUMBERS, CHOICE, SCORES}.intersection(outcome.evidence.symptoms))
 
 
-def locate(bench: Bench, scenario: Scenario, outcome: Outcome) -> Location:
+def locate(suite: Suite, scenario: Scenario, outcome: Outcome) -> Location:
     """`outcome` is the scenario's. If that is a pass, the first rows of the last request are looked at."""
     symptoms = outcome.evidence.symptoms
     if symptoms and not in_the_layers(outcome):
         return Location(f"no layer is compared, since the fault shows as {symptoms[0]}")
-    if bench.suite.settings.target.engine.server:
+    if suite.settings.platform.engine.server:
         return Location("a server's layers cannot be seen")
     if any(request.search for request in scenario.requests):
         return Location(
             "no layer is compared, since a search moves rows about; if it is needed, suspect its reordering"
         )
-    if virtual_tokens(bench.suite.expectations.with_files(scenario.rig).options.adapter):
+    if virtual_tokens(suite.references.with_files(scenario).options.adapter):
         return Location("no layer is compared under a prefix-tuning adapter")
     try:
         with tempfile.TemporaryDirectory(prefix="gaudi-models-trace-") as folder:
-            return _Locator(bench, scenario, outcome, folder).run()
+            return _Locator(suite, spelt_out(scenario, suite.references), outcome, folder).run()
     except GaudiModelsError as error:
         return Location(f"the engine could not be traced: {error}")
     except Exception as error:  # the failure itself must still be reported
@@ -56,14 +58,14 @@ def locate(bench: Bench, scenario: Scenario, outcome: Outcome) -> Location:
 
 
 class _Locator:
-    def __init__(self, bench: Bench, scenario: Scenario, outcome: Outcome, folder: str) -> None:
-        options = scenario.rig.options
+    def __init__(self, suite: Suite, scenario: Scenario, outcome: Outcome, folder: str) -> None:
+        options = scenario.options
         self._had_graphs, self._failed = options.graphs or options.compile, NUMBERS in outcome.evidence.symptoms
-        self._scenario = replace(scenario, rig=replace(scenario.rig, options=watchable(options)))
-        self._case = bench.output_case(self._scenario)
-        self._options, self._config = self._case.setup.options, self._case.checkpoint.config
-        self._sweeps = bench.sweeps(self._scenario.rig)
-        self._native = bench.suite.settings.target.native
+        self._scenario = replace(scenario, options=watchable(options))
+        self._case = output_case(self._scenario, suite.references, suite.workers, shows_texts=False)
+        self._options, self._config = self._case.setup.options, scenario.spec.checkpoint().config
+        self._reference_model = suite.references.model(self._scenario)
+        self._native = suite.settings.platform.native
 
         last = len(scenario.requests) - 1
         unsuspected = [BadRow(last, row, 0) for row in range(len(scenario.requests[last].prompts))]
@@ -84,7 +86,7 @@ class _Locator:
             row: Text(self._request.prompts[row], tokens[row][: self._steps[row] + _AFTER], set(kept), ranks[0][row])
             for row, kept in self._watch.kept.items()
         }
-        found = expected_values(self._sweeps, list(texts.values()), self._options.precision)
+        found = expected_values(self._reference_model, list(texts.values()), self._options.precision)
         expected = dict(zip(texts, found, strict=True))
         fp8 = bool(self._options.quantizes)
         comparisons = compare(ranks, expected, Layout(self._options.dtype, self._config.head_dim, self._native, fp8))
@@ -107,19 +109,19 @@ class _Locator:
     def _serve(self, watch: jobs.Watch, judged: bool = False) -> tuple[list[list[int]], bool]:
         """The watched request's new tokens, and if `judged`, whether the numbers are still wrong."""
         case = self._case
-        if self._scenario.eval_rows:
-            case.call(jobs.score_prompts, (case.setup, self._request, watch))
+        if self._scenario.workload.eval_rows:
+            case.call(jobs.score_prompts, case.setup, self._request, watch)
             return [[0] for _ in self._request.prompts], True  # one step, whose own token no pass reads
         if case.forces:
-            served = case.call(jobs.serve_forced, (case.setup, [trial.forced() for trial in case.trials], watch))
-            tokens = [row.token_ids for row in case.trials[watch.request].rows]
+            served = case.call(jobs.serve_forced, case.setup, [asked.forced() for asked in case.expected], watch)
+            tokens = [row.token_ids for row in case.expected[watch.request].rows]
             return tokens, judged and NUMBERS in case.judge_forced(served).evidence.symptoms
-        generated = case.call(jobs.serve_unforced, (case.setup, case.free_requests, watch))
+        generated = case.call(jobs.serve_unforced, case.setup, case.free_requests, watch)
         tokens = [row.token_ids for row in generated[0].answers[watch.request]]
         return tokens, judged and NUMBERS in case.judge_free(generated).evidence.symptoms
 
     def _recorded(self) -> list[dict[int, Values]]:
-        return [load_rows(self._watch.path(rank)) for rank in range(self._scenario.rig.world_size)]
+        return [load_rows(self._watch.path(rank)) for rank in range(self._scenario.world_size)]
 
     def _by_layer(self, comparisons: Sequence[Comparison]) -> list[LayerError]:
         inside = (each for each in comparisons if 0 <= each.point.layer < self._config.num_layers)
@@ -158,7 +160,7 @@ class _Locator:
         return Location(f"{where}: {'; '.join(facts)}", departure)
 
     def _ranks_in_words(self, ranks: list[int]) -> str:
-        size = self._scenario.rig.world_size
+        size = self._scenario.world_size
         if not ranks:
             return f"in the sum over the {size} ranks"
         if len(ranks) == size > 1:
@@ -174,7 +176,7 @@ class _Locator:
         # Later layers now get nonsense, and the engine's routing there means nothing.
         earlier = {point: values for point, values in text.engine.items() if point.layer < layer}
         alone = replace(text, kept={position}, engine=earlier)
-        [wanted] = expected_values(self._sweeps, [alone], self._options.precision, query)
+        [wanted] = expected_values(self._reference_model, [alone], self._options.precision, query)
         exact, *noisy = (each[query.point][position][worst.columns] for each in (wanted.exact, *wanted.noisy))
         by_head = (each.unflatten(-1, (-1, head_dim)) for each in (found, exact, torch.stack(noisy)))
         return explain(next(by_head), next(by_head), next(by_head), self._options.dtype)

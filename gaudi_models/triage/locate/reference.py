@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gaudi_models.suite.reference.passes import score
 from gaudi_models.suite.reference.routing import Routing
-from gaudi_models.suite.reference.rows import PRECISIONS, Sweeps, usual_shifts
+from gaudi_models.suite.reference.rows import PRECISIONS, ReferenceModel, usual_shifts
 from gaudi_models.triage.hooks import Hooks
 from gaudi_models.triage.locate import operations as op
 from gaudi_models.triage.locate.alignment import Copies
@@ -38,11 +38,13 @@ class Expected:
 
 
 def expected_values(
-    sweeps: Sweeps, texts: Sequence[Text], precision: str, query: Query | None = None
+    reference_model: ReferenceModel, texts: Sequence[Text], precision: str, query: Query | None = None
 ) -> list[Expected]:
-    exact = sweeps.run("tracing", partial(_run, shifts=(0,), query=query), texts)
+    exact = reference_model.run("tracing", partial(_run, shifts=(0,), query=query), texts)
     shifts = (0, *(shift for shift in usual_shifts(precision) if shift))
-    noisy = sweeps.run(f"tracing {precision}", partial(_run, shifts=shifts, query=query), texts, PRECISIONS[precision])
+    noisy = reference_model.run(
+        f"tracing {precision}", partial(_run, shifts=shifts, query=query), texts, PRECISIONS[precision]
+    )
     return [Expected(one[0], copies) for one, copies in zip(exact, noisy, strict=True)]
 
 

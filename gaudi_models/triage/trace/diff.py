@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from gaudi_models.fingerprint import same_checkpoint
-from gaudi_models.triage.software import changed_values
+from gaudi_models.devices.software import changed_values
+from gaudi_models.inputs.fingerprint import same_checkpoint
 from gaudi_models.triage.trace.flags import named_tensors
 from gaudi_models.triage.trace.record import Norm, PassTrace, RankTrace, TensorStats, Trace
 from gaudi_models.triage.trace.text import costs_line

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gaudi_models.backends.attention import Scoring, Visibility, mask_of
-from gaudi_models.suite.checkpoints.weights import draw
+from gaudi_models.runtime.backends.attention import Scoring, Visibility, mask_of
+from gaudi_models.suite.samples.weights import draw
 from gaudi_models.triage.hooks import on_host
 from gaudi_models.triage.trace.record import SKETCH_SIZE, TensorStats
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.backends.attention import Scoring, Visibility
-from gaudi_models.cache import KVCache
-from gaudi_models.generation.generator import Generator
-from gaudi_models.layers.basic import RMSNorm
-from gaudi_models.layers.step import StepInputs
-from gaudi_models.request import Request
+from gaudi_models.base.request import Request
+from gaudi_models.runtime.backends.attention import Scoring, Visibility
+from gaudi_models.runtime.cache import KVCache
+from gaudi_models.runtime.generation.generator import Generator
+from gaudi_models.runtime.layers.basic import RMSNorm
+from gaudi_models.runtime.layers.step import StepInputs
 from gaudi_models.triage.hooks import Hooks
 from gaudi_models.triage.trace.measures import describe, largest_score, mask_in_words
 from gaudi_models.triage.trace.record import AttentionFacts, LayerTrace, Norm, PassTrace, TensorStats

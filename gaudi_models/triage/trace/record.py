@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, FiniteFloat
 
-from gaudi_models.records import read_record, write_record
+from gaudi_models.base.records import read_record, write_record
 
 _FORMAT, _VERSION = "gaudi-models/trace", 1
 SKETCH_SIZE = 16

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.backends.base import Backend
-from gaudi_models.engines.native import NativeEngine
-from gaudi_models.options import EMULATED_TIMINGS
-from gaudi_models.parallel.group import RankGroup
-from gaudi_models.records import from_plain, to_plain
-from gaudi_models.request import Request
+from gaudi_models.base.options import EMULATED_TIMINGS
+from gaudi_models.base.records import from_plain, to_plain
+from gaudi_models.base.request import Request
+from gaudi_models.devices.software import main_versions
+from gaudi_models.engines.native.engine import NativeEngine
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.parallel.group import RankGroup
 from gaudi_models.triage.hooks import watchable
-from gaudi_models.triage.software import main_versions
 from gaudi_models.triage.trace import text
 from gaudi_models.triage.trace.flags import first_not_finite
 from gaudi_models.triage.trace.measures import describe

@@ -1,0 +1,1 @@
+"""Files, records, limits, options, requests and buckets. Nothing here knows of a model or a device."""

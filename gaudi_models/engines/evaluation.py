@@ -1,0 +1,130 @@
+"""The lm-eval model class. Under tensor parallelism every rank runs the same evaluation in step."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from gaudi_models.base.buckets import EVAL_BUCKETS
+from gaudi_models.base.request import Request, Sampling
+from gaudi_models.errors import OptionError
+from gaudi_models.inputs.text import pad_token_id
+from gaudi_models.runtime.generation.generator import Generator
+from gaudi_models.runtime.generation.scoring import Pair, bucket_for, score_pairs
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+
+_DEFAULT_NEW_TOKENS = 256
+
+
+class GaudiModelsLM(TemplateLM):
+    def __init__(
+        self,
+        generator: Generator,
+        checkpoint: DecoderCheckpoint,
+        tokenizer: Any,
+        batch_size: int = 1,
+        buckets: Sequence[int] = EVAL_BUCKETS,
+        max_length: int | None = None,
+        seed: int = Sampling.seed,
+    ) -> None:
+        super().__init__()
+        self.generator, self.checkpoint, self.tokenizer = generator, checkpoint, tokenizer
+        self.batch_size, self.buckets = batch_size, buckets
+        self.max_length = max_length or checkpoint.config.max_positions
+        self._next_seed = seed
+        self._quiet = generator.group.rank > 0
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        """With the tokenizer's BOS, which Gemma cannot do without, unless a template already wrote it."""
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        return self._score([(context, continuation) for _, context, continuation in requests])
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        documents = [self._windows(request.args[0]) for request in requests]
+        scores = iter(self._score([window for windows in documents for window in windows]))
+        return [sum(next(scores)[0] for _ in windows) for windows in documents]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        alike = defaultdict(list)
+        for index, request in enumerate(requests):
+            alike[json.dumps(request.args[1], sort_keys=True)].append(index)
+        texts: dict[int, str] = {}
+        with tqdm(total=len(requests), desc="Generating", disable=self._quiet) as progress:
+            for settings, indices in alike.items():
+                indices.sort(key=lambda index: -len(requests[index].args[0]))
+                for start in range(0, len(indices), self.batch_size):
+                    batch = indices[start : start + self.batch_size]
+                    contexts = [requests[index].args[0] for index in batch]
+                    texts.update(zip(batch, self._continue(contexts, json.loads(settings)), strict=True))
+                    progress.update(len(batch))
+        return [texts[index] for index in range(len(requests))]
+
+    def _windows(self, text: str) -> list[Pair]:
+        windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
+        return [make_disjoint_window(window) for window in windows]
+
+    def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
+        if any(len(continuation) > self.max_length for _, continuation in pairs):
+            raise OptionError(f"a continuation is longer than max_length = {self.max_length}")
+        kept = [(context[len(target) - self.max_length - 1 :], target) for context, target in pairs]
+        return score_pairs(self.generator.runner, kept, self.batch_size, self.buckets, self._quiet)
+
+    def _continue(self, contexts: list[str], task_settings: dict[str, Any]) -> list[str]:
+        settings = dict(normalize_gen_kwargs(task_settings, _DEFAULT_NEW_TOKENS))
+        until = handle_stop_sequences(settings.pop("until"), eos=self.tokenizer.decode(self.eot_token_id))
+        budget = settings.pop("max_gen_toks")
+        if budget >= self.max_length:
+            raise OptionError(f"max_gen_toks = {budget} leaves no room within max_length = {self.max_length}")
+        prompts = [self.tok_encode(text)[budget - self.max_length :] or [self.prefix_token_id] for text in contexts]
+        request = Request(
+            prompts=prompts + prompts[-1:] * (self.batch_size - len(prompts)),
+            max_new_tokens=budget,
+            pad_to=bucket_for(max(map(len, prompts)), self.buckets),
+            pad_token_id=pad_token_id(self.tokenizer, self.checkpoint),
+            stop_token_ids=self.checkpoint.eos_token_ids,
+            sampling=self._sampling(settings),
+        )
+
+        def all_ended(rows: list[list[int]]) -> bool:
+            return all(any(stop in self.tokenizer.decode(row) for stop in until if stop) for row in rows)
+
+        rows = self.generator.generate(request, enough=all_ended).token_ids[: len(contexts)]
+        texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True)
+        return [min((text.split(stop)[0] for stop in until if stop), key=len, default=text) for text in texts]
+
+    def _sampling(self, settings: dict[str, Any]) -> Sampling | None:
+        if unknown := sorted(settings.keys() - {"do_sample", "temperature", "top_k", "top_p"}):
+            raise OptionError(f"the generation setting {unknown[0]} is not supported")
+        if not settings.pop("do_sample"):
+            return None
+        self._next_seed += 1  # or a repeated question would repeat its answer
+        return Sampling(**settings, seed=self._next_seed)

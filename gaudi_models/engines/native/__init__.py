@@ -1,0 +1,1 @@
+"""This package's models as an engine, and the jobs that only they can do."""

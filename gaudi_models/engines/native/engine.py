@@ -1,0 +1,107 @@
+"""This package's models as an engine."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Envelope, Request, Sampling
+from gaudi_models.engines.protocol import Counts, Engine, ForcedRequest, GeneratedRow, Observation, Setup
+from gaudi_models.engines.steps import generated_rows, observed_rows
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.generation.generator import Generator
+from gaudi_models.runtime.loading import load_decoder
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.models.decoder import Decoder
+from gaudi_models.runtime.opening import open_backend
+from gaudi_models.runtime.parallel.group import RankGroup, join_ranks
+
+# Is told of the device and the ranks, and returns what is to see each weight as it loads.
+LoadWatcher = Callable[[Backend, RankGroup], Callable[[str, Tensor], None]]
+
+
+class NativeEngine(Engine):
+    forces_greedy = forces_sampled = True
+
+    def __init__(
+        self,
+        checkpoint: DecoderCheckpoint,
+        options: RunOptions,
+        model: Decoder | None = None,
+        deepspeed: bool = False,
+        watcher: LoadWatcher | None = None,
+    ) -> None:
+        """`model` spares loading: one that an earlier engine loaded for this checkpoint, dtype and device."""
+        self.checkpoint = checkpoint
+        self.backend = open_backend(options.with_plain_ops(checkpoint.config.plain_ops))
+        self.group = join_ranks(self.backend, deepspeed)
+        see = watcher(self.backend, self.group) if watcher else None
+        self.model = model or load_decoder(checkpoint, self.backend, self.group, see)
+        self.generator = Generator(self.model, self.backend, self.group)
+
+    @classmethod
+    def open(cls, setup: Setup, model: Decoder | None = None) -> "NativeEngine":
+        return cls(DecoderCheckpoint(Path(setup.folder)), setup.options, model)
+
+    def describe(self) -> str:
+        return self.backend.describe()
+
+    def notes(self) -> list[str]:
+        capped = self.model.config.attention_cap and self.backend.attention_path != "eager"
+        return self.backend.notes() + ["no fused kernel has a soft cap, so attention is plain torch"] * bool(capped)
+
+    def warm_up(self, envelope: Envelope, samplings: Sequence[Sampling | None]) -> None:
+        self.generator.warm_up(envelope, samplings)
+
+    def generate(self, request: Request) -> list[GeneratedRow]:
+        return self.generate_counted(request)[0]
+
+    def generate_counted(self, request: Request) -> tuple[list[GeneratedRow], Observation]:
+        """The observation has only steps and counts."""
+        seen: list[Tensor] = []
+
+        def watch(logits: Tensor, chosen: Tensor) -> Tensor:
+            seen.append(logits)
+            return chosen
+
+        before = self._counts()
+        generation = self.generator.generate(request, watch)
+        counted = Observation([], generation.steps, self._counts().since(before))
+        return generated_rows(seen, generation.endings, [answer.origins for answer in generation.answers]), counted
+
+    def observe(self, forced: ForcedRequest) -> Observation:
+        seen: list[Tensor] = []
+        choices: list[Tensor] = []
+
+        def steer(logits: Tensor, chosen: Tensor) -> Tensor:
+            seen.append(logits)
+            choices.append(chosen)
+            return self.backend.upload(forced.tokens_at(len(seen) - 1))
+
+        self._spoil_kept_caches()
+        before = self._counts()
+        generation = self.generator.generate(forced.request, steer)
+        counts = self._counts().since(before)
+        return Observation(observed_rows(forced, seen, choices, generation.endings), generation.steps, counts)
+
+    def _spoil_kept_caches(self) -> None:
+        """As an earlier request that overflowed would leave them. A mask hides any other stale value."""
+        for cache in self.generator.runner.kept_caches:
+            cache.fill(float("nan"))
+
+    def _counts(self) -> Counts:
+        backend, runner, waits = self.backend, self.generator.runner, 0
+        compiled_shapes = backend.compiled_shapes  # first, since asking makes the host wait
+        if backend.emulated:
+            from gaudi_models.runtime.emulator.card import CARD
+
+            waits = CARD.tally.waits
+        return Counts(
+            graphs=backend.graph_count,
+            cache_allocations=runner.cache_allocations,
+            collectives=self.group.collectives,
+            compiled_shapes=compiled_shapes,
+            positions=runner.positions,
+            waits=waits,
+        )

@@ -1,0 +1,165 @@
+"""The work that a pool's ranks do. Arguments and results travel as JSON, by their annotations."""
+
+import gc
+import itertools
+import json
+import pkgutil
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gaudi_models.base.options import RunOptions
+from gaudi_models.base.request import Envelope, Request
+from gaudi_models.engines import protocol
+from gaudi_models.engines.measures import Answers, answers_from
+from gaudi_models.engines.native.engine import NativeEngine
+from gaudi_models.engines.native.fp8_use import observe_fp8
+from gaudi_models.engines.protocol import NATIVE, Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation
+from gaudi_models.engines.registry import engine_class
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.text import encode, load_tokenizer, render_chat
+from gaudi_models.runtime.opening import open_backend
+
+_EVAL_BATCH_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Setup(protocol.Setup):
+    fault: str | None = None  # a model loaded under a planted fault serves no other case
+
+
+@dataclass(frozen=True)
+class Served:
+    device: str
+    notes: list[str]
+    observations: list[Observation]
+    fp8: Fp8Use | None = None
+
+    @classmethod
+    def by(cls, engine: Engine, observations: list[Observation]) -> "Served":
+        rounds = isinstance(engine, NativeEngine) and engine.backend.options.quantizes
+        fp8 = observe_fp8(ours(engine).model, ours(engine).backend) if rounds else None
+        return cls(engine.describe(), engine.notes(), observations, fp8)
+
+
+@dataclass(frozen=True)
+class Generated:
+    device: str
+    notes: list[str]
+    answers: list[list[GeneratedRow]]
+    counted: list[Observation] = field(default_factory=list)  # for each request, from an engine that counts
+
+
+class _Loaded:
+    """The last engine. Cases are ordered so that the next one mostly wants the same weights."""
+
+    def __init__(self) -> None:
+        self.setup: Setup | None = None
+        self.engine: Engine | None = None
+
+    def new_engine(self, setup: Setup) -> Engine:
+        def weights(setup: Setup) -> tuple[object, ...]:
+            options = setup.options
+            fp8 = options.quantizes and options  # many options shape it
+            return setup.folder, options.dtype, options.adapter, setup.fault, fp8
+
+        same = self.setup and weights(self.setup) == weights(setup)
+        model = self.engine.model if same and isinstance(self.engine, NativeEngine) else None
+        self.drop()
+        name = setup.engine.name
+        self.engine = NativeEngine.open(setup, model) if name == NATIVE else engine_class(name).open(setup)
+        self.setup = setup
+        return self.engine
+
+    def warm_engine(self, setup: Setup) -> Engine:
+        return self.engine if self.engine and self.setup == setup else self.new_engine(setup)
+
+    def drop(self) -> None:
+        """Graphs and their runner refer to each other, and hold the weights and caches on the device."""
+        in_cycles = self.engine.backend.graph_count if isinstance(self.engine, NativeEngine) else bool(self.engine)
+        self.engine = None
+        if in_cycles:
+            gc.collect()
+
+
+loaded = _Loaded()
+
+
+def serve_forced(setup: Setup, forced: list[ForcedRequest]) -> Served:
+    """All the requests on one live model."""
+    engine = loaded.new_engine(setup)
+    observations = [engine.observe(forced[index]) for index in warmed(engine, [each.request for each in forced])]
+    return Served.by(engine, observations)
+
+
+def serve_unforced(setup: Setup, requests: list[Request]) -> Generated:
+    engine = loaded.new_engine(setup)
+    if isinstance(engine, NativeEngine):
+        answers, counted = zip(*(engine.generate_counted(requests[i]) for i in warmed(engine, requests)), strict=True)
+        return Generated(engine.describe(), engine.notes(), list(answers), list(counted))
+    generated = [engine.generate(requests[index]) for index in warmed(engine, requests)]
+    return Generated(engine.describe(), engine.notes(), generated)
+
+
+def serve_freely(setup: Setup, request: Request) -> list[list[int]]:
+    return [row.token_ids for row in loaded.warm_engine(setup).generate(request)]
+
+
+def name_the_card(options: RunOptions) -> str:
+    return open_backend(options).fp8_card
+
+
+def render_prompts(folder: str, conversations: list[list[dict[str, str]]]) -> list[list[int]]:
+    """Prompt ids as `generate --chat_template` makes them."""
+    tokenizer = load_tokenizer(Checkpoint(Path(folder)))
+    return [encode(tokenizer, render_chat(tokenizer, messages), templated=True) for messages in conversations]
+
+
+def run_contract(options: RunOptions, test: str, parameters: str) -> tuple[str, str]:
+    """The device, and the traceback if the test failed. A failure is an answer, so the pool lives on."""
+    import pytest
+
+    loaded.drop()
+    backend = open_backend(options)
+    try:
+        pkgutil.resolve_name(test)(card=backend, **json.loads(parameters))
+    except (Exception, pytest.fail.Exception):
+        return backend.describe(), traceback.format_exc()
+    return backend.describe(), ""
+
+
+def evaluate(setup: Setup, names: list[str], rows: int, data_folder: str | None) -> tuple[str, Answers]:
+    from lm_eval import simple_evaluate
+
+    from gaudi_models.engines.evaluation import GaudiModelsLM
+    from gaudi_models.inputs.tasks import load_tasks
+
+    tasks, manager = load_tasks(names, data_folder)
+    engine = ours(loaded.new_engine(setup))
+    model = GaudiModelsLM(engine.generator, engine.checkpoint, load_tokenizer(engine.checkpoint), _EVAL_BATCH_SIZE)
+    results = simple_evaluate(model, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
+    answers = answers_from(results["samples"]) if results else {}  # lm-eval answers on the first rank alone
+    return engine.backend.describe(), answers
+
+
+def ours(engine: Engine) -> NativeEngine:
+    assert isinstance(engine, NativeEngine)
+    return engine
+
+
+def warmed(engine: Engine, requests: Sequence[Request]) -> Iterator[int]:
+    """Each request's index, after its warm-up. The engine learns batch size and lengths, never the requests."""
+
+    def kind(numbered: tuple[int, Request]) -> tuple[Any, ...]:
+        _, request = numbered
+        stop_count = 0 if request.follows_the_model else len(request.stop_token_ids)
+        return len(request.prompts), request.search, request.penalties, stop_count
+
+    for (batch_size, *way), group in itertools.groupby(enumerate(requests), kind):
+        alike = dict(group)
+        widest = max(request.prompt_width for request in alike.values())
+        envelope = Envelope(batch_size, widest, max(request.max_new_tokens for request in alike.values()), *way)
+        engine.warm_up(envelope, list(dict.fromkeys(request.sampling for request in alike.values())))
+        yield from alike

@@ -1,0 +1,179 @@
+"""Any model's folder: its config and its tensors."""
+
+import copy
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from safetensors import SafetensorError, safe_open
+
+from gaudi_models.base.files import LFS_POINTER, as_libraries_read, read_json
+from gaudi_models.errors import CheckpointError, first_line
+from gaudi_models.inputs.fingerprint import (
+    Fingerprint,
+    ends_digest,
+    is_partial,
+    same_checkpoint,
+    text_digest,
+    weights_digest,
+)
+from gaudi_models.inputs.gptq_format import GptqFormat, read_gptq_format
+from gaudi_models.inputs.hub import download, local_folder
+from gaudi_models.inputs.settings import Settings
+from gaudi_models.inputs.transformers_compat import transformers_config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "*.tiktoken"]
+
+_Folder = TypeVar("_Folder", bound="Checkpoint")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / "config.json").is_file():
+            raise CheckpointError(f"{folder} has no config.json")
+        self._settings: dict[str, Any] = read_json(folder / "config.json")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """config.json, as a copy: transformers edits the rope settings in place, which would move the fingerprint."""
+        return copy.deepcopy(self._settings)
+
+    @property
+    def family(self) -> str:
+        return str(self._settings.get("model_type"))
+
+    @property
+    def vocab_size(self) -> int:
+        return self._text_config.vocab_size
+
+    @property
+    def num_layers(self) -> int:
+        return self._text_config.num_hidden_layers
+
+    @property
+    def num_heads(self) -> int:
+        return self._text_config.num_attention_heads
+
+    @cached_property
+    def _text_config(self) -> Any:
+        return transformers_config(self).get_text_config()
+
+    @cached_property
+    def generation_settings(self) -> Settings:
+        path = self.folder / "generation_config.json"
+        return Settings(read_json(path) if path.is_file() else {}, str(path))
+
+    @cached_property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        for settings in (self.generation_settings, Settings(self.settings, str(self.folder / "config.json"))):
+            if settings.has("eos_token_id"):
+                return settings.token_ids("eos_token_id")
+        return ()
+
+    @cached_property
+    def gptq(self) -> GptqFormat | None:
+        return read_gptq_format(self)
+
+    @property
+    def plain_folder(self) -> Path:
+        """What to hand to transformers."""
+        return as_libraries_read(self.folder)
+
+    @classmethod
+    def find(
+        cls: type[_Folder],
+        name_or_path: str,
+        revision: str | None = None,
+        token: str | None = None,
+        weights: bool = True,
+        code: bool = False,
+    ) -> _Folder:
+        """A folder as it is, or a hub name through the hub's cache."""
+        if path := local_folder(name_or_path):
+            return cls(path)
+        patterns = _SMALL_FILES + (["*.py"] if code else [])
+        checkpoint = cls(download(name_or_path, revision, token, patterns, quiet=True))  # refuse before the gigabytes
+        if weights:
+            download(name_or_path, revision, token, ["*.safetensors"], quiet=checkpoint._has_weights())
+        return checkpoint
+
+    @cached_property
+    def tensor_files(self) -> dict[str, Path]:
+        """Each tensor's name, and the file that really holds it."""
+        return self._stored_files
+
+    @cached_property
+    def _stored_files(self) -> dict[str, Path]:
+        files: dict[str, Path] = {}
+        for path in self._weight_files():
+            names = open_tensors(path).keys()
+            if (twice := files.keys() & names) and not (self.folder / _INDEX).is_file():
+                other = files[min(twice)].name
+                raise CheckpointError(
+                    f"{self.folder}: {other} and {path.name} both hold {min(twice)}; keep one of them"
+                )
+            files |= dict.fromkeys(names, path)
+        return files
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._slice(name).get_shape())
+
+    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> "Tensor":
+        """Only the indexed part is copied into memory."""
+        return self._slice(name)[index].clone()
+
+    def fingerprint(self) -> str:
+        """Covers the config, every tensor, the tokenizer, the chat template and the generation settings."""
+        files = set(self._stored_files.values())
+        parts = ends_digest(self.settings, files), weights_digest(self.folder, files), text_digest(self.folder)
+        return str(Fingerprint(*parts))
+
+    def matches(self, stored: str, weights_only: bool = False) -> bool:
+        """Whether `stored` is this checkpoint's fingerprint. `weights_only` suits what no text file can change."""
+        # The ends cost next to nothing, and tell most checkpoints apart.
+        if not same_checkpoint(stored, ends_digest(self.settings, set(self._stored_files.values()))):
+            return False
+        return is_partial(stored) or same_checkpoint(stored, self.fingerprint(), weights_only)
+
+    def _slice(self, name: str) -> Any:
+        if name not in self._stored_files:
+            raise CheckpointError(f"{self.folder}: the weight {name} is missing")
+        # Opened anew each time: a mapping kept open would keep every page read so far in this process.
+        return open_tensors(self._stored_files[name]).get_slice(name)
+
+    def _has_weights(self) -> bool:
+        try:
+            return all(path.is_file() for path in self._weight_files())
+        except CheckpointError:
+            return False
+
+    def _weight_files(self) -> list[Path]:
+        if (self.folder / "model.safetensors").is_file():
+            return [self.folder / "model.safetensors"]
+        if (self.folder / _INDEX).is_file():
+            index = read_json(self.folder / _INDEX)
+            if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
+                raise CheckpointError(f"{self.folder / _INDEX} has no weight_map")
+            return [self.folder / name for name in sorted(set(index["weight_map"].values()))]
+        if files := sorted(self.folder.glob("*.safetensors")):
+            return files
+        pickled = any(self.folder.glob("*.bin"))
+        hint = "; .bin files are pickles, which are never loaded, so convert them" if pickled else ""
+        raise CheckpointError(f"{self.folder} has no .safetensors weights{hint}")
+
+
+def open_tensors(path: Path) -> Any:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing, though {_INDEX} names it")
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        with path.open("rb") as stream:
+            if stream.read(32).startswith(LFS_POINTER):
+                raise CheckpointError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`") from error
+        raise CheckpointError(f"{path} is truncated or not safetensors ({first_line(error)})") from error

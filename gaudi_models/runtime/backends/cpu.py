@@ -1,0 +1,113 @@
+"""The CPU: graphs are compiled layers."""
+
+import functools
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gaudi_models.base.options import RunOptions
+from gaudi_models.devices.choosing import NO_CXX, find_cxx
+from gaudi_models.errors import DeviceError
+from gaudi_models.runtime.backends.attention import Scoring, Visibility, unpadded_causal_sdpa
+from gaudi_models.runtime.backends.base import Backend, Memory
+from gaudi_models.runtime.backends.compiler import RegionCompiler
+from gaudi_models.runtime.backends.experts import ExpertWeights, looped_experts
+from gaudi_models.runtime.backends.fp8 import Scaled
+
+_ROWS_WORTH_WIDENING = 8
+_WEIGHTS_WORTH_ONEDNN = 2**16
+_WIDENED_AT_ONCE = 2**21  # weights
+_FP8_WIDENED_AT_ONCE = 2**18  # so that they stay in the processor's cache
+_FP16_OVER_FP8 = 2**8  # their exponents' biases are 15 and 7
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+    collective_library = "gloo"
+    stop_check_interval = 1
+    scores_at_once = 2**21
+    int4_rows = 128
+
+    def __init__(self, options: RunOptions) -> None:
+        super().__init__(options)
+        self.slow_bf16 = _lacks_a_bf16_library()
+        self.slow_fp32 = "AMD" in processor_name() and torch.backends.mkldnn.is_available()  # MKL is, and oneDNN is not
+        if options.graphs or options.compile:
+            if not find_cxx():
+                raise DeviceError(NO_CXX)
+            self.compiler = RegionCompiler("inductor", options.static_compile)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        rows, compiling = x.shape[:-1].numel(), torch.compiler.is_compiling()
+        if compiling and rows == 1:
+            # On one row, a compiled multiply and sum reads the weights faster than the matmul library.
+            out = (x.float()[..., None, :] * weight.float()).sum(-1)
+            return (out if bias is None else out + bias).to(x.dtype)
+        slow = x.dtype == torch.float16 or (self.slow_bf16 and x.dtype == torch.bfloat16)
+        if not compiling and slow and rows >= _ROWS_WORTH_WIDENING:
+            return widened_linear(x, weight, bias)
+        large = weight.numel() >= _WEIGHTS_WORTH_ONEDNN and weight.is_contiguous()
+        if self.slow_fp32 and large and x.dtype == torch.float32 and not (compiling or torch.is_grad_enabled()):
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return super().linear(x, weight, bias)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
+        if visibility.mask is None and not self.needs_static_shapes() and not visibility.padding.any():
+            return unpadded_causal_sdpa(q, k, v, scoring)  # here, looking at the padding is free
+        return super().attend(q, k, v, visibility, scoring)
+
+    def fp8_linear(self, x: Scaled, weight: Scaled, bias: Tensor | None) -> Tensor:
+        if torch.compiler.is_compiling():
+            return super().fp8_linear(x, weight, bias)
+        wide, step = x.values.float(), max(1, _FP8_WIDENED_AT_ONCE // weight.values.shape[1])
+        out = torch.cat([F.linear(wide, _as_fp16(part).float()) for part in weight.values.split(step)], -1)
+        out *= x.scale * weight.scale * _FP16_OVER_FP8
+        return (out if bias is None else out + bias).to(self.dtype)
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+        if self.needs_static_shapes():
+            return super().experts(x, chosen, weights, experts)
+        return looped_experts(x, chosen, weights, experts, self.linear)  # here, reading the routing is free
+
+    def describe(self) -> str:
+        return f"cpu ({processor_name()}, {torch.get_num_threads()} threads)"
+
+    def memory(self) -> Memory:
+        now = psutil.Process().memory_info().rss
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Memory(now, max(now, peak), psutil.virtual_memory().total)
+
+
+def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A 16-bit product by the fp32 library. As in a 16-bit kernel, sums are in fp32 and are rounded once."""
+    wide, out = x.float(), x.new_empty(*x.shape[:-1], weight.shape[0])
+    step = max(1, _WIDENED_AT_ONCE // max(1, weight.shape[1]))
+    for start in range(0, weight.shape[0], step):
+        part = slice(start, start + step)
+        out[..., part] = F.linear(wide, weight[part].float(), None if bias is None else bias[part].float())
+    return out
+
+
+def _as_fp16(weight: Tensor) -> Tensor:
+    """Finite FP8 values, 256 times too small. Moving the bits is vectorised, and torch's own cast is not."""
+    sign_and_seven_bits = -0x4080
+    return weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(sign_and_seven_bits).view(torch.float16)
+
+
+def _lacks_a_bf16_library() -> bool:
+    """As on x86 before AVX-512, where torch falls back on a plain loop."""
+    return torch.backends.mkldnn.is_available() and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+@functools.cache
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

@@ -1,0 +1,59 @@
+"""From a checkpoint to a decoder on its device. A rank reads only its own share of each weight."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from gaudi_models.inputs.adapters import LORA, PREFIX, Adapter
+from gaudi_models.runtime.adapters.lora import LoraCheckpoint
+from gaudi_models.runtime.adapters.prefix import attach_prefix
+from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.models.decoder import Decoder
+from gaudi_models.runtime.parallel.group import RankGroup
+from gaudi_models.runtime.parallel.plan import shard
+from gaudi_models.runtime.quant.base import held_tensors
+from gaudi_models.runtime.quant.passes import choose_pass
+from gaudi_models.runtime.weights import WeightReader, stored_name
+
+
+def load_decoder(
+    checkpoint: DecoderCheckpoint, backend: Backend, group: RankGroup, see: Callable[[str, Tensor], None] | None = None
+) -> Decoder:
+    """`see` gets each weight once it is on the device. Quantising happens on the way, one module at a time."""
+    checkpoint.require_places()
+    model, options = Decoder(checkpoint.config), backend.options
+    adapter = Adapter(Path(options.adapter)) if options.adapter else None
+    if adapter and adapter.kind == LORA:
+        checkpoint = LoraCheckpoint(checkpoint, adapter)
+    reader = WeightReader(checkpoint, shard(model, group))
+    quantizing = choose_pass(reader, backend, group)
+    quiet = None if group.rank == 0 and not see else True  # None: only on a terminal
+    for name, module in tqdm(list(model.named_modules()), "Loading weights", leave=False, disable=quiet):
+        if quantizing and (replacement := quantizing.replace(stored_name(name), module)):
+            model.set_submodule(name, replacement)
+            loaded = held_tensors(replacement)
+        elif module is model.lm_head and reader.head_is_tied(module.weight):
+            module.weight, loaded = model.embed_tokens.weight, {}
+        else:
+            loaded = _load_own_weights(name, module, reader, backend)
+        for attribute, tensor in loaded.items() if see else ():
+            see(f"{name}.{attribute}", tensor)  # type: ignore[misc]
+    for name, buffer in model.rotary.named_buffers():
+        setattr(model.rotary, name, buffer.to(backend.device))
+    if adapter and adapter.kind == PREFIX:
+        attach_prefix(model, adapter, backend, group)
+    if checkpoint.config.fused_qkv and not (options.fp8 or checkpoint.gptq):  # each of theirs has its own scales
+        for block in model.attention_blocks:
+            block.fuse_qkv()
+    backend.flush()
+    return model.eval()
+
+
+def _load_own_weights(name: str, module: nn.Module, reader: WeightReader, backend: Backend) -> dict[str, Tensor]:
+    for attribute, unloaded in list(module.named_parameters(recurse=False)):
+        tensor = reader.read(stored_name(f"{name}.{attribute}"), unloaded, backend.dtype).contiguous()
+        setattr(module, attribute, nn.Parameter(tensor.to(backend.device), False))
+    return dict(module.named_parameters(recurse=False))

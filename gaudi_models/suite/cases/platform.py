@@ -1,0 +1,108 @@
+"""Where a run's cases go. On a Gaudi the mode is one more axis, and so is the card if it is emulated."""
+
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from gaudi_models.base.fp8_config import CONFIG_VARIABLE
+from gaudi_models.base.options import EMULATED, GAUDI_DEVICES, HPU_MODES, RunOptions
+from gaudi_models.engines.flags import engine_words
+from gaudi_models.engines.protocol import NATIVE, EngineChoice
+from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.scenario import Scenario, Workload
+
+
+def refuse_quant_config(command: str) -> None:
+    """For a command whose cases each name their own precision. It would pass a model that the shell never runs."""
+    if os.environ.get(CONFIG_VARIABLE):
+        raise GaudiModelsError(
+            f"{CONFIG_VARIABLE} is set, and {command} does not judge the quantisation that it asks for. "
+            f"Judge that with `gaudi-models signoff --model M`, or unset {CONFIG_VARIABLE}"
+        )
+
+
+@dataclass(frozen=True)
+class Platform:
+    device: str = "cpu"
+    hpu_mode: str = ""  # empty: both
+    emulated_card: str = RunOptions.emulated_card
+    emulated_release: str = RunOptions.emulated_release
+    engine: EngineChoice = EngineChoice()  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        self.bare_options(self.hpu_mode)  # refuses what contradicts
+
+    def bare_options(self, hpu_mode: str) -> RunOptions:
+        """Enough to open the device."""
+        card, release = self.emulated_card, self.emulated_release
+        return RunOptions(device=self.device, hpu_mode=hpu_mode, emulated_card=card, emulated_release=release)
+
+    @classmethod
+    def of(cls, options: RunOptions, engine: EngineChoice = engine) -> "Platform":
+        return cls(options.device, options.hpu_mode, options.emulated_card, options.emulated_release, engine)
+
+    @classmethod
+    def emulated(cls, hpu_mode: str = "") -> "Platform":
+        return cls(EMULATED, hpu_mode)
+
+    @property
+    def on_gaudi(self) -> bool:
+        return self.device in GAUDI_DEVICES
+
+    @property
+    def native(self) -> bool:
+        return self.engine.name == NATIVE
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return (self.hpu_mode,) if self.hpu_mode else HPU_MODES
+
+    def in_each_mode(self, cases: Iterable[Case]) -> list[Case]:
+        return [placed for case in cases for placed in self._placements(case)]
+
+    def in_turns(self, cases: Iterable[Case]) -> list[Case]:
+        """For cases that cost too much to run twice: the modes take turns."""
+        choices = filter(None, map(self._placements, cases))
+        return [placed[turn % len(placed)] for turn, placed in enumerate(choices)]
+
+    def named(self, case: Case) -> list[Case]:
+        """A case that the user asked for by id, which may name its own mode and card."""
+        if case.hpu_mode and not (case.emulated_card or self.on_gaudi):
+            raise OptionError(f"{case.id} needs --device hpu")
+        if case.emulated_card:
+            return [case]
+        placements = [each for each in self._placements(case) if case.hpu_mode in ("", each.hpu_mode)]
+        if not placements:
+            raise OptionError(f"{case.id} cannot run on --device {self.device} in this mode")
+        return placements
+
+    def options(self, case: Case) -> RunOptions:
+        return replace(case.options(self.device), emulated_release=self.emulated_release)
+
+    def scenario(self, case: Case) -> Scenario:
+        workload = Workload(case.workload, eval_rows=case.eval_rows)
+        return Scenario(case.spec, self.options(case), case.world_size, workload)
+
+    def selector(self, case: Case, more: Sequence[str] = ()) -> str:
+        """The pytest options that pick this case alone."""
+        words = [*self.words(case), *more, "--case", replace(case, eval_rows=0).id]
+        # pytest takes a path that stands alone for a place to collect from, and then misses our conftest.py.
+        pairs = zip(words[::2], words[1::2], strict=True)
+        return " ".join(flag + ("=" if os.path.exists(value) else " ") + shlex.quote(value) for flag, value in pairs)
+
+    def triage_command(self, case: Case, more: Sequence[str] = ()) -> str:
+        return shlex.join(["gaudi-models", "triage", *self.words(case), *more, case.id])
+
+    def words(self, case: Case) -> list[str]:
+        """What pytest and triage need, besides its id, to run this case again."""
+        words = ["--device", case.device(self.device), *engine_words(self.engine)]
+        if self.emulated_release != RunOptions.emulated_release:
+            words += ["--emulated-release", self.emulated_release]
+        return words + (["--model", case.spec.source] if case.spec.tier == "custom" else [])
+
+    def _placements(self, case: Case) -> list[Case]:
+        card = self.emulated_card if self.device == EMULATED else ""
+        placed = [replace(case, hpu_mode=mode, emulated_card=card) for mode in self.modes] if self.on_gaudi else [case]
+        return [each for each in placed if each.valid and (each.hpu_mode or each.softmax != "fast")]

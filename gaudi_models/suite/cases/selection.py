@@ -1,0 +1,165 @@
+"""What runs when."""
+
+from dataclasses import dataclass, replace
+
+from gaudi_models.base.options import EMULATED
+from gaudi_models.suite.cases import lists
+from gaudi_models.suite.cases.case import WORLD_SIZES, Case
+from gaudi_models.suite.cases.matrix import in_running_order, vary
+from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.samples.specs import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, ModelSpec
+
+EVAL_ROWS = 200
+QUICK_EVAL_ROWS = 16
+COST_WINDOWS, COST_ROWS = 16, 50
+
+
+@dataclass(frozen=True)
+class Selection:
+    """With nothing set, what plain `pytest` runs."""
+
+    tiers: tuple[str, ...] = ()
+    world_sizes: tuple[int, ...] = ()
+    models: tuple[ModelSpec, ...] = ()  # take the place of the tiers
+    nightly: bool = False
+    platform: Platform = Platform()  # noqa: RUF009
+
+    def output_cases(self) -> list[Case]:
+        cases: list[Case] = []
+        for spec in self.models:
+            cases += lists.real(spec, self.world_sizes or (1, 2), self.platform)
+        if self._wants("tiny"):
+            cases += lists.tiny(self.world_sizes, self.nightly, self.platform)
+        if self._wants("small"):
+            cases += lists.small(self.world_sizes, self._in_earnest, self.platform)
+        for spec in FULL if self._wants("full") else ():
+            cases += lists.real(spec, self.world_sizes or WORLD_SIZES, self.platform)
+        cases += self.platform.in_turns(self._quantized_and_long()) if self.platform.native else []
+        cases += self.platform.in_turns(self._features()) if self.platform.native else []
+        if self._adds_the_emulator:
+            cases += lists.on_the_emulator() + lists.quantized_on_the_emulator()
+            cases += Platform.emulated().in_turns(lists.on_fast_paths())
+        return _for_engine(cases, self.platform)
+
+    def eval_cases(self) -> list[Case]:
+        sizes = self.world_sizes or (1,)
+        cases = vary(map(Case, self.models), world_size=sizes)
+        if self._wants("full"):
+            cases += vary(map(Case, FULL), world_size=self.world_sizes or (1, 4))
+        if self._wants("small"):
+            cases.append(Case(SMALL["llama"], "eager", world_size=sizes[0], dtype="float32"))
+            cases.append(Case(SMALL["llama"], "flash_causal", world_size=sizes[0]))
+        if self._wants("tiny"):
+            for family, size in (("gemma", sizes[0]), ("qwen2_moe", max(self.world_sizes, default=2))):
+                cases.append(Case(TINY[family], world_size=size, dtype="float32"))
+
+        def rows(case: Case) -> int:
+            quick = case.spec.tier == "small" and not self._in_earnest
+            return QUICK_EVAL_ROWS if quick else recorded_rows(case.spec)
+
+        return [replace(case, eval_rows=rows(case)) for case in in_running_order(self.platform.in_turns(cases))]
+
+    def throughput_cases(self) -> list[Case]:
+        specs = list(self.models)
+        if self._wants("small"):
+            specs += [SMALL["llama"], SMALL["qwen2_moe"]]
+        if self.tiers == ("tiny",):
+            specs += SPECS["tiny"]
+        full = lists.as_served(FULL, self.world_sizes or WORLD_SIZES, self.platform) if self._wants("full") else []
+        return in_running_order(lists.as_served(specs, self.world_sizes or (1,), self.platform) + full)
+
+    def cost_cases(self) -> list[Case]:
+        size = (self.world_sizes or (1,))[0]
+        specs = [
+            *self.models,
+            *([SMALL["llama"]] if self._wants("small") else []),
+            *(FULL if self._wants("full") else []),
+        ]
+        cases = [Case(spec, world_size=size, fp8="maxabs_hw", flash_fp8=True) for spec in specs]
+        return self.platform.in_turns(cases + [Case(SMALL_GPTQ, world_size=size)] * self._wants("small"))
+
+    def training_cases(self) -> list[Case]:
+        thorough, platform = self.nightly or bool(self.world_sizes), self.platform
+        sizes = self.world_sizes or ((1, 2, 4) if thorough else (1, 2))
+        cases = lists.training(self.models, self.world_sizes or (1,), platform, False) if self.models else []
+        if self._wants("tiny"):
+            cases += lists.training(SPECS["tiny"], sizes, platform, thorough)
+        if self._adds_the_emulator:
+            cases += lists.training([TINY["llama"], TINY["qwen3_moe"]], [1], Platform.emulated(), False)
+        return in_running_order(cases)
+
+    def segmentation_cases(self) -> list[Case]:
+        thorough, cases = self._in_earnest, []
+        for tier in filter(self._wants, SEGMENTERS if thorough else ["tiny"]):
+            compiles = self.platform.on_gaudi or (thorough and tier == "tiny")
+            cases += lists.segmentation(tier, self.platform, compiles)
+        if self._adds_the_emulator:
+            cases += lists.segmentation("tiny", Platform.emulated(), compiles=True)
+        return in_running_order(cases) if self._wants_one_rank else []
+
+    def segmentation_throughput_cases(self) -> list[Case]:
+        if self.platform.device == EMULATED or not self._wants_one_rank:
+            return []
+        tiers = ["tiny"] if self.tiers == ("tiny",) else filter(self._wants, ("small", "full"))
+        return lists.as_served([SEGMENTERS[tier] for tier in tiers], [1], self.platform)
+
+    @property
+    def _wants_one_rank(self) -> bool:
+        return 1 in self.world_sizes or not self.world_sizes
+
+    @property
+    def _in_earnest(self) -> bool:
+        """If not, the small tier gets only a taste."""
+        return self.nightly or bool(self.tiers)
+
+    @property
+    def _adds_the_emulator(self) -> bool:
+        narrowed = self.tiers or self.world_sizes or self.models or self.nightly
+        return self.platform.native and not (narrowed or self.platform.on_gaudi)
+
+    def _features(self) -> list[Case]:
+        cases = [Case(spec, workload="beams") for spec in self.models if self._wants_one_rank]
+        if self._wants("tiny"):
+            for size in self.world_sizes or ((1, 2, 4) if self.nightly else (1, 2)):
+                cases += lists.generation(size, thorough=bool(self.world_sizes) or (self.nightly and size < 4))
+            if self._wants_one_rank:
+                cases += lists.beams_in_each_cache_mode()
+                cases += lists.on_fast_paths() if self.platform.on_gaudi else []
+        if self._wants("small") and self._in_earnest and self._wants_one_rank:
+            cases += vary([Case(SMALL["llama"], dtype="float32")], workload=["beams"])
+        return cases
+
+    def _quantized_and_long(self) -> list[Case]:
+        thorough = self.nightly or bool(self.world_sizes)
+        sizes = self.world_sizes or (WORLD_SIZES if self.nightly else (1,))
+        cases = lists.quantized_real(self.models, self.world_sizes or (1,))
+        if self._wants("tiny"):
+            cases += lists.quantized_tiny(sizes, self.nightly) if thorough else lists.quantized_quick()
+        if self._wants("small") and self._in_earnest:
+            cases += lists.quantized_small(sizes)
+        if self._wants("full"):
+            cases += lists.quantized_real(FULL, self.world_sizes or WORLD_SIZES) + lists.full_long(sizes[0])
+        return cases
+
+    def _wants(self, tier: str) -> bool:
+        return tier in (self.tiers or (() if self.models else ("tiny", "small")))
+
+
+def recorded_rows(spec: ModelSpec) -> int:
+    return QUICK_EVAL_ROWS if spec.tier == "tiny" else EVAL_ROWS
+
+
+def has_eval_case(spec: ModelSpec) -> bool:
+    return spec.tier in ("full", "custom") or any(each.spec == spec for each in Selection().eval_cases())
+
+
+def check_cases(spec: ModelSpec, ranks: int, chat: bool, platform: Platform = Platform()) -> list[Case]:  # noqa: B008
+    return _for_engine(lists.for_a_check(spec, ranks, chat, platform), platform)
+
+
+def _for_engine(cases: list[Case], platform: Platform) -> list[Case]:
+    """Another engine may lack what each case of a cover asks for, so it gets their plain forms too."""
+    plain = [] if platform.native else [case.plain() for case in cases]
+    if platform.engine.server and platform.engine.server.dtype == "float16":  # which no cell of the matrix has
+        plain = [replace(case, dtype="float16") for case in plain]
+    return in_running_order(cases + plain)

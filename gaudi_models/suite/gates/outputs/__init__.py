@@ -1,0 +1,1 @@
+"""The outputs gate holds each step of each generated row to the reference."""

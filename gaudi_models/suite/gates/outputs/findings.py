@@ -1,0 +1,144 @@
+"""Collecting what is wrong with a run's rows, and wording it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from gaudi_models.base.distance import brief
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.suite.evidence import Accuracy, Evidence, Judged, MarkedText, ShownRow
+from gaudi_models.suite.gates.outputs.rows import Finding, RowVerdict
+from gaudi_models.suite.results import Outcome, Status
+
+ROWS_SHOWN = 3
+_PROBLEMS_SHOWN = 10
+_PROMPT_SHOWN = 120
+# A case passes only if this share of its steps was judged, and this share of each row's.
+_LEAST_OF_A_CASE, _LEAST_OF_A_ROW = 0.8, 0.5
+
+
+@dataclass
+class Findings:
+    checkpoint: Checkpoint
+    wants_texts: bool = True  # they cost another run of the engine or the reference
+    verdicts: dict[str, RowVerdict] = field(default_factory=dict)  # by the row's label
+    _problems: list[str] = field(default_factory=list)
+    _symptoms: list[str] = field(default_factory=list)
+    _sizes: dict[str, float] = field(default_factory=dict)  # by symptom
+    _shown: list[ShownRow] = field(default_factory=list)
+    _steps_left: dict[str, int] = field(default_factory=dict)  # by the row's label
+    _reasons: list[str] = field(default_factory=list)
+
+    @property
+    def is_clean(self) -> bool:
+        return not self._problems
+
+    def add(self, symptom: str, problems: Iterable[str]) -> None:
+        for problem in problems:
+            self._problems.append(problem)
+            self._symptoms.append(symptom)
+
+    def add_to_request(self, index: int, symptom: str, problems: Iterable[str]) -> None:
+        """Each once, since every rank may report the same."""
+        self.add(symptom, (f"request {index + 1}: {each}" for each in dict.fromkeys(problems)))
+
+    def add_row(self, label: str, verdict: RowVerdict) -> bool:
+        """Whether the row is wrong."""
+        self.verdicts[label] = verdict
+        earliest: dict[str, Finding] = {}
+        for each in sorted(verdict.findings, key=lambda finding: finding.step):
+            earliest.setdefault(each.symptom, each)
+            if each.size is not None:
+                self._sizes[each.symptom] = max(brief(each.size), self._sizes.get(each.symptom, 0.0))
+        for symptom, each in earliest.items():
+            self.add(symptom, [_problem(label, each)])
+        return verdict.finding is not None
+
+    def leave_out(self, label: str, steps: int, reason: str) -> None:
+        """Notes that the row's last steps could not be judged."""
+        if steps > 0:
+            self._steps_left[label] = steps
+            self._reasons.append(reason)
+
+    def show(self, label: str, prompt: list[int], reference: list[int], engine: list[int], start: int = 0) -> None:
+        """Marks where the two texts part, or else the first bad step. They begin at the step `start`."""
+        verdict = self.verdicts[label]
+        assert verdict.finding
+        parting = (step for step, (one, other) in enumerate(zip(reference, engine, strict=False)) if one != other)
+        step = next(parting, verdict.finding.step - start)
+        texts = self._marked(reference, step), self._marked(engine, step)
+        ending, errors = self.tokenizer.decode(prompt)[-_PROMPT_SHOWN:], list(map(brief, verdict.errors))
+        self._shown.append(
+            ShownRow(_problem(label, verdict.finding), ending, *texts, errors, brief(verdict.step_limit))
+        )
+        self.wants_texts = False
+
+    def text(self, token_ids: list[int]) -> str:
+        return repr(self.tokenizer.decode(token_ids))  # repr: no raw control characters
+
+    def outcome(self, device: str, notes: Sequence[str] = ()) -> Outcome:
+        where, judged = "; ".join([f"on {device}", *notes]), self._judged()
+        symptoms, accuracy = list(dict.fromkeys(self._symptoms)), self._accuracy()
+        first = {symptom: self._problems[self._symptoms.index(symptom)] for symptom in symptoms}
+        evidence = Evidence(device, symptoms, self._sizes, accuracy, judged, shown_rows=self._shown, findings=first)
+        if self._problems:
+            listed, hidden = self._problems[:_PROBLEMS_SHOWN], len(self._problems) - _PROBLEMS_SHOWN
+            lines = [line for row in self._shown for line in _lines(row)]
+            lines += [f"All findings, {where}:", *listed, *([f"and {hidden} more"] if hidden > 0 else [])]
+            return Outcome(Status.REGRESSION, self._problems[0], "\n".join(lines), evidence)
+        if (shortfall := self._too_few(judged)) or not accuracy:
+            shortfall = shortfall or "no step was judged"
+            return Outcome(Status.ERROR, "; ".join([f"too little to pass: {shortfall}", *judged.reasons]), "", evidence)
+        steps = f"{judged.steps} of {judged.steps + judged.steps_left}" if judged.steps_left else judged.steps
+        return Outcome(Status.PASS, f"{accuracy.load:.0%} of the limit over {steps} steps {where}", evidence=evidence)
+
+    def _accuracy(self) -> Accuracy | None:
+        if not (verdicts := list(self.verdicts.values())):
+            return None
+        worst, load = max(verdicts, key=lambda each: fmean(each.errors)), max(each.share_of_limit for each in verdicts)
+        return Accuracy(worst.measure, brief(fmean(worst.errors)), brief(load))
+
+    def _judged(self) -> Judged:
+        steps, unseen = (
+            sum(len(each.errors) for each in self.verdicts.values()),
+            self._steps_left.keys() - self.verdicts,
+        )
+        reasons = list(dict.fromkeys(self._reasons))
+        return Judged(len(self.verdicts), steps, len(unseen), sum(self._steps_left.values()), reasons)
+
+    def _too_few(self, judged: Judged) -> str:
+        if judged.steps < _LEAST_OF_A_CASE * (total := judged.steps + judged.steps_left):
+            return f"{judged.steps} of {total} steps were judged, and a pass needs {_LEAST_OF_A_CASE:.0%}"
+        for label, left in self._steps_left.items():
+            steps = len(self.verdicts[label].errors) if label in self.verdicts else 0
+            if steps < _LEAST_OF_A_ROW * (steps + left):
+                return f"{steps} of {steps + left} steps of {label} were judged, and a pass needs {_LEAST_OF_A_ROW:.0%}"
+        return ""
+
+    def _marked(self, token_ids: list[int], step: int) -> MarkedText:
+        """Cut from the whole text, since a token decoded alone may lose its space or half a character."""
+        whole = self.tokenizer.decode(token_ids)
+        start, end = (len(self.tokenizer.decode(token_ids[:count])) for count in (step, step + 1))
+        start = max(0, end - 1) if start >= end and step < len(token_ids) else start
+        return MarkedText(whole[:start], whole[start:end], whole[end:])
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.checkpoint)
+
+
+def _problem(label: str, finding: Finding) -> str:
+    return f"{label}, first bad step {finding.step + 1}: {finding.reason}"
+
+
+def _lines(row: ShownRow) -> list[str]:
+    reference, engine = (text.before + text.token + text.after for text in (row.reference, row.engine))
+    return [
+        row.problem,
+        f"  prompt ends: {row.prompt!r}",
+        f"  reference:   {reference!r}",
+        f"  engine:      {engine!r}",
+    ]

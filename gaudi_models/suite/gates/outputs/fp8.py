@@ -1,0 +1,35 @@
+"""Whether a run rounds where the reference does, and with its scales.
+
+Numbers alone cannot tell: a bypassed rounding only makes a run more exact, and FP8 is a floating format, so a scale
+that is too large on both sides changes next to nothing until the day that it does. Nor does a short prompt
+show whether attention survives a long one.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from gaudi_models.base.fp8_config import Fp8Config
+from gaudi_models.engines.protocol import Fp8Use
+
+_TOLERANCE = 1e-4
+_ATTENTION_TOLERANCE = 0.07  # one rounding to FP8 moves a value by up to 1/16
+
+
+def judge_fp8(expected: Mapping[str, float], ranks: Sequence[Fp8Use], config: Fp8Config) -> list[str]:
+    problems = []
+    for name, wanted in expected.items():
+        if not all(name in rank.scales for rank in ranks):
+            problems.append(f"{name} bypasses FP8")
+        elif not math.isclose(found := max(rank.scales[name] for rank in ranks), wanted, rel_tol=_TOLERANCE):
+            problems.append(f"the FP8 scale of {name} is {found:.4g}, and the reference's is {wanted:.4g}")
+        module = name.removesuffix(".keys")
+        kept = module != name and config.admits("KVCache", f"{module}.k_cache", f"{module}.v_cache")
+        if kept and not all(module in rank.caches for rank in ranks):
+            problems.append(f"the cache of {module} bypasses FP8")
+    problems += dict.fromkeys(
+        f"{place} keeps {share:.0%} of the attention that is spread evenly"
+        for rank in ranks
+        for place, share in rank.attention_kept.items()
+        if not math.isclose(share, 1, abs_tol=_ATTENTION_TOLERANCE)
+    )
+    return problems + [f"{name} is in FP8, and should not be" for name in ranks[0].scales if name not in expected]

@@ -1,0 +1,264 @@
+"""Runs a scenario's requests on the engine, and collects what is wrong with its rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from gaudi_models.base.request import Request
+from gaudi_models.engines.protocol import NATIVE, GeneratedRow, Observation
+from gaudi_models.engines.recording import RecordedRow, recorded_rows
+from gaudi_models.engines.registry import Capabilities
+from gaudi_models.engines.workers import jobs
+from gaudi_models.engines.workers.crew import Call, Workers
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.inputs.adapters import virtual_tokens
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.text import load_tokenizer, stop_token_ids
+from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT, BadRow
+from gaudi_models.suite.gates.counts import judge_counts
+from gaudi_models.suite.gates.outputs.draws import beyond_top_k, forced_draws, judge_draws
+from gaudi_models.suite.gates.outputs.expected import ExpectedRequest, expected_requests
+from gaudi_models.suite.gates.outputs.findings import ROWS_SHOWN, Findings
+from gaudi_models.suite.gates.outputs.fp8 import judge_fp8
+from gaudi_models.suite.gates.outputs.rows import Finding, judge_row
+from gaudi_models.suite.gates.outputs.texts import wrong_text
+from gaudi_models.suite.gates.ranks import capabilities_for, ranks_for
+from gaudi_models.suite.reference.limits import limits_for
+from gaudi_models.suite.reference.lookup import References
+from gaudi_models.suite.reference.rows import ReferenceModel
+from gaudi_models.suite.reference.stored import record_command
+from gaudi_models.suite.results import NotRun, Outcome
+from gaudi_models.suite.store.formats import ReferenceRequest
+
+
+def outputs_gate(scenario: Scenario, references: References, workers: Workers, shows_texts: bool = True) -> Outcome:
+    return output_case(scenario, references, workers, shows_texts).run()
+
+
+def output_case(scenario: Scenario, references: References, workers: Workers, shows_texts: bool = True) -> "OutputCase":
+    workload = scenario.workload
+    if not workload.requests:
+        references.require(scenario)
+    engine = capabilities_for(scenario, references, workers)
+    if engine.cannot or (workload.samples and not engine.can_sample):
+        raise NotRun(f"{workers.engine.name}: {engine.cannot or 'it does not sample'}")
+    checkpoint, (setup, call) = references.checkpoint(scenario.spec), ranks_for(scenario, references, workers)
+    case = OutputCase(checkpoint, setup, [], call, engine, shows_texts, workload=workload.name)
+    if workload.requests:
+        case.expected = [ExpectedRequest(request, []) for request in workload.requests]
+        if case.forces:
+            pooled, rows = references.exact_rows(scenario)
+            case.stored, case.expected = [pooled], list(map(ExpectedRequest, workload.requests, rows))
+            case.fp8_scales = references.requests(scenario.with_workload(name="mixed"))[1]
+        return case
+    case.stored, case.fp8_scales = references.requests(scenario)
+    if case.stored:
+        return case
+    if workload.name == "chat" and not load_tokenizer(checkpoint).chat_template:
+        raise NotRun("this checkpoint has no chat template")
+    raise GaudiModelsError(f"the baseline has no {workload.name} workload; run: {record_command(scenario.spec)}")
+
+
+def spelt_out(scenario: Scenario, references: References) -> Scenario:
+    """Returns the scenario with its workload as exact requests."""
+    if scenario.requests:
+        return scenario
+    expected = expected_requests(references.requests(scenario)[0], scenario.workload.name)
+    return scenario.with_workload(requests=tuple(each.request for each in expected))
+
+
+@dataclass
+class OutputCase:
+    checkpoint: Checkpoint
+    setup: jobs.Setup
+    stored: list[ReferenceRequest]
+    call: Call
+    engine: Capabilities = Capabilities()  # noqa: RUF009
+    shows_texts: bool = True
+    fp8_scales: dict[str, float] = field(default_factory=dict)  # the reference's
+    workload: str = ""
+
+    @cached_property
+    def expected(self) -> list[ExpectedRequest]:
+        return expected_requests(self.stored, self.workload)
+
+    @property
+    def forces(self) -> bool:
+        if not all(asked.request.follows_the_model for asked in self.expected):
+            return False
+        sampled = any(asked.request.sampling for asked in self.expected)
+        return self.engine.forces_sampled if sampled else self.engine.forces_greedy
+
+    def run(self) -> Outcome:
+        if self.forces:
+            return self.judge_forced(self.serve_forced())
+        return self.judge_free(self.call(jobs.serve_unforced, self.setup, self.free_requests))
+
+    def serve_forced(self) -> list[jobs.Served]:
+        """One answer from each rank."""
+        return self.call(jobs.serve_forced, self.setup, [asked.forced() for asked in self.expected])
+
+    def judge_forced(self, ranks: Sequence[jobs.Served]) -> Outcome:
+        findings, precision = Findings(self.checkpoint, self.shows_texts), self.setup.options.precision
+        workload = [row for request in self.stored for row in request.rows]
+        if self.setup.engine.name == NATIVE:  # the others are given token ids
+            self._check_prompts(findings)
+        if (config := self.setup.options.quantizes) and (uses := [rank.fp8 for rank in ranks if rank.fp8]):
+            findings.add(FP8, judge_fp8(self.fp8_scales, uses, config))
+        for index, asked in enumerate(self.expected):
+            observations, bad = [rank.observations[index] for rank in ranks], []
+            for row, (reference, observed) in enumerate(zip(asked.rows, observations[0].rows, strict=True)):
+                limits = limits_for(reference, workload, precision)
+                verdict = judge_row(reference, observed, limits, precision, greedy=asked.request.sampling is None)
+                if findings.add_row(_label(index, row), verdict):
+                    bad.append(row)
+                unseen = len(reference.token_ids) - len(verdict.errors)
+                findings.leave_out(_label(index, row), unseen, "the engine reported no figures for a row's last steps")
+            for symptom, problems in self._other_problems(asked, observations):
+                findings.add_to_request(index, symptom, problems)
+            if bad and findings.wants_texts:
+                self._show_texts(index, bad, findings)
+        return self._outcome(findings, [asked.request for asked in self.expected], ranks[0])
+
+    @cached_property
+    def free_requests(self) -> list[Request]:
+        """What an engine that cannot be given tokens is asked."""
+        requests = [asked.request for asked in self.expected]
+        if not self.engine.reports_raw_logprobs:
+            requests = [part for each in requests for part in _in_any_order(each)]
+        if not self.engine.takes_stop_tokens:
+            eos = stop_token_ids(load_tokenizer(self.checkpoint), self.checkpoint)
+            requests = [replace(each, stop_token_ids=eos) for each in requests]
+        return requests
+
+    def judge_free(self, ranks: Sequence[jobs.Generated]) -> Outcome:
+        from gaudi_models.suite.gates.outputs.replay import judge_replayed
+
+        findings = Findings(self.checkpoint, self.shows_texts)
+        rows: dict[str, RecordedRow] = {}
+        others: dict[str, list[Finding | None]] = {}
+        for index, request in enumerate(self.free_requests):
+            answers = [rank.answers[index] for rank in ranks]
+            rows |= self._as_recorded(index, request, answers[0], ranks[0].device)
+            for number, (prompt, row) in enumerate(zip(request.answered_prompts, answers[0], strict=True)):
+                label = _label(index, number)
+                others[label] = [_wrong_prompt(prompt, row), wrong_text(findings.tokenizer, prompt, row)]
+                findings.leave_out(label, _unread(request, row), "the engine's answer lacks some of a row's tokens")
+            parted = _parted_ranks([[row.token_ids for row in answer] for answer in answers])
+            findings.add_to_request(index, CHOICE, parted)
+        reference_model = ReferenceModel(self.checkpoint, "Reference", adapter=self.setup.options.adapter)
+        judge_replayed(self.checkpoint, rows, findings, reference_model, others)
+        self._check_searches(ranks[0].answers, findings, reference_model)
+        for index, counted in enumerate(zip(*(rank.counted for rank in ranks), strict=True)):
+            findings.add_to_request(index, COUNTS, self._needless_work(self.free_requests[index], counted))
+        return self._outcome(findings, self.free_requests, ranks[0])
+
+    def _check_searches(
+        self, answers: list[list[GeneratedRow]], findings: Findings, reference_model: ReferenceModel
+    ) -> None:
+        from gaudi_models.suite.gates.outputs.searches import broken_penalties, wrong_answers
+
+        tokens = [[row.token_ids for row in answer] for answer in answers]
+        requests = {index: each for index, each in enumerate(self.free_requests) if not each.follows_the_model}
+        for index, request in requests.items():
+            findings.add_to_request(index, CHOICE, broken_penalties(request, tokens[index]))
+        repeatable = [index for index, request in requests.items() if not request.sampling]
+        if repeatable and self.setup.options.precision == "float32" and findings.is_clean:
+            error = max(verdict.step_limit for verdict in findings.verdicts.values())
+
+            def compare(index: int, model: Any) -> None:
+                problems = wrong_answers(model, requests[index], tokens[index], error)
+                findings.add_to_request(index, CHOICE, problems)
+
+            reference_model.run("searching", compare, repeatable)
+
+    def _outcome(self, findings: Findings, requests: list[Request], rank: jobs.Served | jobs.Generated) -> Outcome:
+        bad, unpadded_are_right = [], []
+        for index, request in enumerate(requests):
+            answers_each = request.answers_per_prompt
+            for row, prompt in enumerate(request.answered_prompts):
+                if verdict := findings.verdicts.get(_label(index, row)):
+                    bad += [BadRow(index, row // answers_each, verdict.finding.step)] if verdict.finding else []
+                    unpadded_are_right += [not verdict.finding] if len(prompt) == request.prompt_width else []
+        outcome = findings.outcome(rank.device, rank.notes)
+        only_padded = bool(bad and unpadded_are_right) and all(unpadded_are_right)
+        return replace(outcome, evidence=replace(outcome.evidence, bad_rows=bad, only_padded_rows=only_padded))
+
+    def _as_recorded(
+        self, index: int, request: Request, answer: list[GeneratedRow], device: str
+    ) -> dict[str, RecordedRow]:
+        name, rows = self.setup.engine.name, {}
+        if len(answer) != len(request.answered_prompts):
+            raise GaudiModelsError(f"{name} answered {len(request.prompts)} prompts with {len(answer)} rows")
+        for number, row in enumerate(recorded_rows(request, answer, self.setup.options, device)):
+            if row.token_ids or row.finish_reason != "unknown":
+                if flaw := row.flaw(self.checkpoint.vocab_size, may_omit=bool(self.setup.engine.server)):
+                    raise GaudiModelsError(f"{name}, {_label(index, number)}: {flaw}")
+                if not self.engine.reports_raw_logprobs and row.sampling and row.sampling.reshapes:
+                    row = replace(row, top_logprobs=[{} for _ in row.token_ids])  # Its draws are still judged.
+                rows[_label(index, number)] = row
+        return rows
+
+    def _other_problems(self, asked: ExpectedRequest, ranks: list[Observation]) -> Iterator[tuple[str, list[str]]]:
+        """By symptom."""
+        sampling, vocab_size = asked.request.sampling, self.checkpoint.vocab_size
+        yield COUNTS, self._needless_work(asked.request, ranks)
+        if sampling:
+            pairs = enumerate(zip(asked.rows, ranks[0].rows, strict=True), 1)
+            draws = {f"row {number}": forced_draws(*pair, sampling) for number, pair in pairs}
+            yield DRAWS, judge_draws(draws, sampling, vocab_size) + beyond_top_k(ranks[0].rows, sampling)
+        yield CHOICE, _parted_ranks([[row.chosen for row in each.rows] for each in ranks])
+
+    def _needless_work(self, request: Request, ranks: Sequence[Observation]) -> list[str]:
+        setup, virtual = self.setup, virtual_tokens(self.setup.options.adapter)
+        widest = max(each.request.prompt_width for each in self.expected) + virtual
+        shared = setup.options, setup.world_size, self.checkpoint.num_layers, widest
+        return [problem for each in ranks for problem in judge_counts(request.after_virtual(virtual), each, *shared)]
+
+    def _check_prompts(self, findings: Findings) -> None:
+        for request in (request for request in self.stored if request.conversations):
+            rendered = self.call(jobs.render_prompts, self.setup.folder, request.conversations)[0]
+            problems = (
+                f"conversation {number}: the prompt ids differ from transformers': "
+                f"{findings.text(ids)} against {findings.text(row.prompt_token_ids)}"
+                for number, (ids, row) in enumerate(zip(rendered, request.rows, strict=True), 1)
+                if ids != row.prompt_token_ids
+            )
+            findings.add(PROMPT, problems)
+
+    def _show_texts(self, index: int, bad: list[int], findings: Findings) -> None:
+        """The failing request again with nothing forced, to show what a user would have read."""
+        asked = self.expected[index]
+        free = self.call(jobs.serve_freely, self.setup, asked.request)[0]
+        for row in bad[:ROWS_SHOWN]:
+            findings.show(_label(index, row), asked.rows[row].prompt_token_ids, asked.rows[row].token_ids, free[row])
+
+
+def _label(request: int, row: int) -> str:
+    return f"request {request + 1}, row {row + 1}"
+
+
+def _in_any_order(request: Request) -> list[Request]:
+    """Servers differ in whether top_p comes before the temperature or after, so each gets a request of its own."""
+    if not (sampling := request.sampling) or 1 in (sampling.temperature, sampling.top_p):
+        return [request]
+    halves = replace(sampling, top_p=1.0), replace(sampling, temperature=1.0, top_k=None)
+    return [replace(request, sampling=half) for half in halves]
+
+
+def _unread(request: Request, row: GeneratedRow) -> int:
+    """An engine that does not say how much it left out may have gone on to its budget."""
+    is_cut = row.finish_reason == "unknown" and not set(row.token_ids[-1:]) & set(request.stop_token_ids)
+    return row.unread or (request.max_new_tokens - len(row.token_ids) if is_cut else 0)
+
+
+def _wrong_prompt(prompt: list[int], row: GeneratedRow) -> Finding | None:
+    if row.prompt_length in (None, len(prompt)):
+        return None
+    return Finding(0, f"was given a prompt of {len(prompt)} tokens, and says that it read {row.prompt_length}", PROMPT)
+
+
+def _parted_ranks(choices: Sequence[object]) -> list[str]:
+    return [f"rank {rank} chose other tokens than rank 0" for rank, each in enumerate(choices) if each != choices[0]]

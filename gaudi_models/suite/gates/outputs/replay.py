@@ -1,0 +1,177 @@
+"""Judging rows that ran free: the reference is given the engine's tokens. Any engine can be judged this way."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy
+from torch import Tensor
+
+from gaudi_models.base.request import Sampling
+from gaudi_models.engines.protocol import TOP_TOKENS, ObservedRow
+from gaudi_models.engines.recording import RecordedRow
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.text import stop_token_ids
+from gaudi_models.suite.evidence import CHOICE, DRAWS
+from gaudi_models.suite.gates.outputs.draws import (
+    Draw,
+    beyond_top_k,
+    draw_from,
+    judge_draws,
+    searched_draw,
+    wild_tokens,
+)
+from gaudi_models.suite.gates.outputs.findings import ROWS_SHOWN, Findings
+from gaudi_models.suite.gates.outputs.rows import Finding, Listing, judge_row
+from gaudi_models.suite.gates.outputs.texts import wrong_stop
+from gaudi_models.suite.reference import blamed_on_the_reference
+from gaudi_models.suite.reference.limits import limits_for
+from gaudi_models.suite.reference.passes import greedy_tokens
+from gaudi_models.suite.reference.rows import ReferenceModel, Row, usual_shifts
+from gaudi_models.suite.results import Outcome
+
+_NOISE_SAMPLES = 512  # steps; the worst of a few dozen says little of the next one
+_MOST_SHIFTS = 64
+_MOST_SHIFTED_TOKENS = 8192  # Past this many, the prompt's own last steps are the further samples.
+_STEPS_SHOWN = 128
+
+
+def judge_recording(checkpoint: Checkpoint, rows: Mapping[int, RecordedRow]) -> Outcome:
+    """`rows` are keyed by their line."""
+    findings, labelled = Findings(checkpoint), {f"line {number}": row for number, row in rows.items()}
+    judge_replayed(checkpoint, labelled, findings, ReferenceModel(checkpoint, "Reference"))
+    for label, row in labelled.items():
+        if row.finish_reason == "unknown" and row.token_ids[-1] not in _stops(row, findings):
+            reason = "a row whose finish_reason is unknown may have gone on to its max_new_tokens"
+            findings.leave_out(label, row.max_new_tokens - len(row.token_ids), reason)
+    devices = [repr(device) for device in dict.fromkeys(row.device for row in rows.values()) if device]
+    return findings.outcome(f"a recording from {', '.join(devices) or 'an unnamed device'}")
+
+
+def judge_replayed(
+    checkpoint: Checkpoint,
+    rows: Mapping[str, RecordedRow],
+    findings: Findings,
+    reference_model: ReferenceModel,
+    others: Mapping[str, Sequence[Finding | None]] | None = None,
+) -> None:
+    """`rows` are keyed by what to call them in a finding. `others` has what is already known to be wrong with them."""
+    replays = {label: _Replay(replace(row, stop_token_ids=_stops(row, findings))) for label, row in rows.items()}
+    with blamed_on_the_reference(f"run {checkpoint.folder}"):
+        for precision in dict.fromkeys(row.precision for row in rows.values()):
+            alike = {label: each for label, each in replays.items() if each.row.precision == precision}
+            _judge_alike(alike, precision, reference_model, findings, others or {})
+        bad = ((label, found.step) for label in rows if (found := findings.verdicts[label].finding))
+        shown = itertools.islice(bad, ROWS_SHOWN if findings.wants_texts else 0)
+        starts = {label: max(0, step - _STEPS_SHOWN // 2) for label, step in shown}
+        parts = [_part(rows[label], start) for label, start in starts.items()]
+        texts = reference_model.run("generating", _continuation, parts) if parts else []
+    for (label, start), (prompt, tokens), text in zip(starts.items(), parts, texts, strict=True):
+        findings.show(label, prompt, text, tokens, start)
+
+
+class _Replay:
+    """One row, and what is learnt of it while the reference's whole distribution of each step passes by."""
+
+    def __init__(self, row: RecordedRow) -> None:
+        self.row, self.is_greedy = row, not (row.sampling or row.searched)
+        self.listings: list[Listing] = []
+        self.draws: list[Draw] = []
+        self._logprobs: list[list[float]] = []
+        self._chosen_logprobs: list[float] = []
+        self._held_back = {*row.prompt_token_ids, *(row.stop_token_ids or ())}
+
+    @property
+    def observed(self) -> ObservedRow:
+        tokens = self.row.token_ids
+        return ObservedRow(tokens, self.row.finish_reason, self._logprobs, tokens, self._chosen_logprobs)
+
+    def watch(self, step: int, exact: Tensor) -> None:
+        token, reported = self.row.token_ids[step], self.row.top_logprobs[step]
+        # NaN sorts first, so that it is judged wherever it stands.
+        ranked = sorted(reported, key=lambda each: -math.inf if math.isnan(reported[each]) else -reported[each])
+        best = ranked[:TOP_TOKENS]
+        listed = {each: reported[each] for each in ranked if each in best or each == token}
+        # Servers list a drawn token whatever its rank, so it says nothing of those that they leave out.
+        floor = min((reported[each] for each in best if self.is_greedy or each != token), default=0.0)
+        self.listings.append(Listing(dict(zip(listed, exact[list(listed)].tolist(), strict=True)), floor))
+        self._logprobs.append(list(listed.values()))
+        # A greedy choice is always listed. A drawn one that is not can at best tie with the last that is.
+        self._chosen_logprobs.append(listed.get(token, -math.inf if self.is_greedy else floor))
+        if not self.is_greedy:
+            self.draws.append(self._draw(exact, token, listed))
+            self._held_back.add(token)
+
+    def _draw(self, exact: Tensor, token: int, listed: dict[int, float]) -> Draw:
+        """The engine's own figures take the reference's place where it gave them, since its sampler saw those."""
+        sampling, logprobs = self.row.sampling or Sampling(), exact.double().numpy()
+        if self.row.searched:
+            return searched_draw(logprobs, token, self._held_back, sampling.temperature)
+        if numpy.isfinite(own := list(listed.values())).all():
+            logprobs = numpy.minimum(logprobs, self.listings[-1].floor)
+            logprobs[list(listed)] = own
+        return draw_from(logprobs, token, sampling, token in listed)
+
+
+def _judge_alike(
+    replays: Mapping[str, _Replay],
+    precision: str,
+    reference_model: ReferenceModel,
+    findings: Findings,
+    others: Mapping[str, Sequence[Finding | None]],
+) -> None:
+    scored = [Row(each.row.prompt_token_ids, each.row.token_ids, each.watch) for each in replays.values()]
+    reference_model.measure(scored, {precision: _plan_noise(scored, precision)})
+    references = [
+        each.finish("", replay.row.finish_reason) for each, replay in zip(scored, replays.values(), strict=True)
+    ]
+    for (label, each), reference in zip(replays.items(), references, strict=True):
+        limits = limits_for(reference, references, precision)
+        verdict = judge_row(reference, each.observed, limits, precision, each.is_greedy, each.listings)
+        findings.add_row(label, verdict.with_findings(wrong_stop(each.row), *others.get(label, ())))
+    _judge_tokens(replays, max(each.worst_error for each in scored), findings)
+
+
+def _judge_tokens(replays: Mapping[str, _Replay], error: float, findings: Findings) -> None:
+    """Judges the tokens that need not be the likeliest. Rows that differ only in their seed are tested together."""
+    vocab_size = findings.checkpoint.vocab_size
+    sampled: dict[Sampling, dict[str, _Replay]] = defaultdict(dict)
+    for label, each in replays.items():
+        if each.row.sampling and not each.row.searched:
+            sampled[replace(each.row.sampling, seed=0)][label] = each
+    for sampling, alike in sampled.items():
+        findings.add(DRAWS, beyond_top_k([each.observed for each in alike.values()], sampling))
+        draws = {label: each.draws for label, each in alike.items()}
+        findings.add(DRAWS, judge_draws(draws, sampling, vocab_size, error))
+    if searched := {label: each.draws for label, each in replays.items() if each.row.searched}:
+        findings.add(CHOICE, filter(None, [wild_tokens(searched, vocab_size)]))
+
+
+def _plan_noise(rows: Sequence[Row], precision: str) -> list[int]:
+    """Returns the shifts, and sets each row's lead, so that the noise is sampled on enough steps."""
+    usual, steps = usual_shifts(precision), sum(len(row.tokens) for row in rows)
+    wanted = min(_MOST_SHIFTS, math.ceil(_NOISE_SAMPLES / steps))
+    affordable = max(len(usual), _MOST_SHIFTED_TOKENS // (steps + sum(len(row.prompt) for row in rows)))
+    if wanted > affordable:
+        lead = math.ceil((wanted / affordable - 1) * steps / len(rows))
+        for row in rows:
+            row.lead = min(lead, len(row.prompt) - 1)
+    return [*usual, *range(max(usual) + 1, max(usual) + 1 + min(wanted, affordable) - len(usual))]
+
+
+def _stops(row: RecordedRow, findings: Findings) -> tuple[int, ...]:
+    given = row.stop_token_ids
+    return stop_token_ids(findings.tokenizer, findings.checkpoint) if given is None else given
+
+
+def _part(row: RecordedRow, start: int) -> tuple[list[int], list[int]]:
+    """Returns the text before the step `start`, and the tokens that are shown from there."""
+    return row.prompt_token_ids + row.token_ids[:start], row.token_ids[start : start + _STEPS_SHOWN]
+
+
+def _continuation(part: tuple[list[int], list[int]], model: Any) -> list[int]:
+    prompt, tokens = part
+    return greedy_tokens(model, [prompt], len(tokens))[0]

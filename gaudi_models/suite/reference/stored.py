@@ -1,0 +1,223 @@
+"""Reading each kind of reference from the baselines folder, or computing it once for the whole run."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from filelock import FileLock
+
+from gaudi_models.engines.measures import EVAL_TASKS
+from gaudi_models.errors import GaudiModelsError, require_extra
+from gaudi_models.inputs.adapters import Adapter
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.fingerprint import is_partial
+from gaudi_models.inputs.measurements import Measurements
+from gaudi_models.suite.cases.selection import recorded_rows
+from gaudi_models.suite.cases.workloads import WORKLOADS
+from gaudi_models.suite.reference import blamed_on_the_reference
+from gaudi_models.suite.results import NotRun, Outcome, Status
+from gaudi_models.suite.samples.specs import ModelSpec
+from gaudi_models.suite.store.folder import Baseline, BaselineStore, Reference, fingerprint_of
+from gaudi_models.suite.store.formats import OutputBaseline, ScoreBaseline, TrainingBaseline, VariantBaseline
+
+if TYPE_CHECKING:
+    from gaudi_models.suite.reference.fp8 import Fp8Rounding
+
+
+def record_command(spec: ModelSpec) -> str:
+    if spec.tier == "custom":
+        return f"gaudi-models baselines record --model {shlex.quote(spec.source)}"
+    return f"make baselines TIER={spec.tier} ONLY={spec.name}"
+
+
+def record_outputs(spec: ModelSpec, checkpoint: Checkpoint, workloads: Sequence[str] = ()) -> OutputBaseline:
+    from gaudi_models.suite.reference import outputs
+
+    usual = [name for name in WORKLOADS if (spec.tier, name) != ("small", "long")]
+    return outputs.record_outputs(spec, checkpoint, workloads or usual)
+
+
+def record_scores(spec: ModelSpec, checkpoint: Checkpoint, data_folder: str | None) -> ScoreBaseline:
+    require_extra("eval", "lm-eval")
+    from gaudi_models.suite.reference import scores
+
+    return scores.record_scores(spec, checkpoint, list(EVAL_TASKS), recorded_rows(spec), data_folder)
+
+
+def record_training(spec: ModelSpec, checkpoint: Checkpoint) -> TrainingBaseline:
+    from gaudi_models.suite.reference.training import record_finetune
+
+    return record_finetune(spec, checkpoint)
+
+
+class Unconfirmed(NamedTuple):
+    """A stored reference whose fingerprint is partial, and how it was made."""
+
+    stored: Any
+    checkpoint: Checkpoint
+    precision: str = "float32"
+    fp8: "Fp8Rounding | None" = None
+    adapter: str = ""
+    eval_data: str | None = None
+
+
+class _Key(NamedTuple):
+    kind: Any
+    spec: ModelSpec
+    name: str
+
+
+class StoredReferences:
+    """References made during the run go to `scratch`, which the workers of one run share."""
+
+    def __init__(
+        self,
+        stored: BaselineStore | None,
+        scratch: Path,
+        update: bool,
+        workloads: Sequence[str] = (),
+        computes_missing: bool = False,
+    ) -> None:
+        self._computes_missing = computes_missing
+        self._stored, self._fresh = stored, BaselineStore(scratch)
+        self._update, self._workloads = update, workloads
+        self._known: dict[_Key, Any] = {}
+        self._unconfirmed: dict[_Key, Unconfirmed] = {}
+        self._outdated: set[_Key] = set()
+        self._notes: dict[_Key, str] = {}
+        self._used: set[_Key] = set()  # by the case that is running
+
+    def confirmed(self, check: Callable[[], Outcome], holds: Callable[[Unconfirmed], bool]) -> Outcome:
+        """What `check` returns. A failure that rests on an outdated reference is not the engine's."""
+        self._used.clear()
+        outcome = check()
+        if outcome.status is Status.REGRESSION and self._drop_outdated(holds):
+            outcome = check()
+        notes = [self._notes[key] for key in self._used if key in self._notes]
+        return replace(outcome, summary="; ".join([outcome.summary, *sorted(set(notes))]))
+
+    def outputs(self, spec: ModelSpec, checkpoint: Checkpoint) -> OutputBaseline:
+        record = partial(record_outputs, spec, checkpoint, self._workloads)
+        return self._get(_Key(OutputBaseline, spec, spec.name), checkpoint, record)
+
+    def scores(self, spec: ModelSpec, checkpoint: Checkpoint, data_folder: str | None) -> ScoreBaseline:
+        record = partial(record_scores, spec, checkpoint, data_folder)
+        return self._get(_Key(ScoreBaseline, spec, spec.name), checkpoint, record, eval_data=data_folder)
+
+    def training(self, spec: ModelSpec, checkpoint: Checkpoint) -> TrainingBaseline:
+        record = partial(record_training, spec, checkpoint)
+        return self._get(_Key(TrainingBaseline, spec, spec.name), checkpoint, record)
+
+    def variant(
+        self,
+        spec: ModelSpec,
+        checkpoint: Checkpoint,
+        workload: str,
+        precision: str,
+        fp8: "Fp8Rounding | None",
+        adapter: str = "",
+    ) -> VariantBaseline:
+        from gaudi_models.suite.reference.outputs import record_variant
+
+        keys = [fp8.key if fp8 else "", adapter and f"adapter_{Adapter(Path(adapter)).fingerprint()}"]
+        name = "-".join([spec.name, workload, precision, *filter(None, keys)])
+        record = partial(record_variant, spec, checkpoint, workload, precision, fp8, adapter)
+        return self._get(
+            _Key(VariantBaseline, spec, name), checkpoint, record, precision=precision, fp8=fp8, adapter=adapter
+        )
+
+    def measurements(self, spec: ModelSpec, checkpoint: Checkpoint) -> Measurements:
+        from gaudi_models.suite.reference.outputs import record_measurements
+
+        record = partial(record_measurements, spec, checkpoint)
+        return self._get(_Key(Measurements, spec, spec.name), checkpoint, record)
+
+    def require(self, kind: type[Reference], spec: ModelSpec) -> None:
+        """Cheap, so that a missing baseline is reported before gigabytes are fetched."""
+        optional = self._update or self._computes_missing or spec.tier == "custom" or spec.is_gptq
+        if self._stored and not optional:
+            path = self._stored.path(kind, spec.name)
+            if not path.exists():
+                raise GaudiModelsError(f"the baseline {path} is missing; record it with: {record_command(spec)}")
+
+    def _get(
+        self,
+        key: _Key,
+        checkpoint: Checkpoint,
+        record: Callable[[], Baseline],
+        **how: Any,
+    ) -> Baseline:
+        self._used.add(key)
+        if key not in self._known:
+            found = self._read(key, checkpoint)
+            if found and key.kind is not Measurements and key.spec.source and is_partial(fingerprint_of(found)):
+                self._unconfirmed[key] = Unconfirmed(found, checkpoint, **how)
+            self._known[key] = found or self._make(key.kind, key.name, record)
+        return self._known[key]
+
+    def _read(self, key: _Key, checkpoint: Checkpoint) -> Any:
+        """None for a reference that is computed on the spot."""
+        kind, spec, name = key
+        if self._update:
+            return None
+        is_main = kind in (OutputBaseline, ScoreBaseline) or (kind, spec.tier) == (TrainingBaseline, "tiny")
+        too_slow = spec.tier == "full" and not self._computes_missing
+        if is_main:
+            self.require(kind, spec)
+        if self._stored:
+            found = self._stored.find(kind, checkpoint, "" if is_main and spec.tier == "custom" else name)
+            if found and key not in self._outdated and not (spec.source and _has_other_prompts(found, checkpoint)):
+                return found
+            if found or self._stored.namesakes(kind, name):
+                changed = (
+                    f"the checkpoint {checkpoint.folder} has changed since its {kind.FOLDER} baseline was recorded"
+                )
+                if too_slow or (is_main and spec.tier != "custom"):
+                    how = record_command(spec) if is_main else "this case with --update-baselines"
+                    raise GaudiModelsError(
+                        f"{changed}: {self._stored.path(kind, name)} is of other weights, or of another config, "
+                        f"tokenizer or chat template; if that is intended, run: {how}"
+                    )
+                self._notes[key] = f"{changed}, so the reference was computed anew"
+        if too_slow and not is_main:
+            raise NotRun("its reference is not stored, and may take hours; run it once with --update-baselines")
+        return None
+
+    def _drop_outdated(self, holds: Callable[[Unconfirmed], bool]) -> bool:
+        """Of the references that this case used. Each is put to transformers once."""
+        dropped = False
+        for key in self._used & self._unconfirmed.keys():
+            try:
+                with blamed_on_the_reference(f"run {key.name}"):
+                    is_current = holds(self._unconfirmed.pop(key))
+            except GaudiModelsError as error:  # a regression outranks trouble
+                self._notes[key] = f"the stored reference was not confirmed, since {error}"
+                continue
+            if not is_current:
+                self._outdated.add(key)
+                del self._known[key]
+                dropped = True
+        return dropped
+
+    def _make(self, kind: type[Baseline], name: str, record: Callable[[], Baseline]) -> Baseline:
+        with FileLock(self._fresh.folder / f"{kind.FOLDER}-{name}.lock"):
+            baseline = self._fresh.read(kind, name)
+            if baseline is None:
+                with blamed_on_the_reference(f"run {name}"):
+                    baseline = record()
+                self._fresh.write(name, baseline)
+        return baseline
+
+
+def _has_other_prompts(stored: object, checkpoint: Checkpoint) -> bool:
+    """No fingerprint shows a template that prints the date, and a partial one shows no template at all."""
+    if not isinstance(stored, OutputBaseline | VariantBaseline):
+        return False
+    from gaudi_models.suite.reference.outputs import prompts_hold
+
+    with blamed_on_the_reference(f"render the chat template of {checkpoint.folder}"):
+        workloads = stored.workloads if isinstance(stored, OutputBaseline) else {"": stored.requests}
+        return not prompts_hold(workloads, checkpoint)

@@ -1,0 +1,130 @@
+"""The checkpoints under test, in three tiers, and any that the user brings."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from gaudi_models.errors import CheckpointError
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.runtime.models import FAMILIES
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.runtime.segmentation import DEFAULT_MODEL
+from gaudi_models.suite.samples import built
+
+TIERS = ("tiny", "small", "full")
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CLIPSEG = "clipseg"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: str
+    tier: str  # one of TIERS, or "custom"
+    source: str = ""  # a hub name or a folder; empty for those that the suite builds
+    label: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}-{self.tier}" + (f"_{self.label}" if self.label else "")
+
+    @property
+    def is_gptq(self) -> bool:
+        """Of those that the suite builds."""
+        return self.label == "gptq" and not self.source
+
+    @property
+    def segments(self) -> bool:
+        """Whether it is CLIPSeg, and no decoder."""
+        return self.family == _CLIPSEG
+
+    @property
+    def provenance(self) -> str:
+        if self.is_gptq:
+            return f"{'seeded random weights' if self.tier == 'tiny' else SMALL_MODEL}, rounded into GPTQ's format"
+        if self.tier == "tiny" or (self.segments and not self.source):
+            return "seeded random weights"
+        if not self.source:
+            return f"derived from {SMALL_MODEL}"
+        return Path(self.source).name if Path(self.source).exists() else self.source
+
+    def files(self, weights: bool = True) -> Checkpoint:
+        """Of any kind of model."""
+        if not self.segments:
+            return self.checkpoint(weights)
+        if self.source:
+            return Checkpoint.find(self.source, weights=weights)
+        from gaudi_models.suite.samples.clipseg import build_clipseg
+
+        return Checkpoint(built(self.name, partial(build_clipseg, self.tier)))
+
+    def checkpoint(self, weights: bool = True) -> DecoderCheckpoint:
+        """Fetched or built on first use."""
+        if self.segments:
+            raise CheckpointError(f"{self.name} is CLIPSeg, which writes no text")
+        if self.source:
+            return DecoderCheckpoint.find(self.source, weights=weights)
+        if self.is_gptq:
+            from gaudi_models.suite.samples.gptq import SMALL_PACKING, build_gptq, build_tiny_gptq
+
+            if self.tier == "tiny":
+                return DecoderCheckpoint(built(self.name, partial(build_tiny_gptq, self.family)))
+            return DecoderCheckpoint(
+                built(self.name, lambda to: build_gptq(UNQUANTIZED[self].checkpoint(), to, SMALL_PACKING))
+            )
+        if self.tier == "tiny":
+            from gaudi_models.suite.samples.tiny import build_tiny
+
+            return DecoderCheckpoint(built(self.name, partial(build_tiny, self.family)))
+        from gaudi_models.suite.samples.derived import build_derived
+
+        return DecoderCheckpoint(
+            built(self.name, lambda to: build_derived(self.family, DecoderCheckpoint.find(SMALL_MODEL), to))
+        )
+
+
+def custom_spec(name_or_path: str) -> ModelSpec:
+    family = DecoderCheckpoint.find(name_or_path, weights=False).config.family
+    path = Path(name_or_path).expanduser()
+    label = re.sub(r"\W+", "_", (path.resolve() if path.is_dir() else path).name).strip("_").lower()
+    return ModelSpec(family, "custom", name_or_path, label)
+
+
+def is_built(provenance: str) -> bool:
+    """Whether this is the provenance of a checkpoint that the suite builds."""
+    return provenance in {spec.provenance for spec in NAMED.values() if not spec.source}
+
+
+def is_custom(name: str) -> bool:
+    """Whether a case id, or a baseline's name, starts with a checkpoint that the user brought."""
+    return name.partition("-")[2].startswith("custom")
+
+
+TINY = {family: ModelSpec(family, "tiny") for family in FAMILIES}
+SMALL = {family: ModelSpec(family, "small", SMALL_MODEL if family == "llama" else "") for family in FAMILIES}
+FULL = (
+    ModelSpec("llama", "full", "meta-llama/Llama-2-7b-hf", "2_7b"),
+    ModelSpec("llama", "full", "meta-llama/Llama-3.1-8B", "3_1_8b"),
+    ModelSpec("mistral", "full", "mistralai/Mistral-7B-Instruct-v0.2", "7b_instruct"),
+    ModelSpec("qwen2", "full", "Qwen/Qwen2-0.5B-Instruct", "0_5b_instruct"),
+    ModelSpec("qwen2", "full", "Qwen/Qwen2-7B", "7b"),
+    ModelSpec("qwen2_moe", "full", "Qwen/Qwen1.5-MoE-A2.7B", "a2_7b"),
+    ModelSpec("qwen2_moe", "full", "Qwen/Qwen2-57B-A14B-Instruct", "57b_instruct"),
+    ModelSpec("gemma", "full", "google/gemma-1.1-2b-it", "2b_it"),
+    ModelSpec("qwen3", "full", "Qwen/Qwen3-8B", "8b"),
+    ModelSpec("qwen3_moe", "full", "Qwen/Qwen3-30B-A3B", "30b_a3b"),
+    ModelSpec("mixtral", "full", "mistralai/Mixtral-8x7B-v0.1", "8x7b"),
+    ModelSpec("gemma2", "full", "google/gemma-2-9b", "9b"),
+)
+SPECS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": FULL}
+TINY_GPTQ = {family: ModelSpec(family, "tiny", label="gptq") for family in FAMILIES}
+SMALL_GPTQ = ModelSpec("llama", "small", label="gptq")
+UNQUANTIZED = {SMALL_GPTQ: SMALL["llama"]}
+SEGMENTERS = {tier: ModelSpec(_CLIPSEG, tier, DEFAULT_MODEL if tier == "full" else "") for tier in TIERS}
+_ALL = (*TINY.values(), *SMALL.values(), *FULL, *TINY_GPTQ.values(), SMALL_GPTQ, *SEGMENTERS.values())
+NAMED = {spec.name: spec for spec in _ALL}
+
+
+def named_spec(name: str) -> ModelSpec:
+    """One of the suite's, or a folder or hub name."""
+    return NAMED[name] if name in NAMED and not Path(name).exists() else custom_spec(name)

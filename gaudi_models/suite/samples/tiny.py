@@ -1,0 +1,126 @@
+"""Seeded random checkpoints in the real on-disk format.
+
+Between them they leave no setting at its default. Weights are scaled so that attention is selective and
+logits are peaked: with the usual initialisation everything is flat, and faults hide.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from torch import Tensor
+
+from gaudi_models.runtime.models import FAMILIES, read_config
+from gaudi_models.runtime.models.config import ModelConfig
+from gaudi_models.suite.samples.weights import Weights, add_large_scores, draw, save_checkpoint, save_json
+
+_SPECIAL_TOKENS = ["<unk>", "<bos>", "<eos>"]
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[{{ message['role'] }}] {{ message['content'] }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+_LOGIT_SPREAD = 2.5
+
+_SHARED: dict[str, Any] = {
+    "vocab_size": 259,  # no number of ranks divides it
+    "hidden_size": 96,
+    "intermediate_size": 148,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "max_position_embeddings": 32768,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-3,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+
+
+def build_tiny(family: str, folder: Path, seed: int = 0, **overrides: Any) -> None:
+    settings = _SHARED | FAMILIES[family].SAMPLE | {"model_type": family} | overrides
+    weights = _TinyWeights(read_config(settings, f"the sample of {family}"), seed).draw_all()
+    save_checkpoint(folder, settings, weights, shards=3 if family in ("llama", "qwen2_moe") else 1)
+    _save_tokenizer(folder, adds_bos=not family.startswith("qwen"))
+
+
+class _TinyWeights:
+    """Written from the checkpoint format, not from our modules. The reference refuses a name that is missing."""
+
+    def __init__(self, config: ModelConfig, seed: int) -> None:
+        self.suffix = f" {seed}" if seed else ""
+        self.config, self.family, self.hidden = config, config.family, config.hidden_size
+        self.embedding_spread = _LOGIT_SPREAD / self.hidden**0.5
+        # What a block adds to the residual stream is about as large as what is already there.
+        self.stream = self.embedding_spread if config.embedding_scale == 1 else _LOGIT_SPREAD
+
+    def draw_all(self) -> Weights:
+        config = self.config
+        tables = ["model.embed_tokens.weight"] + ([] if config.tie_embeddings else ["lm_head.weight"])
+        weights = {name: self._draw(name, config.vocab_size, self.hidden) * self.embedding_spread for name in tables}
+        # Mixed signs, or a tied head would only ever repeat the last token.
+        weights |= self._norm("model.norm", gain=self._draw("signs", self.hidden).sign())
+        for layer in range(config.num_layers):
+            for part in self._layer(layer):
+                weights |= part
+        if self.family.startswith("qwen2") and config.qkv_bias:
+            add_large_scores(weights, 0, config.head_dim)
+        return weights
+
+    def _layer(self, layer: int) -> Iterator[Weights]:
+        config, moe, prefix = self.config, self.config.moe, f"model.layers.{layer}"
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        yield self._norm(f"{prefix}.input_layernorm")
+        yield self._norm(f"{prefix}.post_attention_layernorm", gain=self.stream if config.sandwich_norms else 1)
+        if config.sandwich_norms:
+            yield self._norm(f"{prefix}.pre_feedforward_layernorm")
+            yield self._norm(f"{prefix}.post_feedforward_layernorm", gain=self.stream)
+        yield self._linear(f"{prefix}.self_attn.q_proj", self.hidden, queries, 1.25, config.qkv_bias)
+        yield self._linear(f"{prefix}.self_attn.k_proj", self.hidden, keys, 1.25, config.qkv_bias)
+        yield self._linear(f"{prefix}.self_attn.v_proj", self.hidden, keys, 1.0, config.qkv_bias)
+        yield self._linear(f"{prefix}.self_attn.o_proj", queries, self.hidden, self.stream, config.output_bias)
+        for name in ("q_norm", "k_norm") if config.head_norms else ():
+            yield self._norm(f"{prefix}.self_attn.{name}", config.head_dim, gain=1.25)
+        if not (moe and layer in moe.layers):
+            yield self._mlp(f"{prefix}.mlp", config.intermediate_size)
+            return
+        yield self._linear(f"{prefix}.mlp.gate", self.hidden, moe.num_experts, 2.0)
+        if moe.shared_expert_size:
+            yield self._linear(f"{prefix}.mlp.shared_expert_gate", self.hidden, 1, 1.0)
+            yield self._mlp(f"{prefix}.mlp.shared_expert", moe.shared_expert_size)
+        for expert in range(moe.num_experts):
+            yield self._mlp(f"{prefix}.mlp.experts.{expert}", moe.expert_size)
+
+    def _mlp(self, prefix: str, width: int) -> Weights:
+        bias = self.config.mlp_bias
+        return (
+            self._linear(f"{prefix}.gate_proj", self.hidden, width, 1.0, bias)
+            | self._linear(f"{prefix}.up_proj", self.hidden, width, 1.0, bias)
+            | self._linear(f"{prefix}.down_proj", width, self.hidden, self.stream, bias)
+        )
+
+    def _linear(self, name: str, inputs: int, outputs: int, gain: float, bias: bool = False) -> Weights:
+        weights = {f"{name}.weight": self._draw(f"{name}.weight", outputs, inputs) * (gain / inputs**0.5)}
+        return weights | ({f"{name}.bias": self._draw(f"{name}.bias", outputs) * (gain / 4)} if bias else {})
+
+    def _norm(self, name: str, width: int = 0, gain: Tensor | float = 1) -> Weights:
+        return {f"{name}.weight": (1 + self._draw(name, width or self.hidden) / 4) * gain - self.config.norm_offset}
+
+    def _draw(self, name: str, *shape: int) -> Tensor:
+        return draw(f"{self.family} {name}{self.suffix}", *shape)
+
+
+def _save_tokenizer(folder: Path, adds_bos: bool) -> None:
+    """One token for each byte."""
+    symbols = _SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL_TOKENS)
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    special = {"unk_token": "<unk>", "bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<eos>"}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
+    save_json(folder / "tokenizer_config.json", settings | special)

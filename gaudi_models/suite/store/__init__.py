@@ -1,0 +1,1 @@
+"""The formats of the baselines, their folder, and the known failures."""
