@@ -77,6 +77,8 @@ class RunOptions:
         """Empty if either of Gaudi's modes will do."""
         return self.hpu_mode or ("lazy" if self.graphs else "eager" if self.compile else "")
 
+    engine_rounds: tuple[str, ...] = ()  # what another engine rounds to FP8 by itself: "activations", "cache"
+
     def __post_init__(self) -> None:
         bucketed = self.bucket_size > 0
         rules = (

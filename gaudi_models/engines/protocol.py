@@ -3,9 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Envelope, Request, Sampling
+
+if TYPE_CHECKING:
+    from gaudi_models.inputs.checkpoint import Checkpoint
 
 NATIVE = "gaudi-models"
 TOP_TOKENS = 20
@@ -24,6 +29,7 @@ class EngineChoice:
     name: str = NATIVE
     python: str = ""  # empty: this interpreter
     server: Server | None = None
+    rounds: tuple[str, ...] = ()  # what it rounds to FP8 beside the weights; see `RunOptions.engine_rounds`
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,12 @@ class Setup:
     options: RunOptions
     world_size: int = 1
     engine: EngineChoice = EngineChoice()
+    trusts_code: bool = False  # whether the checkpoint's own Python code may run
+
+    def checkpoint(self) -> "Checkpoint":
+        from gaudi_models.inputs.checkpoint import Checkpoint
+
+        return Checkpoint(Path(self.folder), self.trusts_code)
 
 
 @dataclass(frozen=True)

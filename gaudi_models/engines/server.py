@@ -46,7 +46,9 @@ class ServerEngine(Engine):
     def cannot(cls, setup: Setup) -> str | None:
         assert setup.engine.server
         dtype = setup.engine.server.dtype
-        as_it_is = setup.world_size == 1 and setup.options == RunOptions(attention="flash", dtype=setup.options.dtype)
+        as_it_is = setup.world_size == 1 and setup.options == RunOptions(
+            attention="flash", dtype=setup.options.dtype, engine_rounds=setup.engine.rounds
+        )
         return first_broken(
             (as_it_is, "a client cannot set a server's kernels, cache or ranks"),
             (setup.options.dtype == dtype, f"--server-dtype is {dtype}"),

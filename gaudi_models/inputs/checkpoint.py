@@ -32,8 +32,9 @@ _Folder = TypeVar("_Folder", bound="Checkpoint")
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, trusts_code: bool = False) -> None:
+        """The folder's own Python code runs only with `trusts_code`."""
+        self.folder, self.trusts_code = folder, trusts_code
         if not (folder / "config.json").is_file():
             raise CheckpointError(f"{folder} has no config.json")
         self._settings: dict[str, Any] = read_json(folder / "config.json")
@@ -95,9 +96,11 @@ class Checkpoint:
     ) -> _Folder:
         """A folder as it is, or a hub name through the hub's cache."""
         if path := local_folder(name_or_path):
-            return cls(path)
+            return cls(path, code)
         patterns = _SMALL_FILES + (["*.py"] if code else [])
-        checkpoint = cls(download(name_or_path, revision, token, patterns, quiet=True))  # refuse before the gigabytes
+        checkpoint = cls(
+            download(name_or_path, revision, token, patterns, quiet=True), code
+        )  # refuse before the gigabytes
         if weights:
             download(name_or_path, revision, token, ["*.safetensors"], quiet=checkpoint._has_weights())
         return checkpoint

@@ -26,7 +26,7 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> A
         # With the config in hand, transformers does not read config.json again, less forgivingly.
         config = transformers_config(checkpoint)
         return AutoTokenizer.from_pretrained(
-            checkpoint.plain_folder, config=config, trust_remote_code=trust_remote_code
+            checkpoint.plain_folder, config=config, trust_remote_code=trust_remote_code or checkpoint.trusts_code
         )
     except Exception as error:  # the tokenizers library raises bare Exceptions
         for path in sorted(folder.glob("*token*.json")):

@@ -10,6 +10,7 @@ from gaudi_models.engines.registry import Capabilities, declare
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.pool import RankError, RankPool
 from gaudi_models.errors import OptionError
+from gaudi_models.inputs.checkpoint import Checkpoint
 
 # Runs a job with its arguments on every rank, and returns each rank's result.
 Call = Callable[..., list[Any]]
@@ -30,8 +31,8 @@ class Workers:
         """One pool runs jobs at a time, since its ranks hold the cards."""
         return self._open("jobs", size, device, hpu_mode)
 
-    def setup(self, folder: object, options: RunOptions, world_size: int) -> jobs.Setup:
-        return jobs.Setup(str(folder), options, world_size, self.engine, self.fault)
+    def setup(self, checkpoint: Checkpoint, options: RunOptions, world_size: int) -> jobs.Setup:
+        return jobs.Setup(str(checkpoint.folder), options, world_size, self.engine, checkpoint.trusts_code, self.fault)
 
     def caller(self, options: RunOptions, world_size: int, usual_seconds: float = SHORT_DEADLINE) -> Call:
         def call(job: Callable[..., Any], *arguments: Any) -> list[Any]:

@@ -17,8 +17,8 @@ _QKV = ("q_proj", "k_proj", "v_proj")
 
 
 class DecoderCheckpoint(Checkpoint):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, trusts_code: bool = False) -> None:
+        super().__init__(folder, trusts_code)
         self.config: ModelConfig = read_config(self.settings, str(folder / "config.json"))
 
     @property

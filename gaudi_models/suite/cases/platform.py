@@ -79,7 +79,9 @@ class Platform:
         return placements
 
     def options(self, case: Case) -> RunOptions:
-        return replace(case.options(self.device), emulated_release=self.emulated_release)
+        return replace(
+            case.options(self.device), emulated_release=self.emulated_release, engine_rounds=self.engine.rounds
+        )
 
     def scenario(self, case: Case) -> Scenario:
         workload = Workload(case.workload, eval_rows=case.eval_rows)

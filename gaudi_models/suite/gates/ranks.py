@@ -13,9 +13,9 @@ _LARGE_MODEL_DEADLINE = 3600
 
 def ranks_for(scenario: Scenario, references: References, workers: Workers) -> tuple[Setup, Call]:
     spec, size = scenario.spec, scenario.world_size
-    folder, options = references.checkpoint(spec).folder, references.with_files(scenario).options
+    checkpoint, options = references.checkpoint(spec), references.with_files(scenario).options
     seconds = _DEADLINES.get(spec.tier, _LARGE_MODEL_DEADLINE)
-    return workers.setup(folder, options, size), workers.caller(options, size, seconds)
+    return workers.setup(checkpoint, options, size), workers.caller(options, size, seconds)
 
 
 def capabilities_for(scenario: Scenario, references: References, workers: Workers) -> Capabilities:
@@ -30,6 +30,4 @@ def capabilities_for(scenario: Scenario, references: References, workers: Worker
         return Capabilities("FP8 is judged at the points where this package rounds, so for its own engine alone")
     if options.adapter or options.input_embeds or max(options.batch_split, options.decode_batch_split) > 1:
         return Capabilities("adapters, embeddings and a split batch are driven for this package's engine alone")
-    return workers.capabilities(
-        workers.setup(references.checkpoint(scenario.spec).folder, options, scenario.world_size)
-    )
+    return workers.capabilities(workers.setup(references.checkpoint(scenario.spec), options, scenario.world_size))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gaudi_models.base.distance import NOT_FINITE, brief
 from gaudi_models.base.options import RunOptions
-from gaudi_models.engines.measures import EVAL_TASKS, Answer, Answers, answers_from, drift
+from gaudi_models.engines.measures import Answer, Answers, answers_from, drift
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.crew import Workers
 from gaudi_models.errors import GaudiModelsError, require_extra
@@ -44,7 +44,7 @@ def scores_gate(scenario: Scenario, references: References, workers: Workers) ->
     references.stored.require(ScoreBaseline, spec)
     setup, call = ranks_for(scenario, references, workers)
     stored = references.stored.scores(spec, references.checkpoint(spec), references.eval_data)
-    device, answers = call(jobs.evaluate, setup, list(EVAL_TASKS), rows, references.eval_data)[0]
+    device, answers = call(jobs.evaluate, setup, list(spec.tasks), rows, references.eval_data)[0]
     outcome = judge_scores(stored, answers, options.precision, rows)
     return replace(
         outcome, summary=f"{outcome.summary}, on {device}", evidence=replace(outcome.evidence, device=device)

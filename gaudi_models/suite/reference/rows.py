@@ -17,17 +17,10 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference
 from gaudi_models.suite.reference.passes import copies_at_once, score_in_pieces
+from gaudi_models.suite.reference.precisions import EXACT, PRECISIONS, Precision
 from gaudi_models.suite.reference.routing import Routing
 from gaudi_models.suite.store.formats import Noise, ReferenceRow
 
-_EXACT = (torch.float32, "sdpa")
-# How transformers is run to learn what each precision costs.
-PRECISIONS = {
-    "float32": (torch.float32, "eager"),
-    "bfloat16": (torch.bfloat16, "sdpa"),
-    "bfloat16_scores": (torch.bfloat16, "eager"),  # for runs that ask for rounded scores
-    "float16": (torch.float16, "sdpa"),
-}
 _FLIPPED_COPIES = 6
 
 Shifts = Mapping[str, Sequence[int]]  # by precision; see `passes.score`
@@ -123,13 +116,14 @@ class ReferenceModel:
         self._label = label + (", layer by layer" if self._by_layer else "")
 
     def run(
-        self, what: str, work: Callable[[Any, Any], Any], items: Sequence[Any], how: tuple[Any, str] = _EXACT
+        self, what: str, work: Callable[[Any, Any], Any], items: Sequence[Any], how: Precision = EXACT
     ) -> list[Any]:
         gc.collect()
-        dtype, attention = how
+        dtype, attention, install = how
         model = load_reference(
             self._checkpoint, dtype, "sdpa" if self._fp8 else attention, self._by_layer, self._adapter
         )
+        install(model, self._checkpoint)
         if self._fp8:
             self._fp8.install(model, rounds_scores=attention == "eager")
         return [work(item, model) for item in tqdm(items, f"{self._label}: {what}", leave=False)]

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from filelock import FileLock
 
-from gaudi_models.engines.measures import EVAL_TASKS
 from gaudi_models.errors import GaudiModelsError, require_extra
 from gaudi_models.inputs.adapters import Adapter
 from gaudi_models.inputs.checkpoint import Checkpoint
@@ -44,7 +43,7 @@ def record_scores(spec: ModelSpec, checkpoint: Checkpoint, data_folder: str | No
     require_extra("eval", "lm-eval")
     from gaudi_models.suite.reference import scores
 
-    return scores.record_scores(spec, checkpoint, list(EVAL_TASKS), recorded_rows(spec), data_folder)
+    return scores.record_scores(spec, checkpoint, list(spec.tasks), recorded_rows(spec), data_folder)
 
 
 def record_training(spec: ModelSpec, checkpoint: Checkpoint) -> TrainingBaseline:

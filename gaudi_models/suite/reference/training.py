@@ -17,7 +17,8 @@ from gaudi_models.inputs.text import load_tokenizer, pad_token_id
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.cases.workloads import prompt_text
 from gaudi_models.suite.reference.model import load_reference, origin
-from gaudi_models.suite.reference.rows import PRECISIONS, usual_shifts
+from gaudi_models.suite.reference.precisions import PRECISIONS
+from gaudi_models.suite.reference.rows import usual_shifts
 from gaudi_models.suite.samples.specs import ModelSpec
 from gaudi_models.suite.store.formats import STORED_PRECISIONS, Curve, TrainingBaseline
 
@@ -67,7 +68,7 @@ def train_reference(checkpoint: Checkpoint, recipe: Recipe, precisions: Sequence
         moves = (
             DecoderCheckpoint(checkpoint.folder).config.rope.kind != "dynamic"
         )  # whose angles depend on the last position
-        strayed, noisy = _train(load_reference(checkpoint, *PRECISIONS[precision]), recipe, shift * moves)
+        strayed, noisy = _train(load_reference(checkpoint, *PRECISIONS[precision][:2]), recipe, shift * moves)
         steps = zip(noise[precision], strayed, losses, strict=True)
         noise[precision] = [float(f"{max(worst, abs(one - other)):.3g}") for worst, one, other in steps]
         for name, worst in gradient_noise[precision].items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from gaudi_models.engines.measures import EVAL_TASKS
 from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.runtime.models import FAMILIES
@@ -23,6 +24,8 @@ class ModelSpec:
     tier: str  # one of TIERS, or "custom"
     source: str = ""  # a hub name or a folder; empty for those that the suite builds
     label: str = ""
+    trusts_code: bool = False  # whether the checkpoint's own Python code may run
+    tasks: tuple[str, ...] = EVAL_TASKS  # of lm-eval
 
     @property
     def name(self) -> str:
@@ -49,17 +52,17 @@ class ModelSpec:
         return Path(self.source).name if Path(self.source).exists() else self.source
 
     def files(self, weights: bool = True) -> Checkpoint:
-        """Of any kind of model."""
-        if not self.segments:
-            return self.checkpoint(weights)
+        """Returns the checkpoint as the suite sees it, whatever its family."""
         if self.source:
-            return Checkpoint.find(self.source, weights=weights)
+            return Checkpoint.find(self.source, weights=weights, code=self.trusts_code)
+        if not self.segments:
+            return Checkpoint(self.checkpoint().folder)
         from gaudi_models.suite.samples.clipseg import build_clipseg
 
         return Checkpoint(built(self.name, partial(build_clipseg, self.tier)))
 
     def checkpoint(self, weights: bool = True) -> DecoderCheckpoint:
-        """Fetched or built on first use."""
+        """Returns the checkpoint as our own models read it. It is fetched or built on first use."""
         if self.segments:
             raise CheckpointError(f"{self.name} is CLIPSeg, which writes no text")
         if self.source:
@@ -83,11 +86,12 @@ class ModelSpec:
         )
 
 
-def custom_spec(name_or_path: str) -> ModelSpec:
-    family = DecoderCheckpoint.find(name_or_path, weights=False).config.family
+def custom_spec(name_or_path: str, trusts_code: bool = False) -> ModelSpec:
+    # A hyphen parts the words of a case id.
+    family = re.sub(r"\W+", "_", Checkpoint.find(name_or_path, weights=False, code=trusts_code).family)
     path = Path(name_or_path).expanduser()
     label = re.sub(r"\W+", "_", (path.resolve() if path.is_dir() else path).name).strip("_").lower()
-    return ModelSpec(family, "custom", name_or_path, label)
+    return ModelSpec(family, "custom", name_or_path, label, trusts_code)
 
 
 def is_built(provenance: str) -> bool:
@@ -125,6 +129,6 @@ _ALL = (*TINY.values(), *SMALL.values(), *FULL, *TINY_GPTQ.values(), SMALL_GPTQ,
 NAMED = {spec.name: spec for spec in _ALL}
 
 
-def named_spec(name: str) -> ModelSpec:
+def named_spec(name: str, trusts_code: bool = False) -> ModelSpec:
     """One of the suite's, or a folder or hub name."""
-    return NAMED[name] if name in NAMED and not Path(name).exists() else custom_spec(name)
+    return NAMED[name] if name in NAMED and not Path(name).exists() else custom_spec(name, trusts_code)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from gaudi_models.suite.reference.passes import score
+from gaudi_models.suite.reference.precisions import PRECISIONS
 from gaudi_models.suite.reference.routing import Routing
-from gaudi_models.suite.reference.rows import PRECISIONS, ReferenceModel, usual_shifts
+from gaudi_models.suite.reference.rows import ReferenceModel, usual_shifts
 from gaudi_models.triage.hooks import Hooks
 from gaudi_models.triage.locate import operations as op
 from gaudi_models.triage.locate.alignment import Copies
