@@ -115,6 +115,15 @@ class Engine(ABC):
     can_sample = True  # if not, chat cases are not run
     takes_stop_tokens = True  # if not, its rows end at the checkpoint's own EOS
     reports_raw_logprobs = True  # if not, they may follow temperature and filters, and then only the draws are judged
+    # These abilities are optional. A case that needs a missing one is not run.
+    can_search = False  # whether it follows a request's `search` and `penalties`
+    takes_adapters = False  # whether it follows `RunOptions.adapter`
+    takes_embeddings = False  # whether it follows `RunOptions.input_embeds`
+    splits_batches = False  # whether it follows `RunOptions.batch_split` and `decode_batch_split`
+    rounds_to_fp8 = False  # whether it follows `RunOptions.fp8`, at the points where the reference rounds
+    renders_prompts = False  # whether its users' text is encoded by this package
+    can_train = False
+    can_segment = False
 
     @classmethod
     def cannot(cls, setup: Setup) -> str | None:
@@ -135,6 +144,14 @@ class Engine(ABC):
 
     def observe(self, forced: ForcedRequest) -> Observation:
         raise NotImplementedError(f"{type(self).__name__} cannot be given tokens")
+
+    def generate_counted(self, request: Request) -> tuple[list[GeneratedRow], Observation | None]:
+        """An engine that keeps counts adds an observation, which has only steps and counts."""
+        return self.generate(request), None
+
+    def fp8_use(self) -> Fp8Use | None:
+        """Returns where it rounds to FP8, if it does."""
+        return None
 
     def warm_up(self, envelope: Envelope, samplings: Sequence[Sampling | None]) -> None:  # noqa: B027
         """Before the requests, with their batch size and range of lengths."""

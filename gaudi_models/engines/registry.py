@@ -27,6 +27,14 @@ class Capabilities:
     can_sample: bool = True
     takes_stop_tokens: bool = True
     reports_raw_logprobs: bool = True
+    can_search: bool = True
+    takes_adapters: bool = True
+    takes_embeddings: bool = True
+    splits_batches: bool = True
+    rounds_to_fp8: bool = True
+    renders_prompts: bool = True
+    can_train: bool = True
+    can_segment: bool = True
 
 
 def require_known(name: str) -> str:

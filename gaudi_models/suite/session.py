@@ -156,6 +156,8 @@ class Suite:
     def _require_room(self, scenario: Scenario) -> None:
         spec, options = scenario.spec, scenario.options
         require_devices(options.device, scenario.world_size)
+        if spec.tier == "custom" and not spec.segments and (cannot := self.capabilities(scenario).cannot):
+            raise NotRun(f"{self.workers.engine.name}: {cannot}")
         if spec.tier in ("full", "custom") and not spec.segments and not self.workers.engine.server:
             with contextlib.suppress(UnavailableError):  # The gate reports that, or a missing baseline first.
                 require_memory(spec.name, self.references.checkpoint(spec, weights=False), options, scenario.world_size)

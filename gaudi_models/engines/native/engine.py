@@ -7,11 +7,14 @@ from torch import Tensor
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Envelope, Request, Sampling
-from gaudi_models.engines.protocol import Counts, Engine, ForcedRequest, GeneratedRow, Observation, Setup
+from gaudi_models.engines.native.fp8_use import observe_fp8
+from gaudi_models.engines.protocol import Counts, Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation, Setup
 from gaudi_models.engines.steps import generated_rows, observed_rows
+from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.generation.generator import Generator
 from gaudi_models.runtime.loading import load_decoder
+from gaudi_models.runtime.models import UnsupportedError, naming_other_engines
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.models.decoder import Decoder
 from gaudi_models.runtime.opening import open_backend
@@ -21,8 +24,17 @@ from gaudi_models.runtime.parallel.group import RankGroup, join_ranks
 LoadWatcher = Callable[[Backend, RankGroup], Callable[[str, Tensor], None]]
 
 
+def _require_known_format(checkpoint: DecoderCheckpoint) -> None:
+    """Some formats are declared in a file of their own, which the family's reader does not see."""
+    with naming_other_engines():
+        name = quantization_of(checkpoint)
+    if name not in ("", "gptq"):
+        raise UnsupportedError(f"{checkpoint.folder} is quantised as {name}, which is not supported (supported: gptq)")
+
+
 class NativeEngine(Engine):
-    forces_greedy = forces_sampled = True
+    forces_greedy = forces_sampled = can_search = takes_adapters = takes_embeddings = splits_batches = True
+    rounds_to_fp8 = renders_prompts = can_train = can_segment = True
 
     def __init__(
         self,
@@ -41,6 +53,14 @@ class NativeEngine(Engine):
         self.generator = Generator(self.model, self.backend, self.group)
 
     @classmethod
+    def cannot(cls, setup: Setup) -> str | None:
+        try:
+            _require_known_format(DecoderCheckpoint(Path(setup.folder)))
+        except UnsupportedError as error:
+            return str(error)
+        return None
+
+    @classmethod
     def open(cls, setup: Setup, model: Decoder | None = None) -> "NativeEngine":
         return cls(DecoderCheckpoint(Path(setup.folder)), setup.options, model)
 
@@ -49,7 +69,11 @@ class NativeEngine(Engine):
 
     def notes(self) -> list[str]:
         capped = self.model.config.attention_cap and self.backend.attention_path != "eager"
-        return self.backend.notes() + ["no fused kernel has a soft cap, so attention is plain torch"] * bool(capped)
+        plain = ["no fused kernel has a soft cap, so attention is plain torch"] if capped else []
+        return self.backend.notes() + plain
+
+    def fp8_use(self) -> Fp8Use | None:
+        return observe_fp8(self.model, self.backend) if self.backend.options.quantizes else None
 
     def warm_up(self, envelope: Envelope, samplings: Sequence[Sampling | None]) -> None:
         self.generator.warm_up(envelope, samplings)

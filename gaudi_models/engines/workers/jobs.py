@@ -5,7 +5,8 @@ import itertools
 import json
 import pkgutil
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from gaudi_models.base.request import Envelope, Request
 from gaudi_models.engines import protocol
 from gaudi_models.engines.measures import Answers, answers_from
 from gaudi_models.engines.native.engine import NativeEngine
-from gaudi_models.engines.native.fp8_use import observe_fp8
 from gaudi_models.engines.protocol import NATIVE, Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation
 from gaudi_models.engines.registry import engine_class
 from gaudi_models.inputs.checkpoint import Checkpoint
@@ -23,6 +23,9 @@ from gaudi_models.inputs.text import encode, load_tokenizer, render_chat
 from gaudi_models.runtime.opening import open_backend
 
 _EVAL_BATCH_SIZE = 8
+
+# Given the engine and a request's index, it returns the context in which that request is served.
+Around = Callable[[Engine, int], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,7 @@ class Served:
 
     @classmethod
     def by(cls, engine: Engine, observations: list[Observation]) -> "Served":
-        rounds = isinstance(engine, NativeEngine) and engine.backend.options.quantizes
-        fp8 = observe_fp8(ours(engine).model, ours(engine).backend) if rounds else None
-        return cls(engine.describe(), engine.notes(), observations, fp8)
+        return cls(engine.describe(), engine.notes(), observations, engine.fp8_use())
 
 
 @dataclass(frozen=True)
@@ -88,19 +89,35 @@ loaded = _Loaded()
 
 
 def serve_forced(setup: Setup, forced: list[ForcedRequest]) -> Served:
-    """All the requests on one live model."""
-    engine = loaded.new_engine(setup)
-    observations = [engine.observe(forced[index]) for index in warmed(engine, [each.request for each in forced])]
-    return Served.by(engine, observations)
+    return observe_all(setup, forced)
 
 
 def serve_unforced(setup: Setup, requests: list[Request]) -> Generated:
-    engine = loaded.new_engine(setup)
-    if isinstance(engine, NativeEngine):
-        answers, counted = zip(*(engine.generate_counted(requests[i]) for i in warmed(engine, requests)), strict=True)
-        return Generated(engine.describe(), engine.notes(), list(answers), list(counted))
-    generated = [engine.generate(requests[index]) for index in warmed(engine, requests)]
-    return Generated(engine.describe(), engine.notes(), generated)
+    return generate_all(setup, requests)
+
+
+def _nothing_around(engine: Engine, index: int) -> AbstractContextManager[Any]:
+    return nullcontext()
+
+
+def observe_all(setup: Setup, forced: Sequence[ForcedRequest], around: Around = _nothing_around) -> Served:
+    """Serves all the requests on one live model."""
+    engine, observations = loaded.new_engine(setup), []
+    for index in warmed(engine, [each.request for each in forced]):
+        with around(engine, index):
+            observations.append(engine.observe(forced[index]))
+    return Served.by(engine, observations)
+
+
+def generate_all(setup: Setup, requests: Sequence[Request], around: Around = _nothing_around) -> Generated:
+    """Serves all the requests on one live model."""
+    engine, answers, counted = loaded.new_engine(setup), [], []
+    for index in warmed(engine, requests):
+        with around(engine, index):
+            rows, observation = engine.generate_counted(requests[index])
+            answers.append(rows)
+            counted += [observation] if observation else []
+    return Generated(engine.describe(), engine.notes(), answers, counted)
 
 
 def serve_freely(setup: Setup, request: Request) -> list[list[int]]:

@@ -3,9 +3,12 @@
 A family's file has `read_config`, and a `SAMPLE` of its settings: small, and away from their defaults.
 """
 
+import contextlib
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.settings import Settings
 from gaudi_models.runtime.models import gemma, gemma2, llama, mistral, mixtral, qwen2, qwen2_moe, qwen3, qwen3_moe
 from gaudi_models.runtime.models.config import ModelConfig
@@ -23,8 +26,33 @@ FAMILIES: dict[str, ModuleType] = {
     "gemma2": gemma2,
 }
 
+OTHER_ENGINES = (
+    "`gaudi-models check` can judge it with --engine transformers, --engine openai, a plug-in engine or --recorded FILE"
+)
+# The readers' words for a setting that is sound, and that these models have no code for.
+_LACKING = ("is not supported", "may hold only", "is supported with")
+
+
+class UnsupportedError(CheckpointError):
+    """The checkpoint may be sound, and these models cannot run it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}. This package's own models cannot run it; {OTHER_ENGINES}")
+
+
+@contextlib.contextmanager
+def naming_other_engines() -> Iterator[None]:
+    """Tells what these models lack from what is broken, whose error stays as it is."""
+    try:
+        yield
+    except CheckpointError as error:
+        if isinstance(error, UnsupportedError) or not any(words in str(error) for words in _LACKING):
+            raise
+        raise UnsupportedError(str(error)) from error
+
 
 def read_config(values: Any, source: str) -> ModelConfig:
     """`values` is the content of a config.json, and `source` its name in errors."""
     settings = Settings(values, source)
-    return FAMILIES[settings.choice("model_type", FAMILIES)].read_config(settings)
+    with naming_other_engines():
+        return FAMILIES[settings.choice("model_type", FAMILIES)].read_config(settings)

@@ -1,9 +1,12 @@
 """What each gate starts with: the ranks that run its scenario, and what their engine can do."""
 
-from gaudi_models.engines.protocol import NATIVE
+from dataclasses import replace
+
 from gaudi_models.engines.registry import Capabilities
 from gaudi_models.engines.workers.crew import SHORT_DEADLINE, Call, Workers
 from gaudi_models.engines.workers.jobs import Setup
+from gaudi_models.errors import first_broken
+from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.reference.lookup import References
 
@@ -19,15 +22,18 @@ def ranks_for(scenario: Scenario, references: References, workers: Workers) -> t
 
 
 def capabilities_for(scenario: Scenario, references: References, workers: Workers) -> Capabilities:
-    options, native = scenario.options, workers.engine.name == NATIVE
-    if scenario.workload.searches and (options.quantizes or not native):
-        return Capabilities("searches and penalties are judged for this package's engine alone, and without FP8")
-    if options.quantizes and references.checkpoint(scenario.spec).gptq:
-        return Capabilities("this checkpoint is quantised with GPTQ, and FP8 needs the original")
-    if native:
-        return Capabilities()
-    if options.quantizes:
-        return Capabilities("FP8 is judged at the points where this package rounds, so for its own engine alone")
-    if options.adapter or options.input_embeds or max(options.batch_split, options.decode_batch_split) > 1:
-        return Capabilities("adapters, embeddings and a split batch are driven for this package's engine alone")
-    return workers.capabilities(workers.setup(references.checkpoint(scenario.spec), options, scenario.world_size))
+    """Returns what the engine can do. Its `cannot` also covers what the scenario needs and the engine lacks."""
+    options, searches = scenario.options, scenario.workload.searches
+    checkpoint = references.checkpoint(scenario.spec)
+    engine = workers.capabilities(workers.setup(checkpoint, options, scenario.world_size))
+    packed = quantization_of(checkpoint) if options.quantizes and not engine.cannot else ""
+    lacking = first_broken(
+        (engine.can_search or not searches, "it is not driven with searches or penalties"),
+        (engine.rounds_to_fp8 or not options.quantizes, "it does not round to FP8 where the reference does"),
+        (engine.takes_adapters or not options.adapter, "it is not driven with adapters"),
+        (engine.takes_embeddings or not options.input_embeds, "it is not given embeddings"),
+        (engine.splits_batches or max(options.batch_split, options.decode_batch_split) == 1, "it splits no batch"),
+        (not (searches and options.quantizes), "searches and penalties are judged without FP8"),
+        (not packed, f"this checkpoint is quantised with {packed.upper()}, and FP8 needs the original"),
+    )
+    return replace(engine, cannot=lacking or engine.cannot)
