@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gaudi_models.errors import GaudiModelsError
+from gaudi_models.inputs.prompt_chats import CHAT_COLUMNS
 
 _SURE = re.compile(r"prompts?|prompt_text", re.IGNORECASE)
 _LIKELY = re.compile(r"(text|question|instruction|input|sentence|content|problem)s?|query|queries", re.IGNORECASE)
@@ -17,7 +18,7 @@ def names_prompts(name: str) -> bool:
 
 def is_header(cells: Sequence[str]) -> bool:
     """Whether a line has a word that people give to columns, and not to prompts."""
-    return any(names_prompts(cell) or cell.lower() == "id" for cell in cells)
+    return any(names_prompts(cell) or cell.lower() in ("id", *CHAT_COLUMNS) for cell in cells)
 
 
 def prompt_column(rows: Sequence[dict[str, Any]], source: str) -> str:

@@ -1,7 +1,7 @@
 """Prompts from a file, or from a dataset on the hub."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ _Rows = Iterable[tuple[str, Any]]  # each with the words that say where it is
 
 
 def prompts_from_file(path: Path, column: str | None, most: int | None) -> list[str]:
-    return _texts(_file_rows(path, column), str(path), column, most)
+    return _texts(file_rows(path, column), str(path), column, most)
 
 
 def prompts_from_dataset(name: str, column: str | None, most: int | None, token: str | None) -> list[str]:
@@ -42,7 +42,7 @@ def prompts_from_dataset(name: str, column: str | None, most: int | None, token:
     return _texts(_counted(split), name, column, most, skip_empty=not path.is_dir())
 
 
-def _file_rows(path: Path, column: str | None) -> _Rows:
+def file_rows(path: Path, column: str | None) -> _Rows:
     kind = path.suffix.lower()
     if kind in (".jsonl", ".ndjson"):
         return _by_line(numbered_json_lines(path))
@@ -75,30 +75,39 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _texts(rows: _Rows, source: str, column: str | None, most: int | None, skip_empty: bool = False) -> list[str]:
-    rows = (
+def filled(rows: _Rows) -> _Rows:
+    return (
         (place, row) for place, row in rows if not all(map(_is_empty, row.values() if isinstance(row, dict) else [row]))
     )
+
+
+def column_of(rows: Sequence[Any], source: str) -> str | None:
+    """Returns the column that holds the prompts, or None if the rows are plain texts."""
+    sample = list(itertools.islice((row for row in rows if isinstance(row, dict)), _SAMPLE))
+    return prompt_column(sample, source) if sample else None
+
+
+def text_of(place: str, row: Any, column: str | None, source: str, skip_empty: bool = False) -> str:
+    if isinstance(row, dict):
+        if column in row and _is_empty(row[column]):
+            if skip_empty:
+                return ""
+            raise GaudiModelsError(f"{source}: {place} is empty in the column {column!r}; fill it in, or remove it")
+        if not isinstance(row.get(column), str):
+            raise GaudiModelsError(f"{source}: {place} has no text in the column {column!r}; it has {list(row)}")
+        return row[column]
+    if not isinstance(row, str):
+        raise GaudiModelsError(f"{source}: {place} is neither text nor an object")
+    if column:
+        raise GaudiModelsError(f"{source}: {place} is plain text, so it has no column {column!r}")
+    return row
+
+
+def _texts(rows: _Rows, source: str, column: str | None, most: int | None, skip_empty: bool = False) -> list[str]:
+    rows = filled(rows)
     first = list(itertools.islice(rows, _SAMPLE))
-    if not column and (sample := [row for _, row in first if isinstance(row, dict)]):
-        column = prompt_column(sample, source)
-
-    def text_of(place: str, row: Any) -> str:
-        if isinstance(row, dict):
-            if column in row and _is_empty(row[column]):
-                if skip_empty:
-                    return ""
-                raise GaudiModelsError(f"{source}: {place} is empty in the column {column!r}; fill it in, or remove it")
-            if not isinstance(row.get(column), str):
-                raise GaudiModelsError(f"{source}: {place} has no text in the column {column!r}; it has {list(row)}")
-            return row[column]
-        if not isinstance(row, str):
-            raise GaudiModelsError(f"{source}: {place} is neither text nor an object")
-        if column:
-            raise GaudiModelsError(f"{source}: {place} is plain text, so it has no column {column!r}")
-        return row
-
-    texts = list(itertools.islice(filter(None, itertools.starmap(text_of, itertools.chain(first, rows))), most))
-    if not texts:
+    column = column or column_of([row for _, row in first], source)
+    found = (text_of(place, row, column, source, skip_empty) for place, row in itertools.chain(first, rows))
+    if not (texts := list(itertools.islice(filter(None, found), most))):
         raise GaudiModelsError(f"{source} holds no prompt")
     return texts

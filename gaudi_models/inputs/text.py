@@ -56,14 +56,14 @@ def read_conversation(path: Path) -> Conversation:
     return messages
 
 
-def render_chat(tokenizer: Any, conversation: Conversation) -> str:
+def render_chat(tokenizer: Any, conversation: Conversation, tools: list[Any] | None = None) -> str:
     """The conversation, followed by the opening of the assistant's turn."""
     from jinja2 import TemplateError
 
     if not tokenizer.chat_template:
         raise CheckpointError(f"{tokenizer.name_or_path} has no chat template")
     try:
-        return tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
+        return tokenizer.apply_chat_template(conversation, tools=tools, tokenize=False, add_generation_prompt=True)
     except TemplateError as error:
         raise GaudiModelsError(f"the model's chat template refuses this conversation: {error}") from error
 

@@ -7,7 +7,7 @@ from typing import Any
 from gaudi_models.base.fp8_config import Fp8Config
 from gaudi_models.base.options import EMULATED, EMULATED_CARDS, FUSED_OPS, HPU_MODES, RunOptions
 from gaudi_models.errors import OptionError
-from gaudi_models.suite.cases.workloads import FINETUNE, SEARCHES
+from gaudi_models.suite.cases.workloads import FINETUNE, PROMPTS, SEARCHES
 from gaudi_models.suite.samples.specs import NAMED, ModelSpec
 
 BUCKET_SIZE = 32
@@ -35,7 +35,7 @@ AXES: dict[str, dict[Any, str]] = {
     "flash_fp8": {False: "", True: "flash_fp8"},
     "fast_path": {"": "", "graphs": "graphs", "decode_graphs": "decode_graphs", "compile": "compile"},
     "trim_logits": {True: "", False: "all_logits"},
-    "workload": {"mixed": ""} | {name: name for name in ("long", "chat", "tiled", "32k", *SEARCHES, FINETUNE)},
+    "workload": {"mixed": ""} | {name: name for name in ("long", "chat", "tiled", "32k", *SEARCHES, FINETUNE, PROMPTS)},
     "adapter": {"": ""} | {kind: kind for kind in SEEDED_ADAPTERS},
     "input_embeds": {False: "", True: "embeds"},
     "batch_split": {False: "", True: "batch_split"},

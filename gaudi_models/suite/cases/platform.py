@@ -12,6 +12,7 @@ from gaudi_models.engines.protocol import NATIVE, EngineChoice
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.scenario import Scenario, Workload
+from gaudi_models.suite.cases.workloads import PROMPTS
 
 
 def refuse_quant_config(command: str) -> None:
@@ -69,6 +70,8 @@ class Platform:
 
     def named(self, case: Case) -> list[Case]:
         """A case that the user asked for by id, which may name its own mode and card."""
+        if case.workload == PROMPTS and not case.spec.prompts:
+            raise OptionError(f"{case.id} needs --prompts FILE")
         if case.hpu_mode and not (case.emulated_card or self.on_gaudi):
             raise OptionError(f"{case.id} needs --device hpu")
         if case.emulated_card:
@@ -84,7 +87,8 @@ class Platform:
         )
 
     def scenario(self, case: Case) -> Scenario:
-        workload = Workload(case.workload, eval_rows=case.eval_rows)
+        prompts = case.spec.prompts if case.workload == PROMPTS else None
+        workload = Workload(case.workload, eval_rows=case.eval_rows, prompts=prompts)
         return Scenario(case.spec, self.options(case), case.world_size, workload)
 
     def selector(self, case: Case, more: Sequence[str] = ()) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request
+from gaudi_models.inputs.prompt_file import PromptFile
 from gaudi_models.suite.cases.workloads import SEARCHES
 from gaudi_models.suite.samples.specs import ModelSpec
 
@@ -13,10 +14,11 @@ from gaudi_models.suite.samples.specs import ModelSpec
 class Workload:
     """What a model is asked."""
 
-    name: str = "mixed"  # of a built-in workload
+    name: str = "mixed"  # of a built-in workload, or "prompts"
     # Exact requests take the place of the built-in ones, whose stored rows still serve where their prompts match.
     requests: tuple[Request, ...] = ()
     eval_rows: int = 0  # If set, this many questions of each lm-eval task are judged.
+    prompts: PromptFile | None = None  # the user's own
 
     @property
     def searches(self) -> bool:

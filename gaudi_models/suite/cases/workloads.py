@@ -53,6 +53,7 @@ WORKLOADS = {
 # Prompts that are run in tiles, each beside a short one that is nearly all padding. Their references are variants.
 LONG_WORKLOADS = {"tiled": (RequestPlan((2500, 21), 32),), "32k": (RequestPlan((32000, 21), 32),)}
 FINETUNE = "finetune"
+PROMPTS = "prompts"  # the user's own
 _FEWEST_TOKENS_A_PASSAGE = 60
 
 

@@ -13,7 +13,8 @@ from gaudi_models.runtime.models import FAMILIES
 
 def built(name: str, build: Callable[[Path], None]) -> Path:
     """Builds once per version of the recipes in this package. A half-built folder is never seen."""
-    recipes = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    recipes = b"".join(path.read_bytes() for path in files if path.name != "specs.py")  # That file only names them.
     recipes += repr(getattr(FAMILIES.get(name.partition("-")[0]), "SAMPLE", "")).encode()
     folder = cache_folder() / hashlib.sha256(recipes).hexdigest()[:12] / name
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from gaudi_models.engines.measures import EVAL_TASKS
 from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.prompt_file import PromptFile
 from gaudi_models.runtime.models import FAMILIES
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.segmentation import DEFAULT_MODEL
@@ -26,6 +27,7 @@ class ModelSpec:
     label: str = ""
     trusts_code: bool = False  # whether the checkpoint's own Python code may run
     tasks: tuple[str, ...] = EVAL_TASKS  # of lm-eval
+    prompts: PromptFile | None = None  # the user's own
 
     @property
     def name(self) -> str:
@@ -89,9 +91,12 @@ class ModelSpec:
 def custom_spec(name_or_path: str, trusts_code: bool = False) -> ModelSpec:
     # A hyphen parts the words of a case id.
     family = re.sub(r"\W+", "_", Checkpoint.find(name_or_path, weights=False, code=trusts_code).family)
+    return ModelSpec(family, "custom", name_or_path, usual_label(name_or_path), trusts_code)
+
+
+def usual_label(name_or_path: str) -> str:
     path = Path(name_or_path).expanduser()
-    label = re.sub(r"\W+", "_", (path.resolve() if path.is_dir() else path).name).strip("_").lower()
-    return ModelSpec(family, "custom", name_or_path, label, trusts_code)
+    return re.sub(r"\W+", "_", (path.resolve() if path.is_dir() else path).name).strip("_").lower()
 
 
 def is_built(provenance: str) -> bool:

@@ -1,0 +1,88 @@
+"""The prompts and chats that a user brings to be judged."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.inputs.prompt_chats import CHAT_COLUMNS, decoded, is_message, messages_of
+from gaudi_models.inputs.prompt_sources import column_of, file_rows, filled, text_of
+from gaudi_models.inputs.text import Conversation, encode, render_chat
+
+NEW_TOKENS = 32
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    place: str  # in its file, such as "line 3"
+    content: str | Conversation
+    tools: list[Any] | None = None
+
+    def token_ids(self, tokenizer: Any) -> list[int]:
+        if isinstance(self.content, str):
+            return encode(tokenizer, self.content)
+        return encode(tokenizer, render_chat(tokenizer, self.content, self.tools), templated=True)
+
+
+@dataclass(frozen=True)
+class PromptFile:
+    path: str
+    column: str | None = None
+    as_chats: bool = False  # whether each plain prompt becomes a user's turn
+    max_new_tokens: int = NEW_TOKENS
+
+    @cached_property
+    def prompts(self) -> list[Prompt]:
+        """The file is read once, so that a whole run judges the same prompts."""
+        path = Path(self.path).expanduser()
+        if path.suffix.lower() in _NOT_READ:
+            raise GaudiModelsError(f"{path}: a {path.suffix} file is not read; save it as .txt, .jsonl or .csv")
+        rows = [(place, _request_in(row)) for place, row in filled(file_rows(path, self.column))]
+        if not rows:
+            raise GaudiModelsError(f"{path} holds no prompt")
+        if not self.column and all(is_message(row) and "content" in row for _, row in rows):
+            rows = [(rows[0][0], [row for _, row in rows])]  # The file is one chat.
+        column = self.column or column_of([row for _, row in rows if self._chat_in(row) is None], str(path))
+        return [self._prompt(place, row, column if isinstance(row, dict) else self.column) for place, row in rows]
+
+    @property
+    def digest(self) -> str:
+        """Covers what is asked, and not where the file lies."""
+        return hashlib.sha256(ascii((self.prompts, self.max_new_tokens)).encode()).hexdigest()[:16]
+
+    def _chat_in(self, row: Any) -> Any:
+        if not isinstance(row, dict):
+            return row if isinstance(row, list) else None
+        for name, value in row.items():
+            holds_chat = name.lower() in CHAT_COLUMNS or (isinstance(value, list) and any(map(is_message, value)))
+            if value and holds_chat and (name == self.column if self.column else _may_hold_a_chat(name)):
+                return value
+        return None
+
+    def _prompt(self, place: str, row: Any, column: str | None) -> Prompt:
+        where, cells = f"{self.path}: {place}", row if isinstance(row, dict) else {}
+        system = next((cells[name] for name in cells if name.lower() in _SYSTEM_COLUMNS and name != column), None)
+        if (chat := self._chat_in(row)) is None:
+            text = text_of(place, row, column, self.path)
+            if not (self.as_chats or system):
+                return Prompt(place, text)
+            chat = [{"role": "user", "content": text}]
+        messages = messages_of(chat, where)
+        if system and messages[0]["role"] != "system":
+            messages = messages_of([{"role": "system", "content": system}], where) + messages
+        return Prompt(place, messages, decoded(cells.get("tools") or None, where))
+
+
+_NOT_READ = (".xlsx", ".xls", ".ods", ".yaml", ".yml")  # Each of their lines would pass for a prompt.
+
+
+def _may_hold_a_chat(name: str) -> bool:
+    return name.lower() in (*CHAT_COLUMNS, "prompt", "input")
+
+
+def _request_in(row: Any) -> Any:
+    """A line of OpenAI's batch format holds its request under `body`."""
+    return row["body"] if isinstance(row, dict) and isinstance(row.get("body"), dict) else row
