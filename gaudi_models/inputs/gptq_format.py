@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gaudi_models.base.files import read_json
 from gaudi_models.errors import CheckpointError
+from gaudi_models.inputs.quantization import declarations, quantization_of
 from gaudi_models.inputs.settings import Settings
 
 if TYPE_CHECKING:
@@ -12,18 +12,20 @@ if TYPE_CHECKING:
 
 BITS = (4, 8)
 _VERSIONS = {"gptq": 1, "gptq_v2": 2}
-_SIDE_FILE = "quantize_config.json"
+# auto-round names the layout after the kernel that reads it.
+_AUTO_ROUND_VERSIONS = {"auto_round:auto_gptq": 1, "auto_round:gptqmodel": 2, "auto_round": 2}
 
 
 @dataclass(frozen=True)
 class GptqFormat:
-    """Only the version is needed to read a weight: its own tensors tell the rest."""
+    """A weight's own tensors tell all but how its zero-points are stored."""
 
     version: int  # 1 stores each zero-point minus one
     bits: int
     group_size: int
     act_order: bool
     inferred: bool
+    by_word: bool = False  # Version 1's ones were taken off whole words, so a zero-point of 0 borrowed from the next.
 
     def __str__(self) -> str:
         how = "inferred from the tensors, since there is no quantisation config" if self.inferred else "as configured"
@@ -32,6 +34,9 @@ class GptqFormat:
 
 
 def read_gptq_format(checkpoint: "Checkpoint") -> GptqFormat | None:
+    """Returns None for plain weights and for any other format."""
+    if quantization_of(checkpoint) != "gptq":
+        return None
     declared = _declared(checkpoint)
     names = sorted(name.removesuffix(".qweight") for name in checkpoint.tensor_files if name.endswith(".qweight"))
     if not names:
@@ -49,7 +54,9 @@ def read_gptq_format(checkpoint: "Checkpoint") -> GptqFormat | None:
         raise CheckpointError(
             f'{declared.source} implies format v1, and {name} has the zeros of v2; set "checkpoint_format": "gptq_v2"'
         )
-    return GptqFormat(version, bits, int((groups == 0).sum()), bool((groups.diff() < 0).any()), declared is None)
+    size, act_order = int((groups == 0).sum()), bool((groups.diff() < 0).any())
+    by_word = version == 1 and any(map(_subtracts_by_word, declarations(checkpoint)))
+    return GptqFormat(version, bits, size, act_order, declared is None, by_word)
 
 
 def layer_bits(checkpoint: "Checkpoint", name: str) -> tuple[int, int]:
@@ -90,14 +97,19 @@ def layer_groups(checkpoint: "Checkpoint", name: str, inputs: int) -> Any:
 
 
 def _declared(checkpoint: "Checkpoint") -> Settings | None:
-    if (values := checkpoint.settings.get("quantization_config")) is not None:
-        return Settings(values, f"{checkpoint.folder / 'config.json'}, quantization_config")
-    path = checkpoint.folder / _SIDE_FILE
-    return Settings(read_json(path), str(path)) if path.is_file() else None
+    return next(iter(declarations(checkpoint)), None)
 
 
 def _declared_version(declared: Settings) -> int:
-    declared.choice("quant_method", ["gptq"], "gptq")
+    if "auto-round" in str(declared.values.get("quant_method")):
+        return _AUTO_ROUND_VERSIONS[declared.choice("packing_format", _AUTO_ROUND_VERSIONS)]
     declared.refuse("is_marlin_format", harmless=False)
     key = "checkpoint_format" if declared.has("checkpoint_format") else "format"
     return _VERSIONS[declared.choice(key, _VERSIONS, "gptq")]
+
+
+def _subtracts_by_word(declared: Settings) -> bool:
+    """GPTQModel does, as does AutoGPTQ since it signs its files. The tensors cannot show it."""
+    meta = declared.values.get("meta")
+    makers = str([meta.get("quantizer"), meta.get("packer")]).lower() if isinstance(meta, dict) else ""
+    return declared.has("pack_dtype") or "gptqmodel" in makers or "autogptq" in makers

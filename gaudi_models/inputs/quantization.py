@@ -1,8 +1,86 @@
-"""Recognising how a checkpoint was quantised."""
+"""Recognising how a checkpoint was quantised, from its config, a side file or its tensors."""
 
-from gaudi_models.inputs.checkpoint import Checkpoint
+import re
+from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
+
+from gaudi_models.base.files import read_json
+from gaudi_models.inputs.settings import Settings
+
+if TYPE_CHECKING:
+    from gaudi_models.inputs.checkpoint import Checkpoint
+
+CONFIG_KEYS = ("quantization_config", "compression_config")  # The second is compressed-tensors' old one.
+# Each side file implies a format, unless it names another.
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+UNKNOWN = "unknown"
+# These end the names of the tensors that only a quantised checkpoint has.
+_QUANTIZED_PART = re.compile(
+    r"[._](qweight|qzeros|g_idx|weight_(packed|scale|scale_inv|scale_2|global_scale|zero_point)|pre_quant_scale)$"
+    r"|\.([kv]|kv|input)_scale$|_proj_(blocks|scales|scale_inv)$"
+)
 
 
-def quantization_of(checkpoint: Checkpoint) -> str:
+def quantization_of(checkpoint: "Checkpoint") -> str:
     """Returns the format's short name, which stored costs carry. It is empty for plain weights."""
-    return "gptq" if checkpoint.gptq else ""
+    if not (declared := declarations(checkpoint)):
+        return _inferred(checkpoint)
+    values = declared[0].values
+    method = str(values.get("quant_method") or "").lower()
+    if method in ("auto-round", "intel/auto-round") and "int" in str(values.get("data_type", "int")):
+        return "awq" if "awq" in str(values.get("packing_format") or values.get("backend")) else "gptq"
+    if not method and "quant_algo" in values:
+        return "modelopt"
+    return method.replace("compressed_tensors", "compressed-tensors") or _inferred(checkpoint) or UNKNOWN
+
+
+def declarations(checkpoint: "Checkpoint") -> list[Settings]:
+    """Returns what config.json says of quantisation, and then what each side file says."""
+    settings, path = checkpoint.settings, checkpoint.folder / "config.json"
+    found = [
+        Settings(config[key], f"{path}, {key}")
+        for config in nested_configs(settings)
+        for key in CONFIG_KEYS
+        if config.get(key) not in (None, {})
+    ]
+    for name, method in SIDE_FILES.items():
+        if (path := checkpoint.folder / name).is_file():
+            values = Settings(read_json(path), str(path)).values
+            if name != "quant_config.json" or "w_bit" in values:  # Other tools use that name too.
+                values = Settings(values.get("quantization", values), str(path)).values  # ModelOpt nests them.
+                found.append(Settings({"quant_method": method} | values, str(path)))
+    return found
+
+
+def nested_configs(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns config.json's own object, and then those of the model's parts, such as its text side."""
+    parts = (value for key, value in settings.items() if key.endswith("_config") and key not in CONFIG_KEYS)
+    return [settings, *(each for part in parts if isinstance(part, dict) for each in nested_configs(part))]
+
+
+def stored_dtypes(checkpoint: "Checkpoint") -> dict[str, str]:
+    """Returns each stored tensor's type as safetensors spells it, such as F8_E4M3."""
+    dtypes: dict[str, str] = {}
+    for path in sorted(set(checkpoint.tensor_files.values())):
+        with safe_open(path, framework="pt") as file:
+            names = file.keys()
+            dtypes |= {name: file.get_slice(name).get_dtype() for name in names}
+    return dtypes
+
+
+def is_quantized_part(name: str, dtype: str) -> bool:
+    """Tells whether a tensor is a scale or holds codes, so that it means nothing to a plain model."""
+    holds_codes = dtype.startswith(("F8", "F6", "F4")) or (name.endswith(".weight") and dtype[0] in "IU")
+    return holds_codes or bool(_QUANTIZED_PART.search(name))
+
+
+def _inferred(checkpoint: "Checkpoint") -> str:
+    parts = [name for name, dtype in stored_dtypes(checkpoint).items() if is_quantized_part(name, dtype)]
+    if packed := next((name.removesuffix(".qweight") for name in parts if name.endswith(".qweight")), None):
+        # AWQ packs along the outputs, so its codes are as wide as its zeros.
+        widths = {checkpoint.shape(f"{packed}.{part}")[1:] for part in ("qweight", "qzeros")}
+        return "awq" if len(widths) == 1 else "gptq"
+    signs = {"_proj_blocks": "mxfp4", "scale_inv": "fp8", "weight_packed": "compressed-tensors", "weight_scale": "fp8"}
+    known = (method for sign, method in signs.items() if any(name.endswith(sign) for name in parts))
+    return next(known, UNKNOWN if parts else "")

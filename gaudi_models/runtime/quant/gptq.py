@@ -37,7 +37,7 @@ class GptqLinear(nn.Module):
 class GptqPass(QuantizingPass):
     def __init__(self, reader: WeightReader, backend: Backend, stored_as: GptqFormat) -> None:
         super().__init__(reader, backend)
-        self._checkpoint, self._version = reader.checkpoint, stored_as.version
+        self._checkpoint, self._stored_as = reader.checkpoint, stored_as
 
     def replace(self, name: str, module: nn.Module) -> nn.Module | None:
         if isinstance(module, RoutedExperts) and self._has(f"{name}.0.gate_proj.qweight"):
@@ -70,7 +70,9 @@ class GptqPass(QuantizingPass):
         first_word = inputs.start // per_word
         words = self._words(f"{name}.qweight", (slice(first_word, -(-inputs.stop // per_word)), outputs))
         codes = _unpacked(words.T, bits).T[inputs.start % per_word :][: inputs.stop - inputs.start]
-        zeros = zero_points(_unpacked(self._words(f"{name}.qzeros"), bits)[:, outputs], bits, self._version)
+        stored = _unpacked(self._words(f"{name}.qzeros"), bits)
+        stored = _without_borrows(stored, bits) if self._stored_as.by_word else stored
+        zeros = zero_points(stored[:, outputs], bits, self._stored_as.version)
         scales = read(f"{name}.scales", (slice(None), outputs)).float()
         order, owners = arrange(layer_groups(self._checkpoint, name, width)[inputs], bits)
         if order is not None:
@@ -89,6 +91,14 @@ def _unpacked(words: Tensor, bits: int) -> Tensor:
     """uint8, along the last axis."""
     octets = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(len(words), -1)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
+
+
+def _without_borrows(stored: Tensor, bits: int) -> Tensor:
+    """Gives each zero-point [groups, out] back the one that its lower neighbour in the word borrowed."""
+    fields = stored.int().unflatten(1, (-1, 32 // bits))
+    for place in range(1, fields.shape[2]):
+        fields[..., place] += fields[..., place - 1] >= 2**bits - 1
+    return (fields.flatten(1) % 2**bits).to(torch.uint8)
 
 
 def zero_points(stored: Tensor, bits: int, version: int) -> Tensor:
