@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gaudi_models.base.flags import OPTION_FLAGS, options_of
 from gaudi_models.base.fp8_config import read_fp8_config
 from gaudi_models.base.options import RunOptions
 from gaudi_models.devices.choosing import resolve_device
@@ -15,21 +16,8 @@ from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 if TYPE_CHECKING:
     from gaudi_models.api.model import CausalLM
 
-_ATTENTION = {"eager": "eager", "sdpa": "flash", "flash_attention_2": "flash"}
-# By the name of generate's flag.
-_OPTIONS = {
-    **{name: name for name in ("reuse_cache", "bucket_size", "bucket_internal", "trim_logits", "hpu_mode")},
-    **{name: name for name in ("emulated_card", "emulated_release")},
-    "use_hpu_graphs": "graphs",
-    "limit_hpu_graphs": "limit_graphs",
-    "torch_compile": "compile",
-    "attn_softmax_bf16": "softmax_bf16",
-    "flash_attention_recompute": "recompute",
-    "flash_attention_fast_softmax": "fast_softmax",
-    "flash_attention_fp8": "flash_fp8",
-    "attn_batch_split": "batch_split",
-    "decode_attn_batch_split": "decode_batch_split",
-}
+_ATTENTION = ("eager", "sdpa", "flash_attention_2")
+_OPTIONS = sorted(OPTION_FLAGS.keys() - {"use_kv_cache", "input_embeds", "plain_ops", "force_static_compile"})
 _OWN = (
     *("device", "dtype", "torch_dtype", "attn_implementation", "use_flash_attention", "flash_attention_causal_mask"),
     *("revision", "token", "peft_model", "quant_config", "tensor_parallel"),
@@ -65,18 +53,14 @@ def _run_options(keywords: dict[str, Any], checkpoint: DecoderCheckpoint) -> Run
     dtype = settings.get("dtype") or settings.get("torch_dtype") or "float32" if dtype == "auto" else dtype
     if (implementation := keywords.get("attn_implementation") or "eager") not in _ATTENTION:
         raise OptionError(f"attn_implementation {implementation!r} is not one of {', '.join(_ATTENTION)}")
-    attention = "flash" if keywords.get("use_flash_attention") else _ATTENTION[implementation]
-    if keywords.get("flash_attention_causal_mask") and attention == "eager":
-        raise OptionError("flash_attention_causal_mask needs use_flash_attention")
     adapter, quant_config = keywords.get("peft_model"), keywords.get("quant_config")
     fp8 = read_fp8_config(Path(quant_config).expanduser()) if quant_config else None
     if fp8 and fp8.measures:
         raise OptionError(f"{quant_config} measures for FP8, which only `gaudi-models generate` and `eval` do")
-    return RunOptions(
+    return options_of(
+        {name: keywords[name] for name in (*_OWN, *_OPTIONS) if name in keywords},
         device=resolve_device(str(keywords.get("device") or "auto").removesuffix(":0")),
         dtype=str(dtype).removeprefix("torch."),
-        attention="flash_causal" if keywords.get("flash_attention_causal_mask") else attention,
         adapter=str(Adapter.find(os.fspath(adapter), keywords.get("token")).folder) if adapter else "",
         fp8=fp8,
-        **{field: keywords[name] for name, field in _OPTIONS.items() if name in keywords},
     )

@@ -118,7 +118,7 @@ def _outputs_block(prompts: list[str], result: "Measurement", copies: int) -> st
 def _stats_block(result: "Measurement", engine: "NativeEngine") -> str:
     backend, memory = engine.backend, engine.backend.memory()
     next_token = "none made" if result.next_token_seconds is None else f"{1000 * result.next_token_seconds:.2f} ms"
-    dtype = backend.options.dtype + " with FP8" * bool(backend.options.quantizes)
+    dtype = backend.options.dtype + (" with FP8" if backend.options.quantizes else "")
     figures = {
         "Throughput (including tokenization)": f"{result.throughput:.2f} tokens/second",
         "Number of HPU graphs": backend.graph_count,

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from gaudi_models.base import limits
+from gaudi_models.base.flags import options_of
 from gaudi_models.base.fp8_config import CONFIG_VARIABLE, read_fp8_config
 from gaudi_models.base.options import DTYPES, FUSED_OPS, RunOptions
 from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, add_switch, at_least, emulation
@@ -12,7 +13,7 @@ from gaudi_models.cli.refused import add_refused, refuse_unsupported
 from gaudi_models.devices.choosing import resolve_device
 from gaudi_models.errors import OptionError, first_broken
 from gaudi_models.inputs.adapters import Adapter
-from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.samples.specs import ModelSpec, named_spec
 
 
@@ -21,8 +22,8 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     add_flag(group, "--model_name_or_path", "--model", required=required, metavar="M", help="a hub name or a folder")
     add_flag(group, "--model_revision", default="main", help="the hub revision")
     add_flag(group, "--token", help="a hub token; HF_TOKEN works too")
-    add_switch(group, "--trust_remote_code", "let the tokenizer run its own code; model code is never run")
-    add_switch(group, "--trust_remote_code_tokenizer", "the same")
+    add_switch(group, "--trust_remote_code", "let the checkpoint run its own code, where transformers needs it")
+    add_switch(group, "--trust_remote_code_tokenizer", "let only the tokenizer run its own code")
     add_flag(group, "--peft_model", metavar="ADAPTER", help="LoRA or prefix tuning, as PEFT saved it")
     add_device(group)
     add_switch(group, "--bf16", "bfloat16 in place of float32")
@@ -91,7 +92,7 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
 def run_options(args: argparse.Namespace) -> RunOptions:
     refuse_unsupported(args)
     flash = args.use_flash_attention or args.attn_implementation == "sdpa"
-    for name in ("flash_attention_causal_mask", "flash_attention_recompute", "flash_attention_fast_softmax"):
+    for name in ("flash_attention_recompute", "flash_attention_fast_softmax"):
         if getattr(args, name) and not flash:
             raise OptionError(f"--{name} needs --use_flash_attention")
     dtype = args.dtype or ("bfloat16" if args.bf16 else "float32")
@@ -106,44 +107,29 @@ def run_options(args: argparse.Namespace) -> RunOptions:
     if message := first_broken(*rules):
         raise OptionError(message)
     device, quant_config = resolve_device(args.device), args.quant_config or os.environ.get(CONFIG_VARIABLE)
-    return RunOptions(
+    return options_of(
+        vars(args),
         device=device,
         dtype=dtype,
-        attention="flash_causal" if args.flash_attention_causal_mask else "flash" if flash else "eager",
-        softmax_bf16=args.attn_softmax_bf16,
-        use_kv_cache=args.use_kv_cache,
-        reuse_cache=args.reuse_cache,
         bucket_size=max(args.bucket_size, 0),
-        bucket_internal=args.bucket_internal,
-        trim_logits=args.trim_logits,
-        graphs=args.use_hpu_graphs,
-        limit_graphs=args.limit_hpu_graphs,
-        compile=args.torch_compile,
-        static_compile=args.force_static_compile,
-        recompute=args.flash_attention_recompute,
-        fast_softmax=bool(args.flash_attention_fast_softmax),
         plain_ops=tuple(args.plain_ops),
-        hpu_mode=args.hpu_mode or "",
         fp8=read_fp8_config(Path(quant_config).expanduser()) if quant_config else None,
-        flash_fp8=args.flash_attention_fp8,
         adapter=str(Adapter.find(args.peft_model, args.token).folder) if args.peft_model else "",
-        input_embeds=getattr(args, "input_embeds", False) is True,
-        batch_split=args.attn_batch_split,
-        decode_batch_split=args.decode_attn_batch_split,
+        input_embeds=getattr(args, "input_embeds", False) is True,  # `eval` parses it as a list, to refuse it.
         **emulation(args, device),
     )
 
 
 def flagged_spec(flags: argparse.Namespace) -> ModelSpec:
-    name = flags.model_name_or_path
+    name, trusts_code = flags.model_name_or_path, flags.trust_remote_code
     if flags.token:
         os.environ["HF_TOKEN"] = flags.token  # so that no command that is printed holds it
-    return named_spec(
-        name if flags.model_revision == "main" else str(DecoderCheckpoint.find(name, flags.model_revision).folder)
-    )
+    if flags.model_revision != "main":
+        name = str(Checkpoint.find(name, flags.model_revision, code=trusts_code).folder)
+    return named_spec(name, trusts_code)
 
 
-def check_gptq_flag(args: argparse.Namespace, checkpoint: DecoderCheckpoint) -> None:
+def check_gptq_flag(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
     if args.load_quantized_model_with_autogptq and not checkpoint.gptq:
         raise OptionError(f"--load_quantized_model_with_autogptq: {checkpoint.folder} holds no GPTQ weights")
 

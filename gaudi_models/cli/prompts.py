@@ -107,8 +107,8 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _listed_prompts(args: argparse.Namespace) -> list[str]:
-    limits = [args.dataset_max_samples, args.run_partial_dataset * getattr(args, "n_iterations", 1) * args.batch_size]
-    most = min((limit for limit in limits if limit > 0), default=None)
+    partial = getattr(args, "n_iterations", 1) * args.batch_size if args.run_partial_dataset else 0
+    most = min((limit for limit in (args.dataset_max_samples, partial) if limit > 0), default=None)
     if args.prompt_file:
         return prompts_from_file(Path(args.prompt_file).expanduser(), args.column_name, most)
     return prompts_from_dataset(args.dataset_name, args.column_name, most, args.token) if args.dataset_name else []

@@ -62,8 +62,6 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         raise OptionError("triage needs either a case id, or -- and the flags of generate")
     started, engine, fault = time.perf_counter(), read_engine(args), checked_fault(args.plant)
     start = FromCase(args, engine) if args.case else FromFlags(args, engine)
-    if start.gate != "outputs" and not start.platform.native:
-        raise OptionError("other engines are judged by the outputs gate alone")
     if args.rows and start.gate != "lm-eval":
         raise OptionError("--rows needs --gate lm-eval")
 

@@ -4,6 +4,7 @@ import argparse
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from gaudi_models.base.flags import UNFLAGGED
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request
 from gaudi_models.cli import generate
@@ -28,7 +29,7 @@ from gaudi_models.suite.samples.specs import NAMED, custom_spec
 if TYPE_CHECKING:
     from gaudi_models.suite.session import Suite
 
-_OF_CASES = ("model", "hpu_mode", "emulated_card", "emulated_release")
+_OF_CASES = ("model", "hpu_mode", "emulated_card", "emulated_release", "device")
 _OPENING_STEPS = 16
 _NOT_REPLAYED = ("sdp_on_bf16", "clear_hpu_graphs_cache")
 
@@ -48,7 +49,7 @@ class FromCase:
         if not self.generates and self.gate not in (self._case.gate, "throughput"):
             raise OptionError(f"{case_id} is a case of the {self._case.gate} gate")
         self.spec, self.workloads = self._case.spec, sorted({"mixed", self._case.workload} & WORKLOADS.keys())
-        self._rows = (args.rows or int(rows or 0) or recorded_rows(self.spec)) * (self.gate == "lm-eval")
+        self._rows = (args.rows or int(rows or 0) or recorded_rows(self.spec)) if self.gate == "lm-eval" else 0
 
     def judge(self, suite: "Suite") -> Outcome:
         print(f"{self._case.id}, gate {self.gate}", flush=True)
@@ -66,7 +67,7 @@ class FromFlags:
     workloads, generates = ("mixed",), True
 
     def __init__(self, args: argparse.Namespace, engine: EngineChoice) -> None:
-        if given := [name for name in _OF_CASES if getattr(args, name)] + ["device"] * (args.device != "auto"):
+        if given := [name for name in _OF_CASES if getattr(args, name) not in (None, "auto")]:
             raise OptionError(f"--{given[0]} belongs after the --, among generate's flags")
         if args.gate == "throughput":
             raise OptionError("--gate throughput needs a case id, since thresholds are stored by case")
@@ -75,15 +76,16 @@ class FromFlags:
         self._flags = flags = parser.parse_args(args.generate_flags)
         flags.device = engine_device(engine, flags.device)
         options, self._prompts = with_its_mode(run_options(flags)), Prompts(flags)
-        if engine.server and replace(options, dtype="float32") == RunOptions(use_kv_cache=False, trim_logits=False):
+        if engine.server and replace(options, dtype="float32") == UNFLAGGED:
             options = RunOptions(attention="flash", dtype=engine.server.dtype)  # a server runs as it is configured
+        options = replace(options, engine_rounds=engine.rounds)
         for name in filter(vars(flags).get, _NOT_REPLAYED):
             print(f"--{name} is left out: the suite's ranks do not take it")
         self.gate, self.spec = args.gate or "outputs", flagged_spec(flags)
         self.platform = Platform.of(options, engine)
         self._shrinks = not (args.replay or args.bisect)
         self._scenario, self._given = Scenario(self.spec, options, flags.world_size or 1), args.requests
-        self._rows = (args.rows or recorded_rows(self.spec)) * (self.gate == "lm-eval")
+        self._rows = (args.rows or recorded_rows(self.spec)) if self.gate == "lm-eval" else 0
 
     def judge(self, suite: "Suite") -> Outcome:
         requests = self._requests(suite.references.checkpoint(self.spec))

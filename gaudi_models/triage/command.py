@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gaudi_models.base.files import write_atomically
-from gaudi_models.base.options import EMULATED, RunOptions
+from gaudi_models.base.flags import flags_of
 from gaudi_models.base.records import first_problem, from_plain, read_record, to_plain, write_record
 from gaudi_models.base.request import Request
 from gaudi_models.errors import OptionError
@@ -73,46 +73,17 @@ def read_requests(text: str) -> list[Request]:
 
 
 def generate_flags(scenario: Scenario) -> list[str]:
-    options, spec = scenario.options, scenario.spec
-    emulated = options.device == EMULATED
-    values: dict[str, Any] = {
-        "model": spec.source if spec.tier == "custom" else spec.name,
-        "device": options.device,
-        "hpu_mode": options.hpu_mode,
-        "emulated_card": emulated and options.emulated_card != RunOptions.emulated_card and options.emulated_card,
-        "emulated_release": emulated
-        and options.emulated_release != RunOptions.emulated_release
-        and options.emulated_release,
-        "world_size": scenario.world_size > 1 and scenario.world_size,
-        "bf16": options.dtype == "bfloat16",
-        "dtype": options.dtype == "float16" and options.dtype,
-        "quant_config": options.fp8 and options.fp8.source,
-        "flash_attention_fp8": options.flash_fp8,
-        "use_flash_attention": options.attention != "eager",
-        "flash_attention_causal_mask": options.attention == "flash_causal",
-        "flash_attention_recompute": options.recompute,
-        "flash_attention_fast_softmax": options.fast_softmax,
-        "attn_softmax_bf16": options.softmax_bf16,
-        "use_kv_cache": options.use_kv_cache,
-        "reuse_cache": options.reuse_cache,
-        "bucket_size": options.bucket_size,
-        "bucket_internal": options.bucket_internal,
-        "trim_logits": options.trim_logits,
-        "use_hpu_graphs": options.graphs,
-        "limit_hpu_graphs": options.limit_graphs,
-        "torch_compile": options.compile,
-        "force_static_compile": options.static_compile,
-        "peft_model": options.adapter,
-        "input_embeds": options.input_embeds,
-        "attn_batch_split": options.batch_split > 1 and options.batch_split,
-        "decode_attn_batch_split": options.decode_batch_split > 1 and options.decode_batch_split,
-        "plain_ops": options.plain_ops,
-    }
-    return [word for name, value in values.items() if value for word in _flag(name, value)]
+    spec, size = scenario.spec, scenario.world_size
+    model = {"model": spec.source if spec.tier == "custom" else spec.name, "trust_remote_code": spec.trusts_code}
+    return _words({**model, "world_size": size > 1 and size, **flags_of(scenario.options)})
 
 
-def _flag(name: str, value: Any) -> list[str]:
-    return [f"--{name}", *([] if value is True else value if isinstance(value, tuple) else [str(value)])]
+def _words(values: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in values.items():
+        if value:
+            words += [f"--{name}", *([] if value is True else value if isinstance(value, tuple) else [str(value)])]
+    return words
 
 
 def _as_prompt_flags(requests: tuple[Request, ...], checkpoint: Checkpoint) -> list[str] | None:
@@ -135,7 +106,7 @@ def _as_prompt_flags(requests: tuple[Request, ...], checkpoint: Checkpoint) -> l
         "max_new_tokens": request.max_new_tokens,
         "prompt": tuple(texts),
     }
-    return [word for name, value in values.items() if value for word in _flag(name, value)]
+    return _words(values)
 
 
 def _as_json(requests: tuple[Request, ...]) -> str:

@@ -187,7 +187,8 @@ class _Search:
             left = filter(None, ([row for row in range(count) if row not in run] for run in runs))
             if not any(keep(f"{len(rows)} of {count} rows", rows) for rows in left):
                 length //= 2
-        self.best.spared += ["the batch"] * (len(self._request.prompts) == 1)
+        if len(self._request.prompts) == 1:
+            self.best.spared.append("the batch")
 
     def _fewer_steps(self) -> None:
         def with_steps(steps: int) -> bool:
@@ -207,7 +208,8 @@ class _Search:
             return self._change(what, replace(request, pad_to=longest + slots if slots else 0))
 
         if (slots := request.prompt_width - longest) and with_padding(0):
-            self.best.spared += ["padding"] * (len(request.prompts) == 1)
+            if len(request.prompts) == 1:
+                self.best.spared.append("padding")
         elif slots > 1 and not with_padding(1):
             _bisect(1, slots, with_padding)
 

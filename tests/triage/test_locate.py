@@ -69,7 +69,7 @@ def test_the_rank_is_named(suite, fault, family, operation):
 def test_a_healthy_run_departs_nowhere(suite, case):
     location = located(suite, case)
     assert location.summary.startswith("no operation departs")
-    assert len(location.by_layer) == suite.references.checkpoint(case.spec).config.num_layers
+    assert len(location.by_layer) == suite.references.checkpoint(case.spec).num_layers
 
 
 def test_a_fault_of_graphs_is_said_to_vanish(suite):

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from gaudi_models.base.request import Request
 from gaudi_models.engines.native.engine import NativeEngine
 from gaudi_models.engines.protocol import Engine, ForcedRequest
-from gaudi_models.engines.workers.jobs import Generated, Served, Setup, loaded, ours, warmed
+from gaudi_models.engines.workers.jobs import Generated, Served, Setup, generate_all, loaded, observe_all
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.runtime.layers.step import StepInputs
 from gaudi_models.triage.hooks import Hooks
@@ -35,34 +36,31 @@ class Watch:
 
 
 def serve_forced(setup: Setup, forced: list[ForcedRequest], watch: Watch) -> Served:
-    engine, observations = loaded.new_engine(setup), []
-    for index in warmed(engine, [each.request for each in forced]):
-        with _watched(engine, forced[index].request, watch) if index == watch.request else contextlib.nullcontext():
-            observations.append(engine.observe(forced[index]))
-    return Served(engine.describe(), engine.notes(), observations)
+    return observe_all(setup, forced, partial(_watched, watch, forced[watch.request].request))
 
 
 def serve_unforced(setup: Setup, requests: list[Request], watch: Watch) -> Generated:
-    engine, answers = loaded.new_engine(setup), []
-    for index in warmed(engine, requests):
-        with _watched(engine, requests[index], watch) if index == watch.request else contextlib.nullcontext():
-            answers.append(engine.generate(requests[index]))
-    return Generated(engine.describe(), engine.notes(), answers)
+    return generate_all(setup, requests, partial(_watched, watch, requests[watch.request]))
 
 
 def score_prompts(setup: Setup, request: Request, watch: Watch) -> bool:
     """Through the path that lm-eval takes."""
-    engine, width = ours(loaded.new_engine(setup)), request.prompt_width
+    engine, width = loaded.new_engine(setup), request.prompt_width
+    if not isinstance(engine, NativeEngine):
+        raise GaudiModelsError("its scoring is not followed")
     padding = [width - len(prompt) for prompt in request.prompts]
     tokens = [[request.pad_token_id] * count + prompt for count, prompt in zip(padding, request.prompts, strict=True)]
     upload = engine.backend.upload
-    with torch.no_grad(), _watched(engine, request, watch):
+    with torch.no_grad(), _watched(watch, request, engine, watch.request):
         engine.generator.runner.score(StepInputs(upload(tokens), upload(padding), upload([width - 1])), 1)
     return True
 
 
 @contextlib.contextmanager
-def _watched(engine: Engine, request: Request, watch: Watch) -> Iterator[None]:
+def _watched(watch: Watch, request: Request, engine: Engine, index: int) -> Iterator[None]:
+    if index != watch.request:
+        yield
+        return
     if not isinstance(model := getattr(engine, "model", None), nn.Module):
         raise GaudiModelsError("it has no torch module as its `model`")
     rows = RequestRows(request)

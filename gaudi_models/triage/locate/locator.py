@@ -65,7 +65,6 @@ class _Locator:
         self._case = output_case(self._scenario, suite.references, suite.workers, shows_texts=False)
         self._options, self._config = self._case.setup.options, scenario.spec.checkpoint().config
         self._reference_model = suite.references.model(self._scenario)
-        self._native = suite.settings.platform.native
 
         last = len(scenario.requests) - 1
         unsuspected = [BadRow(last, row, 0) for row in range(len(scenario.requests[last].prompts))]
@@ -89,7 +88,9 @@ class _Locator:
         found = expected_values(self._reference_model, list(texts.values()), self._options.precision)
         expected = dict(zip(texts, found, strict=True))
         fp8 = bool(self._options.quantizes)
-        comparisons = compare(ranks, expected, Layout(self._options.dtype, self._config.head_dim, self._native, fp8))
+        # Only our engine shows its rotated queries.
+        ours = any(Point(0, op.ROTATED_QUERIES) in values for values in ranks[0].values())
+        comparisons = compare(ranks, expected, Layout(self._options.dtype, self._config.head_dim, ours, fp8))
         by_layer = self._by_layer(comparisons)
         first = next((each.point for each in comparisons if each.departs), None)
         if first is None and fp8:
@@ -148,15 +149,14 @@ class _Locator:
         if operation == op.ATTENTION and not worst.misshapen and readable:
             finite = error < NOT_FINITE  # rounding makes no NaN
             operation, shown = self._read_attention(worst, position, texts[worst.row])
-            facts += [
-                shown,
-                *self._large_scores(layer, expected[worst.row].exact) * (operation == op.SCORES and finite),
-            ]
+            facts.append(shown)
+            if operation == op.SCORES and finite:
+                facts += self._large_scores(layer, expected[worst.row].exact)
 
         inside = 0 <= layer < self._config.num_layers
         departure = Departure(layer if inside else None, operation, "decode" if step else "prefill", ranks)
         when = f"in decode, at new token {step + 1}" if step else "in prefill"
-        where = f"{f'layer {layer}, ' * inside}{operation}, {when}, {self._ranks_in_words(ranks)}"
+        where = f"{f'layer {layer}, ' if inside else ''}{operation}, {when}, {self._ranks_in_words(ranks)}"
         return Location(f"{where}: {'; '.join(facts)}", departure)
 
     def _ranks_in_words(self, ranks: list[int]) -> str:
@@ -165,7 +165,8 @@ class _Locator:
             return f"in the sum over the {size} ranks"
         if len(ranks) == size > 1:
             return "on both ranks" if size == 2 else f"on all {size} ranks"
-        return f"on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" + f" of {size}" * (size > 1)
+        listed = f"on {'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks))}"
+        return f"{listed} of {size}" if size > 1 else listed
 
     def _read_attention(self, worst: Comparison, position: int, text: Text) -> tuple[str, str]:
         layer, head_dim = worst.point.layer, self._config.head_dim

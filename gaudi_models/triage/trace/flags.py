@@ -22,7 +22,9 @@ def tensor_flags(stats: TensorStats) -> list[str]:
 def score_flags(score: float, dtype: str) -> list[str]:
     """A softmax lives on differences of about 1, so scores must be finer than that."""
     gap = 2.0 ** (math.floor(math.log2(score)) - _MANTISSA_BITS[dtype]) if score > 0 else 0
-    return [f"too large for {dtype}, whose values are {gap:g} apart there: scores must stay in fp32"] * (gap >= 1)
+    return (
+        [f"too large for {dtype}, whose values are {gap:g} apart there: scores must stay in fp32"] if gap >= 1 else []
+    )
 
 
 def named_tensors(traced: PassTrace) -> Iterator[tuple[str, TensorStats]]:

@@ -15,7 +15,7 @@ def weight_line(stats: TensorStats) -> str:
 
 def pass_lines(traced: PassTrace, dtype: str) -> Iterator[str]:
     first = traced.token_ids[0]
-    shown = f"{'..., ' * (len(first) > _TOKENS_SHOWN)}{', '.join(map(str, first[-_TOKENS_SHOWN:]))}"
+    shown = f"{'..., ' if len(first) > _TOKENS_SHOWN else ''}{', '.join(map(str, first[-_TOKENS_SHOWN:]))}"
     yield f"\n{traced.name.capitalize()}: rows of {[len(row) for row in traced.token_ids]} tokens, the first [{shown}]"
     yield _tensor_line(traced.embedding, "embedding")
     for index, layer in enumerate(traced.layers):
