@@ -134,7 +134,7 @@ def run_piqa(args, dtype):
     )
     models = {
         "lm-eval's hf": HFLM(load_transformers(checkpoint, args.device, dtype), tokenizer=tokenizer, batch_size=size),
-        "gaudi-models": GaudiModelsLM(engine.generator, checkpoint, tokenizer, size),
+        "gaudi-models": GaudiModelsLM(engine, checkpoint, tokenizer, size),
     }
 
     def scorer(model):

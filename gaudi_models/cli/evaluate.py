@@ -76,7 +76,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         tokenizer, engine = load_tokenizer(checkpoint, trusts_remote_code(args)), load(None)
         max_length = (metadata or {}).get("max_length")
         model = GaudiModelsLM(
-            engine.generator, checkpoint, tokenizer, args.batch_size, args.buckets, max_length, args.seed
+            engine, checkpoint, tokenizer, args.batch_size, args.buckets, max_length, args.seed, engine.group.rank > 0
         )
         started = time.perf_counter()
         results = simple_evaluate(

@@ -2,6 +2,27 @@
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request, Sampling
-from gaudi_models.engines.protocol import Engine, GeneratedRow, Setup
+from gaudi_models.engines.protocol import (
+    CannotError,
+    Engine,
+    EngineChoice,
+    GeneratedRow,
+    Pace,
+    ScoredRow,
+    ScoreRequest,
+    Setup,
+)
 
-__all__ = ["Engine", "GeneratedRow", "Request", "RunOptions", "Sampling", "Setup"]
+__all__ = [
+    "CannotError",
+    "Engine",
+    "EngineChoice",
+    "GeneratedRow",
+    "Pace",
+    "Request",
+    "RunOptions",
+    "Sampling",
+    "ScoreRequest",
+    "ScoredRow",
+    "Setup",
+]

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictFloat, StrictInt, 
 
 from gaudi_models.base.records import first_problem
 from gaudi_models.engines.omitted import TokenBytes, with_omitted
-from gaudi_models.engines.protocol import GeneratedRow
+from gaudi_models.engines.protocol import CannotError, GeneratedRow
 from gaudi_models.errors import GaudiModelsError
 
 _ID_PREFIX = "token_id:"
@@ -92,6 +92,26 @@ def read_completion(answer: Any, source: str, token_bytes: Callable[[], TokenByt
         raise GaudiModelsError(f"{source} answered with null for its text")
     reason = "unknown" if unread else choice.finish_reason
     return GeneratedRow(tokens, steps, reason, choice.text, usage.prompt_tokens, unread)
+
+
+def read_echo(answer: Any, source: str, prompt: list[int]) -> list[dict[int, float]]:
+    """Returns what the server lists at each of the prompt's tokens but the first, which nothing predicts."""
+    try:
+        logprobs = _Answer.model_validate(answer).choices[0].logprobs or {}
+        lists = {name: each[1 : len(prompt)] for name, each in logprobs.items() if isinstance(each, list)}
+        if not (lists.get("tokens") and any(lists.get("top_logprobs", []))):
+            raise CannotError(f"it gives no log-probabilities for a prompt: {source} ignores `echo`")
+        tokens, steps = _from_steps(_Steps.model_validate(lists))
+        if tokens != prompt[1:]:
+            raise ValueError("it echoes other tokens than it was sent")
+        if not all(token in step for token, step in zip(tokens, steps, strict=True)):
+            raise ValueError("a token of the prompt has no log-probability")
+    except ValueError as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else error
+        raise GaudiModelsError(
+            f"{source} did not echo the prompt's log-probabilities by token id ({problem})"
+        ) from None
+    return steps
 
 
 def _from_steps(steps: _Steps) -> tuple[list[int], list[dict[int, float]]]:

@@ -1,4 +1,4 @@
-"""The lm-eval model class. Under tensor parallelism every rank runs the same evaluation in step."""
+"""The lm-eval model class, for any engine that scores. Every rank runs the same evaluation in step."""
 
 import json
 from collections import defaultdict
@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from gaudi_models.base.buckets import EVAL_BUCKETS
 from gaudi_models.base.request import Request, Sampling
+from gaudi_models.engines.protocol import Engine, Pair, ScoreRequest
 from gaudi_models.errors import OptionError
+from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import pad_token_id
-from gaudi_models.runtime.generation.generator import Generator
-from gaudi_models.runtime.generation.scoring import Pair, bucket_for, score_pairs
-from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
+from gaudi_models.inputs.transformers_compat import transformers_config
+from gaudi_models.runtime.generation.scoring import bucket_for
 
 _DEFAULT_NEW_TOKENS = 256
 
@@ -24,20 +25,21 @@ _DEFAULT_NEW_TOKENS = 256
 class GaudiModelsLM(TemplateLM):
     def __init__(
         self,
-        generator: Generator,
-        checkpoint: DecoderCheckpoint,
+        engine: Engine,
+        checkpoint: Checkpoint,
         tokenizer: Any,
         batch_size: int = 1,
         buckets: Sequence[int] = EVAL_BUCKETS,
         max_length: int | None = None,
         seed: int = Sampling.seed,
+        quiet: bool = False,
     ) -> None:
         super().__init__()
-        self.generator, self.checkpoint, self.tokenizer = generator, checkpoint, tokenizer
-        self.batch_size, self.buckets = batch_size, buckets
-        self.max_length = max_length or checkpoint.config.max_positions
+        self.engine, self.checkpoint, self.tokenizer = engine, checkpoint, tokenizer
+        self.batch_size, self.buckets = batch_size, tuple(buckets)
+        self.max_length = max_length or resolve_max_length(transformers_config(checkpoint), tokenizer)
         self._next_seed = seed
-        self._quiet = generator.group.rank > 0
+        self._quiet = quiet
 
     @property
     def eot_token_id(self) -> int:
@@ -96,7 +98,8 @@ class GaudiModelsLM(TemplateLM):
         if any(len(continuation) > self.max_length for _, continuation in pairs):
             raise OptionError(f"a continuation is longer than max_length = {self.max_length}")
         kept = [(context[len(target) - self.max_length - 1 :], target) for context, target in pairs]
-        return score_pairs(self.generator.runner, kept, self.batch_size, self.buckets, self._quiet)
+        request = ScoreRequest(kept, batch_size=self.batch_size, buckets=self.buckets, quiet=self._quiet)
+        return [(row.loglikelihood, row.is_greedy) for _, row in zip(pairs, self.engine.score(request), strict=True)]
 
     def _continue(self, contexts: list[str], task_settings: dict[str, Any]) -> list[str]:
         settings = dict(normalize_gen_kwargs(task_settings, _DEFAULT_NEW_TOKENS))
@@ -117,7 +120,7 @@ class GaudiModelsLM(TemplateLM):
         def all_ended(rows: list[list[int]]) -> bool:
             return all(any(stop in self.tokenizer.decode(row) for stop in until if stop) for row in rows)
 
-        rows = self.generator.generate(request, enough=all_ended).token_ids[: len(contexts)]
+        rows = self.engine.generate_until(request, all_ended)[: len(contexts)]
         texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True)
         return [min((text.split(stop)[0] for stop in until if stop), key=len, default=text) for text in texts]
 

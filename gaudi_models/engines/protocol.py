@@ -1,19 +1,29 @@
 """What an engine is asked, and what it reports."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Envelope, Request, Sampling
+from gaudi_models.errors import GaudiModelsError
 
 if TYPE_CHECKING:
     from gaudi_models.inputs.checkpoint import Checkpoint
+    from gaudi_models.runtime.backends.base import Backend
 
 NATIVE = "gaudi-models"
 TOP_TOKENS = 20
+_CLOCK_TICK = 1e-6  # seconds
+
+Pair = tuple[list[int], list[int]]  # a context and its continuation
+
+
+class CannotError(GaudiModelsError):
+    """An open engine finds that it lacks an ability. The case is reported as not run."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class ForcedRequest:
     request: Request
     token_ids: list[list[int]]  # [row][step]
     watched: list[list[list[int]]]  # [row][step]: the tokens whose log-probabilities are wanted
+    top: int = 0  # This many of each step's likeliest tokens are wanted too.
 
     def tokens_at(self, step: int) -> list[int]:
         """A row that has ended repeats its last token."""
@@ -78,6 +89,35 @@ class ObservedRow:
     logprobs: list[list[float]]  # [step][watched token]
     chosen: list[int]  # [step]: the token that the engine would have gone on with
     chosen_logprobs: list[float]
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # [step], if the request has `top`
+
+
+@dataclass(frozen=True)
+class ScoreRequest:
+    """It asks how likely each continuation is after its context."""
+
+    pairs: list[Pair]
+    top: int = 0  # This many of each step's likeliest tokens are wanted, or as many as the engine can list.
+    watched: list[list[list[int]]] = field(default_factory=list)  # [pair][step]: more tokens to list, with `top`
+    batch_size: int = 1
+    buckets: tuple[int, ...] = ()  # widths to pad to, for an engine that compiles each shape
+    quiet: bool = True  # If not, the engine may show its progress.
+
+
+@dataclass(frozen=True)
+class ScoredRow:
+    loglikelihood: float  # of the whole continuation
+    is_greedy: bool  # whether greedy decoding would produce it
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # [step], if the request has `top`
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The seconds that one request took."""
+
+    first_token: float
+    later_tokens: float
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -122,13 +162,22 @@ class Engine(ABC):
     splits_batches = False  # whether it follows `RunOptions.batch_split` and `decode_batch_split`
     rounds_to_fp8 = False  # whether it follows `RunOptions.fp8`, at the points where the reference rounds
     renders_prompts = False  # whether its users' text is encoded by this package
-    can_train = False
-    can_segment = False
+    keeps_counts = False  # whether its launches and waits on the emulated card are held to this package's budgets
+    can_train = False  # whether this package's training loop runs its models
+    can_segment = False  # whether this package's CLIPSeg is its own
+    loads_checkpoints = True  # If not, it serves one checkpoint, and a cost's unquantised side is the reference.
+
+    backend: "Backend | None" = None  # This package's handle on the device, if the engine runs on one.
 
     @classmethod
     def cannot(cls, setup: Setup) -> str | None:
         """Why this case cannot be served, if it cannot. It is then reported as not run."""
         return None
+
+    @classmethod
+    def identity(cls, choice: EngineChoice) -> str:
+        """Returns what tells this deployment from others of the same engine. It keys thresholds, costs and history."""
+        return ""
 
     @classmethod
     @abstractmethod
@@ -144,6 +193,34 @@ class Engine(ABC):
 
     def observe(self, forced: ForcedRequest) -> Observation:
         raise NotImplementedError(f"{type(self).__name__} cannot be given tokens")
+
+    def score(self, request: ScoreRequest) -> list[ScoredRow]:
+        """Returns one row for each pair. An engine that can be given tokens needs no code of its own for this."""
+        from gaudi_models.engines.scoring import score_by_forcing
+
+        return score_by_forcing(self, request)
+
+    def time(self, request: Request) -> Pace:
+        """Times `generate` for one token and then for all, since it does not tell when the first was ready."""
+        started = time.perf_counter()
+        self.generate(replace(request, max_new_tokens=1))
+        first = time.perf_counter() - started
+        rows = self.generate(request)
+        later = max(time.perf_counter() - started - 2 * first, _CLOCK_TICK)
+        return Pace(first, later, max(len(row.token_ids) + row.unread for row in rows))
+
+    def generate_until(self, request: Request, enough: Callable[[list[list[int]]], bool]) -> list[list[int]]:
+        """Returns each row's new tokens. It may stop as soon as they are `enough`."""
+        if request.sampling and not self.can_sample:
+            raise CannotError("it does not sample")
+        rows = self.generate(request)
+        if any(row.unread for row in rows):
+            raise CannotError("it does not tell all the tokens that it generates")
+        return [row.token_ids for row in rows]
+
+    def spare_model(self) -> Any:
+        """Returns what `open` takes as a second argument, to skip loading the same weights for the next case."""
+        return None
 
     def generate_counted(self, request: Request) -> tuple[list[GeneratedRow], Observation | None]:
         """An engine that keeps counts adds an observation, which has only steps and counts."""

@@ -1,10 +1,10 @@
 """Engines by name: ours, and those that other packages announce."""
 
 import pkgutil
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from importlib.metadata import entry_points
 
-from gaudi_models.engines.protocol import NATIVE, Engine, Setup
+from gaudi_models.engines.protocol import NATIVE, Engine, EngineChoice, Setup
 from gaudi_models.errors import OptionError, first_line
 
 ENTRY_POINT_GROUP = "gaudi_models.engines"
@@ -33,8 +33,13 @@ class Capabilities:
     splits_batches: bool = True
     rounds_to_fp8: bool = True
     renders_prompts: bool = True
+    keeps_counts: bool = True
     can_train: bool = True
     can_segment: bool = True
+    loads_checkpoints: bool = True
+    can_score: bool = True  # whether it has its own `score`, or can be given tokens
+    times_itself: bool = True  # whether it has its own `time`
+    identity: str = ""  # its name and its `identity`; empty for this package's engine, whose stored keys have neither
 
 
 def require_known(name: str) -> str:
@@ -56,7 +61,19 @@ def engine_class(name: str) -> type[Engine]:
     return found
 
 
+def abilities_of(choice: EngineChoice) -> Capabilities:
+    """Returns what holds for every case, so no checkpoint is needed."""
+    kind = engine_class(choice.name)
+    name = "" if choice.name == NATIVE else choice.name
+    derived = {
+        "cannot": None,
+        "can_score": kind.forces_greedy or kind.score is not Engine.score,
+        "times_itself": kind.time is not Engine.time,
+        "identity": f"{name} {kind.identity(choice)}".strip(),
+    }
+    declared = {field.name: getattr(kind, field.name) for field in fields(Capabilities) if field.name not in derived}
+    return Capabilities(**declared | derived)
+
+
 def declare(setup: Setup) -> Capabilities:
-    kind = engine_class(setup.engine.name)
-    abilities = {field.name: getattr(kind, field.name) for field in fields(Capabilities) if field.name != "cannot"}
-    return Capabilities(kind.cannot(setup), **abilities)
+    return replace(abilities_of(setup.engine), cannot=engine_class(setup.engine.name).cannot(setup))

@@ -5,16 +5,26 @@ import functools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import requests
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request, Sampling
-from gaudi_models.engines.completions import read_completion
+from gaudi_models.engines.completions import read_completion, read_echo
 from gaudi_models.engines.omitted import TokenBytes, token_bytes_of
-from gaudi_models.engines.protocol import TOP_TOKENS, Engine, GeneratedRow, Server, Setup
+from gaudi_models.engines.protocol import (
+    TOP_TOKENS,
+    CannotError,
+    Engine,
+    EngineChoice,
+    GeneratedRow,
+    Pair,
+    ScoredRow,
+    ScoreRequest,
+    Server,
+    Setup,
+)
 from gaudi_models.errors import GaudiModelsError, OptionError, first_broken, hidden
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import load_tokenizer
@@ -23,6 +33,7 @@ KEY_VARIABLE = "OPENAI_API_KEY"
 _RETRIES = 3
 _PAUSE_SECONDS = 0.5  # doubles from one retry to the next
 _TRANSIENT = (429, 500, 502, 503, 504)
+_REFUSED = (400, 422, 501)
 _AT_ONCE = 8  # requests, so that the server batches unequal prompts
 _QUOTED = 300  # characters of a server's complaint
 
@@ -31,12 +42,17 @@ class _Transient(GaudiModelsError):
     """The same request may be answered the next time."""
 
 
+class _Refused(GaudiModelsError):
+    """The server does not take a request of this kind."""
+
+
 class ServerEngine(Engine):
+    loads_checkpoints = False
     takes_stop_tokens = False  # the API has stop strings only
     reports_raw_logprobs = False  # vLLM's first engine reports them after temperature and filters
 
-    def __init__(self, server: Server, folder: str = "") -> None:
-        self._server, self._folder, self._key = server, folder, os.environ.get(KEY_VARIABLE, "").strip()
+    def __init__(self, server: Server, checkpoint: Checkpoint | None = None) -> None:
+        self._server, self._checkpoint, self._key = server, checkpoint, os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise OptionError(f"{KEY_VARIABLE} holds characters that no key has")
         self._session = requests.Session()
@@ -55,9 +71,14 @@ class ServerEngine(Engine):
         )
 
     @classmethod
+    def identity(cls, choice: EngineChoice) -> str:
+        assert choice.server
+        return f"at {choice.server.base_url} {choice.server.model}".strip()
+
+    @classmethod
     def open(cls, setup: Setup) -> "ServerEngine":
         assert setup.engine.server
-        return cls(setup.engine.server, setup.folder)
+        return cls(setup.engine.server, setup.checkpoint())
 
     def describe(self) -> str:
         return f"the server at {self._server.base_url}, model {self._model!r}"
@@ -77,9 +98,33 @@ class ServerEngine(Engine):
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             return list(threads.map(complete, range(len(request.prompts))))
 
+    def score(self, request: ScoreRequest) -> list[ScoredRow]:
+        """The server lists its likeliest tokens and the given one, and no watched ones."""
+        try:  # No text is shorter than this one, so a refusal cannot be for its length.
+            self._echo(([0], [0]), request.top)
+        except _Refused as error:
+            raise CannotError(f"it gives no log-probabilities for a prompt: {error}") from None
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            return list(threads.map(lambda pair: self._echo(pair, request.top), request.pairs))
+
+    def _echo(self, pair: Pair, top: int) -> ScoredRow:
+        body = {
+            "model": self._model,
+            "prompt": pair[0] + pair[1],
+            "max_tokens": 1,  # Not every server takes 0.
+            "echo": True,
+            "logprobs": min(max(top, 1), TOP_TOKENS),
+            "return_tokens_as_token_ids": True,
+            **_sampling_fields(None, 0),
+        }
+        steps = read_echo(self._ask("completions", body), self._server.base_url, pair[0] + pair[1])[len(pair[0]) - 1 :]
+        own = [step[token] for step, token in zip(steps, pair[1], strict=True)]
+        is_greedy = all(value >= max(step.values()) for value, step in zip(own, steps, strict=True))
+        return ScoredRow(sum(own), is_greedy, steps if top else [])
+
     @functools.cached_property
     def _token_bytes(self) -> TokenBytes:
-        return token_bytes_of(load_tokenizer(Checkpoint(Path(self._folder)))) if self._folder else {}
+        return token_bytes_of(load_tokenizer(self._checkpoint)) if self._checkpoint else {}
 
     def _only_model(self) -> str:
         listing = self._ask("models")
@@ -114,7 +159,8 @@ class ServerEngine(Engine):
             ) from None
         if reply.status_code != 200:
             hint = {401: f"; check {KEY_VARIABLE}", 404: "; does --base-url end in /v1?"}.get(reply.status_code, "")
-            kind = _Transient if reply.status_code in _TRANSIENT else GaudiModelsError
+            kinds = dict.fromkeys(_TRANSIENT, _Transient) | dict.fromkeys(_REFUSED, _Refused)
+            kind = kinds.get(reply.status_code, GaudiModelsError)
             raise kind(f"{url} answered {reply.status_code}: {self._quote(reply.text)}{hint}")
         try:
             return reply.json()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gaudi_models.base.request import Ending
-from gaudi_models.engines.protocol import TOP_TOKENS, ForcedRequest, GeneratedRow, ObservedRow
+from gaudi_models.engines.protocol import TOP_TOKENS, ForcedRequest, GeneratedRow, ObservedRow, ScoredRow
 
 
 def generated_rows(
@@ -41,9 +41,23 @@ def observed_rows(
                 logprobs=[logprobs[ids].tolist() for (logprobs, _), ids in zip(mine, watched, strict=False)],
                 chosen=[token for _, token in mine],
                 chosen_logprobs=[logprobs[token].item() for logprobs, token in mine],
+                top_logprobs=[_listed(logprobs, forced.top) for logprobs, _ in mine if forced.top],
             )
         )
     return rows
+
+
+def scored_row(logprobs: Tensor, tokens: list[int], top: int, watched: Sequence[list[int]] = ()) -> ScoredRow:
+    """`logprobs` [T, V] are those before each of the `tokens`."""
+    listed = [_listed(step, top, watched[index] if watched else []) for index, step in enumerate(logprobs)]
+    total = logprobs[range(len(tokens)), tokens].double().sum().item()
+    return ScoredRow(total, logprobs.argmax(-1).tolist() == tokens, listed)
+
+
+def _listed(logprobs: Tensor, top: int, more: Sequence[int] = ()) -> dict[int, float]:
+    """Greedy decoding's choice comes first, since it may tie with others."""
+    ids = [int(logprobs.argmax()), *logprobs.topk(min(top, len(logprobs))).indices.tolist(), *more]
+    return dict(zip(ids, logprobs[ids].tolist(), strict=True))
 
 
 def _logprobs(logits: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.devices.choosing import SmallHostError, require_devices
+from gaudi_models.engines.protocol import CannotError
 from gaudi_models.engines.registry import Capabilities
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.crew import Workers
@@ -23,7 +24,7 @@ from gaudi_models.suite.evidence import CRASH, Evidence, Judged
 from gaudi_models.suite.gates.cost import CostPlan, cost_gate, with_judged
 from gaudi_models.suite.gates.outdated import still_holds
 from gaudi_models.suite.gates.outputs.gate import outputs_gate
-from gaudi_models.suite.gates.ranks import capabilities_for
+from gaudi_models.suite.gates.ranks import CANNOT_SCORE, capabilities_for, require_able
 from gaudi_models.suite.gates.scores import scores_gate
 from gaudi_models.suite.gates.throughput.gate import throughput_gate
 from gaudi_models.suite.gates.training import training_gate
@@ -33,8 +34,6 @@ from gaudi_models.suite.reference.stored import StoredReferences
 from gaudi_models.suite.results import NotRun, Outcome, Status
 from gaudi_models.suite.samples.specs import UNQUANTIZED
 from gaudi_models.suite.store.folder import BaselineStore, Thresholds
-
-_OUTPUTS_ONLY = Outcome(Status.NOT_RUN, "other engines are judged by the outputs gate alone")
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Suite:
         return self.judge(self.scenario(case))
 
     def check_training(self, case: Case) -> Outcome:
-        return self._run(training_gate, self.scenario(case), case) if self.settings.platform.native else _OUTPUTS_ONLY
+        return self._run(training_gate, self.scenario(case), case)
 
     def check_segmentation(self, case: Case) -> Outcome:
         def gate(*arguments: Any) -> Outcome:
@@ -101,20 +100,16 @@ class Suite:
 
             return segmentation_gate(*arguments)
 
-        return self._run(gate, self.scenario(case)) if self.settings.platform.native else _OUTPUTS_ONLY
+        return self._run(gate, self.scenario(case))
 
     def check_throughput(self, case: Case) -> Outcome:
         """Outputs come first: a wrong result is reported as such, and is never timed or recorded."""
-        if not self.settings.platform.native:
-            return _OUTPUTS_ONLY
         if (outputs := self.check(case)).status is not Status.PASS:
             return _found_by(case.gate, outputs)
         missing = f"pytest --gate throughput --update-baselines {self.settings.platform.selector(case)}"
         return self._run(throughput_gate, self.scenario(case), case, self._thresholds(missing))
 
     def check_cost(self, case: Case) -> Outcome:
-        if not self.settings.platform.native:
-            return _OUTPUTS_ONLY
         if not (original := case.spec if case.fp8 else UNQUANTIZED.get(case.spec)):
             return Outcome(Status.NOT_RUN, "its unquantised original is not known; use `gaudi-models signoff`")
         missing = f"record it with: pytest --gate cost --update-baselines {self.settings.platform.selector(case)}"
@@ -135,11 +130,13 @@ class Suite:
     def judge(self, scenario: Scenario, shows_texts: bool = True) -> Outcome:
         """Judges lm-eval's questions if the workload asks for them, and otherwise the outputs."""
         if scenario.workload.eval_rows:
-            return self._run(scores_gate, scenario) if self.settings.platform.native else _OUTPUTS_ONLY
+            return self._run(scores_gate, scenario)
         return _found_by("outputs", self._run(outputs_gate, scenario, shows_texts))
 
     def cost(self, scenario: Scenario, plan: CostPlan, thresholds: Thresholds) -> Outcome:
         """A wrong implementation is not measured."""
+        if not self.workers.abilities().can_score:
+            return Outcome(Status.NOT_RUN, f"{self.workers.engine.name}: {CANNOT_SCORE}")
         if (outputs := self.judge(replace(scenario, workload=Workload()))).status is not Status.PASS:
             return with_judged(outputs, Judged(reasons=["the cost was not measured"]))
         outcome = with_judged(self._run(cost_gate, scenario, plan, thresholds), outputs.evidence.judged)
@@ -150,15 +147,17 @@ class Suite:
             return gate(scenario, self.references, self.workers, *more)
 
         return outcome_of(
-            lambda: self.references.stored.confirmed(check, still_holds), lambda: self._require_room(scenario)
+            lambda: self.references.stored.confirmed(check, still_holds),
+            lambda: self._require_room(scenario),
+            self.workers.engine.name,
         )
 
     def _require_room(self, scenario: Scenario) -> None:
         spec, options = scenario.spec, scenario.options
         require_devices(options.device, scenario.world_size)
-        if spec.tier == "custom" and not spec.segments and (cannot := self.capabilities(scenario).cannot):
-            raise NotRun(f"{self.workers.engine.name}: {cannot}")
-        if spec.tier in ("full", "custom") and not spec.segments and not self.workers.engine.server:
+        if spec.tier == "custom" or spec.segments:  # The suite's own decoders report a missing baseline first.
+            require_able(scenario, self.references, self.workers)
+        if spec.tier in ("full", "custom") and not spec.segments and self.workers.abilities().loads_checkpoints:
             with contextlib.suppress(UnavailableError):  # The gate reports that, or a missing baseline first.
                 require_memory(spec.name, self.references.checkpoint(spec, weights=False), options, scenario.world_size)
 
@@ -171,7 +170,7 @@ class Suite:
         return self.with_fault(None).workers.caller(options, scenario.world_size)(jobs.name_the_card, options)[0]
 
 
-def outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) -> Outcome:
+def outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None], engine: str = "the engine") -> Outcome:
     """Only a host that is too small excuses a case. A card that fails to open, or to be counted, does not."""
     try:
         try:
@@ -181,6 +180,8 @@ def outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None]) -
         return check()
     except NotRun as error:
         return Outcome(Status.NOT_RUN, str(error))
+    except CannotError as error:
+        return Outcome(Status.NOT_RUN, f"{engine}: {error}")
     except RankCrash as error:
         return crashed(error)
     except RankError as error:

@@ -19,7 +19,7 @@ def models():
 
     checkpoint = TINY["gemma"].checkpoint()
     tokenizer, engine = load_tokenizer(checkpoint), load_engine(checkpoint.folder, attention="flash_causal")
-    ours = GaudiModelsLM(engine.generator, checkpoint, tokenizer, batch_size=2, buckets=[8, 24], max_length=48)
+    ours = GaudiModelsLM(engine, checkpoint, tokenizer, batch_size=2, buckets=[8, 24], max_length=48)
     return ours, HFLM(load_reference(checkpoint), tokenizer=tokenizer, max_length=48)
 
 
@@ -36,7 +36,7 @@ def test_loglikelihood_is_lm_evals(models):
 
 
 def test_choices_of_one_token_share_a_row(models, monkeypatch):
-    runner, rows = models[0].generator.runner, []
+    runner, rows = models[0].engine.generator.runner, []
     score = runner.score
     monkeypatch.setattr(runner, "score", lambda inputs, count: rows.append(len(inputs.tokens)) or score(inputs, count))
     asked = [(text, letter) for letter in "ABC" for text in TEXTS] + [(TEXTS[0], " again.")]

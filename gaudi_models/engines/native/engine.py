@@ -8,11 +8,23 @@ from torch import Tensor
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Envelope, Request, Sampling
 from gaudi_models.engines.native.fp8_use import observe_fp8
-from gaudi_models.engines.protocol import Counts, Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation, Setup
-from gaudi_models.engines.steps import generated_rows, observed_rows
+from gaudi_models.engines.protocol import (
+    Counts,
+    Engine,
+    ForcedRequest,
+    Fp8Use,
+    GeneratedRow,
+    Observation,
+    Pace,
+    ScoredRow,
+    ScoreRequest,
+    Setup,
+)
+from gaudi_models.engines.steps import generated_rows, observed_rows, scored_row
 from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.generation.generator import Generator
+from gaudi_models.runtime.generation.scoring import continuation_logprobs, score_pairs
 from gaudi_models.runtime.loading import load_decoder
 from gaudi_models.runtime.models import UnsupportedError, naming_other_engines
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
@@ -34,7 +46,8 @@ def _require_known_format(checkpoint: DecoderCheckpoint) -> None:
 
 class NativeEngine(Engine):
     forces_greedy = forces_sampled = can_search = takes_adapters = takes_embeddings = splits_batches = True
-    rounds_to_fp8 = renders_prompts = can_train = can_segment = True
+    rounds_to_fp8 = renders_prompts = keeps_counts = can_train = can_segment = True
+    backend: Backend
 
     def __init__(
         self,
@@ -45,6 +58,7 @@ class NativeEngine(Engine):
         watcher: LoadWatcher | None = None,
     ) -> None:
         """`model` spares loading: one that an earlier engine loaded for this checkpoint, dtype and device."""
+        _require_known_format(checkpoint)
         self.checkpoint = checkpoint
         self.backend = open_backend(options.with_plain_ops(checkpoint.config.plain_ops))
         self.group = join_ranks(self.backend, deepspeed)
@@ -80,6 +94,28 @@ class NativeEngine(Engine):
 
     def generate(self, request: Request) -> list[GeneratedRow]:
         return self.generate_counted(request)[0]
+
+    def generate_until(self, request: Request, enough: Callable[[list[list[int]]], bool]) -> list[list[int]]:
+        return self.generator.generate(request, enough=enough).token_ids
+
+    def time(self, request: Request) -> Pace:
+        generation = self.generator.generate(request)
+        return Pace(generation.first_token_seconds, generation.decode_seconds, generation.steps)
+
+    def score(self, request: ScoreRequest) -> list[ScoredRow]:
+        runner, pairs = self.generator.runner, request.pairs
+        if not request.top:  # Then two figures for each pair are all that leaves the device.
+            return [
+                ScoredRow(*row)
+                for row in score_pairs(runner, pairs, request.batch_size, request.buckets, request.quiet)
+            ]
+        return [
+            scored_row(continuation_logprobs(runner, pair), pair[1], request.top, watched)
+            for pair, watched in zip(pairs, request.watched or [[]] * len(pairs), strict=True)
+        ]
+
+    def spare_model(self) -> Decoder:
+        return self.model
 
     def generate_counted(self, request: Request) -> tuple[list[GeneratedRow], Observation]:
         """The observation has only steps and counts."""

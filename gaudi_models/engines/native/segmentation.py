@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 
 from gaudi_models.engines.measures import Timed, Timing
-from gaudi_models.engines.native.timing import machine_probe
 from gaudi_models.engines.workers.jobs import Setup, loaded
+from gaudi_models.engines.workers.timing import machine_probe
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.runtime.opening import open_backend
 from gaudi_models.runtime.segmentation.images import COLOURS, read_image

@@ -6,7 +6,7 @@ from typing import Any
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.engines.protocol import EngineChoice, Setup
-from gaudi_models.engines.registry import Capabilities, declare
+from gaudi_models.engines.registry import Capabilities, abilities_of, declare
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.pool import RankError, RankPool
 from gaudi_models.errors import OptionError
@@ -41,12 +41,19 @@ class Workers:
 
         return call
 
+    def abilities(self) -> Capabilities:
+        """Returns what the engine can do in any case."""
+        return self._ask(abilities_of, self.engine)
+
     def capabilities(self, setup: Setup) -> Capabilities:
+        return self._ask(declare, setup)
+
+    def _ask(self, job: Callable[[Any], Capabilities], argument: Any) -> Capabilities:
         """The engine is asked in its own environment, and with no card taken."""
         if not self.engine.python:
-            return declare(setup)
+            return job(argument)
         try:
-            return self._open("asking", 1, "cpu", "").call(declare, setup, seconds=SHORT_DEADLINE)[0]
+            return self._open("asking", 1, "cpu", "").call(job, argument, seconds=SHORT_DEADLINE)[0]
         except RankError as error:
             cause = error.logs.splitlines()[-1]
             raise OptionError(f"--engine-python {self.engine.python} cannot run gaudi-models: {cause}") from error

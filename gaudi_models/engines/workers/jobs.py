@@ -4,6 +4,7 @@ import gc
 import itertools
 import json
 import pkgutil
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,8 +17,9 @@ from gaudi_models.base.request import Envelope, Request
 from gaudi_models.engines import protocol
 from gaudi_models.engines.measures import Answers, answers_from
 from gaudi_models.engines.native.engine import NativeEngine
-from gaudi_models.engines.protocol import NATIVE, Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation
-from gaudi_models.engines.registry import engine_class
+from gaudi_models.engines.protocol import Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation
+from gaudi_models.engines.registry import abilities_of, engine_class
+from gaudi_models.errors import require_extra
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import encode, load_tokenizer, render_chat
 from gaudi_models.runtime.opening import open_backend
@@ -64,13 +66,13 @@ class _Loaded:
         def weights(setup: Setup) -> tuple[object, ...]:
             options = setup.options
             fp8 = options.quantizes and options  # many options shape it
-            return setup.folder, options.dtype, options.adapter, setup.fault, fp8
+            return setup.engine, setup.folder, options.dtype, options.adapter, setup.fault, fp8
 
         same = self.setup and weights(self.setup) == weights(setup)
-        model = self.engine.model if same and isinstance(self.engine, NativeEngine) else None
+        model = self.engine.spare_model() if same and self.engine else None
         self.drop()
-        name = setup.engine.name
-        self.engine = NativeEngine.open(setup, model) if name == NATIVE else engine_class(name).open(setup)
+        open_engine: Callable[..., Engine] = engine_class(setup.engine.name).open
+        self.engine = open_engine(setup) if model is None else open_engine(setup, model)
         self.setup = setup
         return self.engine
 
@@ -79,8 +81,12 @@ class _Loaded:
 
     def drop(self) -> None:
         """Graphs and their runner refer to each other, and hold the weights and caches on the device."""
-        in_cycles = self.engine.backend.graph_count if isinstance(self.engine, NativeEngine) else bool(self.engine)
-        self.engine = None
+        engine, self.engine = self.engine, None
+        # Collecting takes as long as a tiny case, so an engine that counts its graphs and has none is spared it.
+        in_cycles = engine is not None and not (
+            engine.keeps_counts and engine.backend and not engine.backend.graph_count
+        )
+        del engine
         if in_cycles:
             gc.collect()
 
@@ -148,17 +154,24 @@ def run_contract(options: RunOptions, test: str, parameters: str) -> tuple[str, 
 
 
 def evaluate(setup: Setup, names: list[str], rows: int, data_folder: str | None) -> tuple[str, Answers]:
+    require_extra("eval", f"lm-eval in the engine's environment ({sys.executable})")
     from lm_eval import simple_evaluate
 
     from gaudi_models.engines.evaluation import GaudiModelsLM
     from gaudi_models.inputs.tasks import load_tasks
 
     tasks, manager = load_tasks(names, data_folder)
-    engine = ours(loaded.new_engine(setup))
-    model = GaudiModelsLM(engine.generator, engine.checkpoint, load_tokenizer(engine.checkpoint), _EVAL_BATCH_SIZE)
+    engine, checkpoint = loaded.new_engine(setup), setup.checkpoint()
+    model = GaudiModelsLM(engine, checkpoint, load_tokenizer(checkpoint), _EVAL_BATCH_SIZE)
     results = simple_evaluate(model, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
     answers = answers_from(results["samples"]) if results else {}  # lm-eval answers on the first rank alone
-    return engine.backend.describe(), answers
+    return engine.describe(), answers
+
+
+def software_of(engine: Engine, setup: Setup) -> dict[str, str]:
+    """Returns the versions and the engine's identity, which key its thresholds together with the device."""
+    versions, identity = engine.backend.software() if engine.backend else {}, abilities_of(setup.engine).identity
+    return versions | ({"engine": identity} if identity else {})
 
 
 def ours(engine: Engine) -> NativeEngine:

@@ -16,6 +16,7 @@ from gaudi_models.base.options import EMULATED
 from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.devices.choosing import Reservation
 from gaudi_models.devices.launch import LocalRanks, threads_for
+from gaudi_models.engines.protocol import CannotError
 from gaudi_models.errors import GaudiModelsError, UnavailableError
 
 Result = TypeVar("Result")
@@ -130,8 +131,9 @@ class RankPool:
     def _unwrap(self, rank: int, reply: dict[str, Any]) -> Any:
         if "result" in reply:
             return reply["result"]
-        if reply["kind"] in ("refused", "unavailable"):
-            raise (UnavailableError if reply["kind"] == "unavailable" else GaudiModelsError)(reply["error"])
+        refusals = {"refused": GaudiModelsError, "unavailable": UnavailableError, "cannot": CannotError}
+        if reply["kind"] in refusals:
+            raise refusals[reply["kind"]](reply["error"])
         if self.size > 1:
             time.sleep(_GRACE_SECONDS)  # a survivor's broken collective can arrive before the death behind it
         if deaths := self._deaths():

@@ -44,6 +44,13 @@ def score_pairs(
     return [results[index] for index in range(len(pairs))]
 
 
+@torch.no_grad()
+def continuation_logprobs(runner: StepRunner, pair: Pair) -> torch.Tensor:
+    """Returns the log-probabilities [T, V] before each token of the continuation, on the host."""
+    text, upload = (pair[0] + pair[1])[:-1], runner.backend.upload
+    return runner.score(StepInputs(upload([text]), upload([0]), upload([len(text) - 1])), len(pair[1]))[0].cpu()
+
+
 def _filled(items: list[Any], count: int) -> list[Any]:
     return items + items[-1:] * (count - len(items))
 

@@ -1,22 +1,28 @@
-"""What quantisation costs against the same checkpoint in bf16, and whether that has grown since it was stored."""
+"""What quantisation costs against the same checkpoint unquantised, and whether that has grown since it was stored."""
 
+import hashlib
 import math
 import operator
+import re
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, replace
 from statistics import fmean, stdev
+from typing import Any
 
 from gaudi_models.base.distance import NOT_FINITE
-from gaudi_models.engines.measures import WINDOW, Answer, Cost, Window
-from gaudi_models.engines.native.cost import CostOrder, measure_cost
+from gaudi_models.engines.measures import WINDOW, Answer, Answers, Cost, Window
+from gaudi_models.engines.protocol import ScoredRow
+from gaudi_models.engines.workers.cost import CostOrder, compare_window, measure_cost, measure_one_side, text_windows
 from gaudi_models.engines.workers.crew import Workers
 from gaudi_models.errors import GaudiModelsError, OptionError, require_extra
 from gaudi_models.inputs.fingerprint import is_partial
+from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.evidence import COST, Evidence, Judged, Score
-from gaudi_models.suite.gates.ranks import ranks_for
+from gaudi_models.suite.gates.ranks import capabilities_for, ranks_for
 from gaudi_models.suite.gates.scores import Check, counted, judge_metric, paired, within
+from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.suite.samples.specs import ModelSpec
@@ -26,6 +32,12 @@ from gaudi_models.suite.store.formats import CostBaseline, Origin
 STANDARD_ERRORS = 4.0
 # A smaller change passes however steady it is: a share of the stored KL, of the tokens, and of the perplexity.
 _KL_SHARE, _AGREEMENT, _LOSS = 0.1, 0.005, 0.005
+# The unquantised side is the engine's own in bf16 wherever it can run that.
+BF16, REFERENCE = "bf16", "the reference"
+_REFERENCE_NOTE = (
+    "The unquantised side is the reference: transformers in fp32. The cost thus includes the engine's own rounding. "
+    "KL is taken over the tokens that the engine lists, so it is a lower bound."
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,7 @@ class CostLimits:
     perplexity_increase: float = 100.0  # in percent
 
 
-def judge_cost(cost: Cost, stored: Cost | None, limits: CostLimits, device: str) -> Outcome:
+def judge_cost(cost: Cost, stored: Cost | None, limits: CostLimits, device: str, basis: str = BF16) -> Outcome:
     if not cost.is_finite:
         evidence = Evidence(device, [COST], {COST: NOT_FINITE}, judged=_judged(cost, None))
         return Outcome(Status.REGRESSION, "the model's scores hold NaN or Inf", evidence=evidence)
@@ -52,7 +64,7 @@ def judge_cost(cost: Cost, stored: Cost | None, limits: CostLimits, device: str)
     except GaudiModelsError:
         if all(check.ok for check in checks):  # a regression outranks trouble
             raise
-    details = "\n".join([*sign_off_table(cost), "", *map(str, checks)])
+    details = "\n".join([*sign_off_table(cost, basis), "", *map(str, checks)])
     scores = [
         Score(task, metric, len(marks), sum(new for _, new in marks), sum(old for old, _ in marks))
         for task, metric, marks in _marks(cost)
@@ -61,7 +73,7 @@ def judge_cost(cost: Cost, stored: Cost | None, limits: CostLimits, device: str)
     if failures := [check for check in checks if not check.ok]:
         evidence = replace(evidence, symptoms=[COST], sizes={COST: max(check.size for check in failures)})
         return Outcome(Status.REGRESSION, failures[0].line, details, evidence)
-    summary = f"KL {cost.kl:.3g} and perplexity {cost.perplexity_increase:+.1f}% against bf16, on {device}"
+    summary = f"KL {cost.kl:.3g} and perplexity {cost.perplexity_increase:+.1f}% against {basis}, on {device}"
     return Outcome(Status.PASS, summary, details, evidence)
 
 
@@ -80,8 +92,8 @@ def _judged(cost: Cost, stored: Cost | None) -> Judged:
     return Judged(windows + rows, windows * WINDOW + steps, all_rows - rows, all_steps - steps, reasons)
 
 
-def sign_off_table(cost: Cost) -> list[str]:
-    """In Markdown."""
+def sign_off_table(cost: Cost, basis: str) -> list[str]:
+    """Returns lines of Markdown. `basis` names the unquantised side."""
     windows, (before, after) = cost.windows, cost.perplexities
     agreements, rises = (
         [100 * each.agreement for each in windows],
@@ -89,7 +101,7 @@ def sign_off_table(cost: Cost) -> list[str]:
     )
     text = f"WikiText-2, {len(windows)} x {WINDOW} tokens"
     rows = [
-        ("Measure", "bf16", "Quantised", "Change, with its standard error"),
+        ("Measure", basis if basis == BF16 else "Reference", "Quantised", "Change, with its standard error"),
         ("---",) * 4,
         (
             f"Perplexity ({text})",
@@ -97,8 +109,8 @@ def sign_off_table(cost: Cost) -> list[str]:
             f"{after:.2f}",
             f"{cost.perplexity_increase:+.1f}% ± {_error(rises) * after / before:.1f}",
         ),
-        ("KL from bf16", "", f"{cost.kl:.4f}", f"± {_error([each.kl for each in windows]):.4f}"),
-        ("Same top token as bf16", "", f"{fmean(agreements):.1f}%", f"± {_error(agreements):.1f}"),
+        (f"KL from {basis}", "", f"{cost.kl:.4f}", f"± {_error([each.kl for each in windows]):.4f}"),
+        (f"Same top token as {basis}", "", f"{fmean(agreements):.1f}%", f"± {_error(agreements):.1f}"),
     ]
     for task, metric, marks in _marks(cost):
         old, new = (100 * fmean(side) for side in zip(*marks, strict=True))
@@ -106,7 +118,8 @@ def sign_off_table(cost: Cost) -> list[str]:
         moved = f"{marks.count((True, False))} lost, {marks.count((False, True))} gained"
         rows.append((f"{task} {metric} ({len(marks)} questions)", f"{old:.1f}", f"{new:.1f}", f"{change} ({moved})"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    return lines if basis == BF16 else [*lines, "", _REFERENCE_NOTE]
 
 
 def _marks(cost: Cost) -> Iterator[tuple[str, str, list[tuple[bool, bool]]]]:
@@ -157,24 +170,33 @@ def cost_gate(
 ) -> Outcome:
     require_extra("eval", "the cost gate")
     checkpoint, (setup, call) = references.checkpoint(scenario.spec), ranks_for(scenario, references, workers)
-    original, rounding = references.checkpoint(plan.unquantized), references.rounding(scenario)
-    plain = replace(scenario.with_options(dtype="bfloat16", fp8=None, flash_fp8=False), spec=plan.unquantized)
-    bf16, _ = ranks_for(plain, references, workers)
-    if original.gptq or original.vocab_size != checkpoint.vocab_size:
+    original, engine = references.checkpoint(plan.unquantized), workers.abilities()
+    plain = scenario.with_options(dtype="bfloat16", fp8=None, flash_fp8=False, engine_rounds=())
+    plain = replace(plain, spec=plan.unquantized)
+    if quantization_of(original) or original.vocab_size != checkpoint.vocab_size:
         raise OptionError(f"{shlex.quote(str(original.folder))} is not an unquantised checkpoint of this model")
-    name = "-".join([scenario.spec.name, rounding.label if rounding else "gptq"])
-    order = CostOrder(bf16, setup, plan.windows, plan.rows, references.eval_data)
+    name = cost_name(scenario, references, engine.identity)
+    texts = text_windows(checkpoint, plan.windows, references.eval_data)
+    order = CostOrder(texts, list(scenario.spec.tasks), plan.rows, references.eval_data)
     record_in, missing = thresholds.record_in, thresholds.missing
     store = None if record_in else thresholds.store
     stored = store.find(CostBaseline, checkpoint, name) if store else None
-    device, software, cost = call(measure_cost, order)[0]
-    outcome = judge_cost(cost, stored.cost if stored else None, plan.limits, device)
+    # An engine that rounds by itself would round the unquantised side too.
+    has_both = engine.loads_checkpoints and not scenario.options.engine_rounds
+    if has_both and not capabilities_for(plain, references, workers).cannot:
+        bf16, _ = ranks_for(plain, references, workers)
+        basis, (device, software, cost) = BF16, call(measure_cost, bf16, setup, order)[0]
+    else:
+        device, software, scored, answers = call(measure_one_side, setup, order)[0]
+        basis, cost = REFERENCE, _against_the_reference(order, scored, answers, plain, references)
+    outcome = judge_cost(cost, stored.cost if stored else None, plan.limits, device, basis)
     if stored and outcome.status is Status.REGRESSION and _is_outdated(scenario.spec, stored, cost):
-        stored, outcome = None, judge_cost(cost, None, plan.limits, device)
+        stored, outcome = None, judge_cost(cost, None, plan.limits, device, basis)
     if stored or outcome.status is not Status.PASS:
         return outcome
     if record_in:
-        origin = Origin(scenario.spec.provenance, checkpoint.fingerprint(), f"gaudi-models on {device}", software)
+        method = f"{workers.engine.name} on {device}" + ("" if basis == BF16 else f", against {basis}")
+        origin = Origin(scenario.spec.provenance, checkpoint.fingerprint(), method, software)
         path = record_in.keep(name, CostBaseline(origin, cost))
         return replace(outcome, summary=f"{outcome.summary}; recorded as {path.stem}")
     if store and store.namesakes(CostBaseline, name):
@@ -183,6 +205,40 @@ def cost_gate(
     if missing:
         return replace(outcome, status=Status.ERROR, summary=f"no cost is stored as {name}; {missing}")
     return replace(outcome, summary=f"{outcome.summary}; no earlier cost is stored")
+
+
+def cost_name(scenario: Scenario, references: References, identity: str) -> str:
+    """Another engine's cost, or another server's, is never held to this one's."""
+    rounding, packed = references.rounding(scenario), quantization_of(references.checkpoint(scenario.spec))
+    words = [rounding.label if rounding else packed, *sorted(scenario.options.engine_rounds)]
+    if identity:
+        words.append(f"{identity.split()[0]}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
+    return "-".join([scenario.spec.name, *(re.sub(r"\W+", "_", word) for word in words if word)])
+
+
+def _against_the_reference(
+    order: CostOrder, scored: list[ScoredRow], answers: Answers, plain: Scenario, references: References
+) -> Cost:
+    import torch
+
+    from gaudi_models.engines.steps import scored_row
+    from gaudi_models.suite.reference.passes import score
+    from gaudi_models.suite.reference.scores import reference_answers
+
+    def compare(item: tuple[list[int], ScoredRow], model: Any) -> Window:
+        text, row = item
+        listed = [list(step) for step in row.top_logprobs]
+        return compare_window(text, scored_row(score(model, text[:1], text[1:])[0], text[1:], 1, listed), row)
+
+    original = references.checkpoint(plain.spec)
+    if not all(0 <= token < original.vocab_size for row in scored for step in row.top_logprobs for token in step):
+        raise GaudiModelsError("the engine lists tokens outside this model's vocabulary; does it serve another model?")
+    with blamed_on_the_reference(f"score {original.folder}"):
+        windows = references.model(plain).run("WikiText-2", compare, list(zip(order.texts, scored, strict=True)))
+        exact = (
+            reference_answers(original, torch.float32, order.tasks, order.rows, order.data_folder) if order.rows else {}
+        )
+    return Cost(windows, answers, exact)
 
 
 def _is_outdated(spec: ModelSpec, stored: CostBaseline, cost: Cost) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gaudi_models.engines.protocol import CannotError
 from gaudi_models.engines.registry import Capabilities
 from gaudi_models.engines.workers.crew import SHORT_DEADLINE, Call, Workers
 from gaudi_models.engines.workers.jobs import Setup
@@ -12,6 +13,7 @@ from gaudi_models.suite.reference.lookup import References
 
 _DEADLINES = {"tiny": SHORT_DEADLINE, "small": 1200}  # seconds for one job, by tier
 _LARGE_MODEL_DEADLINE = 3600
+CANNOT_SCORE = "it does not score given tokens"
 
 
 def ranks_for(scenario: Scenario, references: References, workers: Workers) -> tuple[Setup, Call]:
@@ -23,17 +25,28 @@ def ranks_for(scenario: Scenario, references: References, workers: Workers) -> t
 
 def capabilities_for(scenario: Scenario, references: References, workers: Workers) -> Capabilities:
     """Returns what the engine can do. Its `cannot` also covers what the scenario needs and the engine lacks."""
-    options, searches = scenario.options, scenario.workload.searches
-    checkpoint = references.checkpoint(scenario.spec)
-    engine = workers.capabilities(workers.setup(checkpoint, options, scenario.world_size))
-    packed = quantization_of(checkpoint) if options.quantizes and not engine.cannot else ""
+    engine, options, searches = workers.abilities(), scenario.options, scenario.workload.searches
     lacking = first_broken(
+        (engine.can_segment or not scenario.spec.segments, "it does not run CLIPSeg"),
+        (engine.can_score or not scenario.workload.eval_rows, CANNOT_SCORE),
         (engine.can_search or not searches, "it is not driven with searches or penalties"),
         (engine.rounds_to_fp8 or not options.quantizes, "it does not round to FP8 where the reference does"),
         (engine.takes_adapters or not options.adapter, "it is not driven with adapters"),
         (engine.takes_embeddings or not options.input_embeds, "it is not given embeddings"),
         (engine.splits_batches or max(options.batch_split, options.decode_batch_split) == 1, "it splits no batch"),
         (not (searches and options.quantizes), "searches and penalties are judged without FP8"),
-        (not packed, f"this checkpoint is quantised with {packed.upper()}, and FP8 needs the original"),
     )
-    return replace(engine, cannot=lacking or engine.cannot)
+    if lacking or scenario.spec.segments:  # No checkpoint has been fetched so far.
+        return replace(engine, cannot=lacking)
+    checkpoint = references.checkpoint(scenario.spec)
+    engine = workers.capabilities(workers.setup(checkpoint, options, scenario.world_size))
+    if options.quantizes and not engine.cannot and (packed := quantization_of(checkpoint)):
+        return replace(engine, cannot=f"this checkpoint is quantised with {packed.upper()}, and FP8 needs the original")
+    return engine
+
+
+def require_able(scenario: Scenario, references: References, workers: Workers) -> Capabilities:
+    """Ends the case as not run unless the engine can serve it."""
+    if (engine := capabilities_for(scenario, references, workers)).cannot:
+        raise CannotError(engine.cannot)
+    return engine

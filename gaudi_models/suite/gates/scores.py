@@ -15,7 +15,7 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.fingerprint import is_partial
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.evidence import SCORES, Evidence, Judged, Score
-from gaudi_models.suite.gates.ranks import ranks_for
+from gaudi_models.suite.gates.ranks import ranks_for, require_able
 from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.results import Outcome, Status
@@ -41,7 +41,12 @@ def scores_gate(scenario: Scenario, references: References, workers: Workers) ->
         return Outcome(Status.NOT_RUN, "the stored lm-eval answers are of the checkpoint without an adapter")
     if options.quantizes:
         return Outcome(Status.NOT_RUN, "FP8's lm-eval scores are judged by the cost gate")
+    if options.engine_rounds:
+        return Outcome(
+            Status.NOT_RUN, "the engine's own rounding moves the scores, so `gaudi-models signoff` judges them"
+        )
     references.stored.require(ScoreBaseline, spec)
+    require_able(scenario, references, workers)
     setup, call = ranks_for(scenario, references, workers)
     stored = references.stored.scores(spec, references.checkpoint(spec), references.eval_data)
     device, answers = call(jobs.evaluate, setup, list(spec.tasks), rows, references.eval_data)[0]
@@ -100,7 +105,7 @@ def judge_scores(stored: ScoreBaseline, found: Answers, precision: str, rows: in
         if not math.isfinite(moved):
             checks.append(Check(False, f"{task} log-likelihoods: NaN or Inf", NOT_FINITE))
         elif precision not in DRIFT_FACTORS:
-            reasons.append(f"{task} log-likelihoods: not judged, since the reference did not round its scores")
+            reasons.append(f"{task} log-likelihoods: not judged, since the reference has no noise in {precision}")
         elif pairs[0][0].loglikelihoods:
             limit = DRIFT_FACTORS[precision] * fmean(reference.bf16_drift for reference, _ in pairs)
             checks.append(within(moved, limit, f"{task} log-likelihoods: mean drift {moved:.2g}, limit {limit:.2g}"))
@@ -115,7 +120,8 @@ def judge_scores(stored: ScoreBaseline, found: Answers, precision: str, rows: in
     if short or not checks:
         summary = f"{short[0]}: is the data whole?" if short else "no question was judged"
         return Outcome(Status.ERROR, summary, details, evidence)
-    return Outcome(Status.PASS, f"{len(found)} tasks agree with the reference", details, evidence)
+    how = " in their answers alone" if reasons else ""
+    return Outcome(Status.PASS, f"{len(found)} tasks agree with the reference{how}", details, evidence)
 
 
 def counted(answers: Answers) -> tuple[int, int]:
@@ -164,7 +170,7 @@ def judge_evaluation(
 
     if options.adapter:
         return only_scored("the stored references are of models without adapters")
-    if options.quantizes:
+    if options.quantizes or options.engine_rounds:
         return only_scored("FP8 moves the scores, and `gaudi-models signoff` pairs them with bf16's")
     if not (stored := store.find(ScoreBaseline, checkpoint)):
         return only_scored(

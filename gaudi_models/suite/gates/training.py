@@ -20,12 +20,14 @@ from safetensors.torch import load_file
 from gaudi_models.base.distance import relative_error
 from gaudi_models.engines.measures import Recipe
 from gaudi_models.engines.native.training import Way, train
+from gaudi_models.engines.protocol import CannotError
 from gaudi_models.engines.workers.crew import Workers
 from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.workloads import FINETUNE
-from gaudi_models.suite.gates.ranks import ranks_for
+from gaudi_models.suite.gates.ranks import ranks_for, require_able
 from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.reference.training import TrainingReference, learning_rate, make_batch, train_reference
@@ -93,8 +95,11 @@ def _limit(noise: float, precision: str) -> float:
 
 def training_gate(scenario: Scenario, references: References, workers: Workers, case: Case) -> Outcome:
     """The `case` says how the ranks share out the training."""
+    if not workers.abilities().can_train:
+        raise CannotError("it does not train")
+    require_able(scenario, references, workers)
     checkpoint, (setup, call) = references.checkpoint(scenario.spec), ranks_for(scenario, references, workers)
-    if checkpoint.gptq:
+    if quantization_of(checkpoint) or scenario.options.engine_rounds:
         return Outcome(Status.NOT_RUN, "a quantised model is not trained")
     finetune = references.stored.training(scenario.spec, checkpoint) if case.workload == FINETUNE else None
     precision, stage = setup.options.precision, case.training.partition("zero")[2]

@@ -6,9 +6,10 @@ from typing import Any
 
 from gaudi_models.base.request import Request
 from gaudi_models.engines.measures import Timed
-from gaudi_models.engines.native.timing import count_traffic, time_runs
+from gaudi_models.engines.protocol import CannotError
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.crew import Call, Workers
+from gaudi_models.engines.workers.timing import count_traffic, time_runs
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.cases.case import Case
@@ -31,15 +32,21 @@ def throughput_gate(
     """Thresholds are stored by the `case`'s id."""
     if case.training or (case.spec.segments and case.emulated_card):
         return Outcome(Status.NOT_RUN, "training is not timed, and nor is CLIPSeg on the emulator")
+    engine = workers.abilities()
+    if case.emulated_card and not engine.keeps_counts:
+        raise CannotError("it keeps no counts, and the emulator's timings would be the CPU's")
     checkpoint, (setup, call) = references.checkpoint(scenario.spec), ranks_for(scenario, references, workers)
     if case.spec.segments:
         from gaudi_models.engines.native import segmentation
 
         timed = ThroughputCase(case, checkpoint, setup, segmentation.Scene(), call, segmentation.time_runs)
     else:
-        stored = references.requests(scenario)[0]
-        request = spelt_out(scenario, references).requests[0] if scenario.workload.searches else stored[0].request()
-        timed = ThroughputCase(case, checkpoint, setup, request, call)
+        if scenario.requests or scenario.workload.searches:
+            request = spelt_out(scenario, references).requests[0]
+        else:
+            request = references.requests(scenario)[0][0].request()
+        # A timing of `generate` includes listing the likeliest tokens, which another project's figures do not.
+        timed = ThroughputCase(case, checkpoint, setup, request, call, takes_imported=engine.times_itself)
         if case.emulated_card:
             return timed.count(checkpoint.num_layers)
     return (
@@ -57,6 +64,7 @@ class ThroughputCase:
     request: Any  # what `timer` takes
     call: Call
     timer: Callable[..., Timed] = time_runs
+    takes_imported: bool = True
 
     def count(self, num_layers: int) -> Outcome:
         """On the emulated card."""
@@ -80,7 +88,11 @@ class ThroughputCase:
         known = store.read(ThroughputBaseline, clock.machine) if store else None
         if known and (stored := known.thresholds_for(self.case.id, self.checkpoint.fingerprint())):
             outcome = clock.with_evidence(rounds.judge_throughput(stored, clock.time_round), stored)
-        elif store and (figures := imported.figures_for(store.all(imported.ImportedBaseline), clock.device, self.case)):
+        elif (
+            store
+            and self.takes_imported
+            and (figures := imported.figures_for(store.all(imported.ImportedBaseline), clock.device, self.case))
+        ):
             outcome = self._judge_imported(figures)
         else:
             versions = ", ".join(f"{package} {version}" for package, version in clock.software.items())
@@ -88,7 +100,7 @@ class ThroughputCase:
             raise GaudiModelsError(
                 f"{changed}no throughput threshold for this case on {clock.device} with {versions}; "
                 f"on a quiet machine, record one with: {missing}"
-                + (" (or all of them: make hpu_thresholds), and commit it" if self.setup.options.on_gaudi else "")
+                + (", and commit it" if self.setup.options.on_gaudi else "")
             )
         return replace(outcome, summary=f"{outcome.summary}, on {clock.device}")
 

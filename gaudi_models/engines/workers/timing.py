@@ -8,29 +8,39 @@ from dataclasses import astuple, replace
 
 import torch
 
+from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request
 from gaudi_models.engines.measures import Timed, Timing, Traffic
-from gaudi_models.engines.workers.jobs import Setup, loaded, ours
+from gaudi_models.engines.protocol import CannotError
+from gaudi_models.engines.workers.jobs import Setup, loaded, software_of
 from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.opening import open_backend
 
 
 def time_runs(setup: Setup, request: Request, count: int) -> Timed:
-    engine = ours(loaded.warm_engine(setup))
-    probe = machine_probe(engine.backend)
+    engine = loaded.warm_engine(setup)
+    probe = machine_probe(engine.backend or _host())
     runs = []
     for _ in range(count + 1):
-        generation = engine.generator.generate(request)
-        runs.append(Timing(generation.first_token_seconds, generation.decode_seconds / (generation.steps - 1), probe()))
-    return Timed(engine.backend.describe(), engine.backend.software(), runs[1:])  # the first run warms up
+        if (pace := engine.time(request)).steps < 2:
+            raise CannotError("every row ends at its first token, so decoding cannot be timed")
+        runs.append(Timing(pace.first_token, pace.later_tokens / (pace.steps - 1), probe()))
+    return Timed(engine.describe(), software_of(engine, setup), runs[1:])  # the first run warms up
 
 
 def count_traffic(setup: Setup, request: Request) -> Traffic:
     """On the emulated card alone."""
     from gaudi_models.runtime.emulator.card import CARD
 
-    engine, before = ours(loaded.warm_engine(setup)), replace(CARD.tally)
-    steps = engine.generator.generate(request).steps
-    return Traffic(engine.backend.describe(), steps, *map(operator.sub, astuple(CARD.tally), astuple(before)))
+    engine, before = loaded.warm_engine(setup), replace(CARD.tally)
+    steps = engine.time(request).steps
+    return Traffic(engine.describe(), steps, *map(operator.sub, astuple(CARD.tally), astuple(before)))
+
+
+@functools.cache
+def _host() -> Backend:
+    """An engine that holds its cards itself leaves only the host to probe."""
+    return open_backend(RunOptions())
 
 
 @functools.lru_cache(maxsize=1)
