@@ -14,7 +14,7 @@ from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.selection import check_cases
 from gaudi_models.suite.results import Status
-from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
+from gaudi_models.suite.samples.specs import SEGMENTERS, TINY, TINY_GPTQ
 from gaudi_models.suite.session import Suite
 from tests.helpers import ROOT, run_program
 
@@ -48,7 +48,8 @@ def test_what_an_engine_cannot_do_is_not_run(stock):
     assert (outcome.status, outcome.summary) == (Status.NOT_RUN, "transformers: it has no buckets")
     assert "GPTQ" in stock.check_outputs(Case(TINY_GPTQ["llama"]).plain()).summary
     assert "FP8" in stock.check_outputs(Case(TINY["llama"], fp8="maxabs_hw")).summary
-    assert stock.check_scores(plain("gemma", eval_rows=16)).status is Status.NOT_RUN
+    assert stock.check_training(plain("llama", training="plain")).summary == "transformers: it does not train"
+    assert stock.check_segmentation(Case(SEGMENTERS["tiny"])).summary == "transformers: it does not run CLIPSeg"
 
 
 def test_check_keeps_its_cases_and_adds_some_that_the_engine_can_run(stock):

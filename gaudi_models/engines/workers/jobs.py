@@ -16,7 +16,6 @@ from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Envelope, Request
 from gaudi_models.engines import protocol
 from gaudi_models.engines.measures import Answers, answers_from
-from gaudi_models.engines.native.engine import NativeEngine
 from gaudi_models.engines.protocol import Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation
 from gaudi_models.engines.registry import abilities_of, engine_class
 from gaudi_models.errors import require_extra
@@ -172,11 +171,6 @@ def software_of(engine: Engine, setup: Setup) -> dict[str, str]:
     """Returns the versions and the engine's identity, which key its thresholds together with the device."""
     versions, identity = engine.backend.software() if engine.backend else {}, abilities_of(setup.engine).identity
     return versions | ({"engine": identity} if identity else {})
-
-
-def ours(engine: Engine) -> NativeEngine:
-    assert isinstance(engine, NativeEngine)
-    return engine
 
 
 def warmed(engine: Engine, requests: Sequence[Request]) -> Iterator[int]:
