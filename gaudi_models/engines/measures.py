@@ -6,13 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gaudi_models.base.distance import NOT_FINITE
-
-if TYPE_CHECKING:
-    pass
-
 
 _RIGHT_OR_WRONG = ("acc", "acc_norm", "exact_match")
 WINDOW = 512  # tokens

@@ -1,36 +1,32 @@
 """The training gate: the loss at each step, and the first step's gradients, against transformers in one process."""
 
+import functools
 import math
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
-from typing import TYPE_CHECKING, NamedTuple
-
-from gaudi_models.base.distance import NOT_FINITE, brief, spell
-from gaudi_models.errors import GaudiModelsError
-from gaudi_models.suite.evidence import GRADIENTS, LOSS, Accuracy, Evidence, Judged
-from gaudi_models.suite.results import Outcome, Status
-
-if TYPE_CHECKING:
-    from torch import Tensor
-import functools
-import tempfile
+from typing import NamedTuple
 
 from safetensors.torch import load_file
+from torch import Tensor
 
-from gaudi_models.base.distance import relative_error
+from gaudi_models.base.distance import NOT_FINITE, brief, relative_error, spell
 from gaudi_models.engines.measures import Recipe
 from gaudi_models.engines.native.training import Way, train
 from gaudi_models.engines.protocol import CannotError
 from gaudi_models.engines.workers.crew import Workers
+from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.workloads import FINETUNE
+from gaudi_models.suite.evidence import GRADIENTS, LOSS, Accuracy, Evidence, Judged
 from gaudi_models.suite.gates.ranks import ranks_for, require_able
 from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.reference.training import TrainingReference, learning_rate, make_batch, train_reference
+from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.suite.store.formats import Curve
 
 # Times the reference's own error in the precision, and the least that is allowed.
@@ -38,7 +34,7 @@ _FACTORS = {"float32": 8.0}
 _USUAL_FACTOR, _FLOOR = 4.0, 2e-4
 _PROBLEMS_SHOWN = 10
 
-Gradients = Mapping[str, "Tensor"]
+Gradients = Mapping[str, Tensor]
 _STEPS = 2  # the second loss shows what the optimiser did
 
 
