@@ -49,7 +49,7 @@ def test_a_changed_checkpoint_of_the_suite_is_no_regression(folder, tmp_path, ch
     spec = ModelSpec("gemma", "full", str(folder), "stand_in")
     store = stored_for(spec, tmp_path, whole)
     CHANGES[change](folder)
-    with pytest.raises(GaudiModelsError, match=r"has changed since.*make baselines"):
+    with pytest.raises(GaudiModelsError, match=r"has changed since.*gaudi-models baselines record"):
         after_a_failure(store, spec, tmp_path)
 
 

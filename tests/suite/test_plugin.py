@@ -23,7 +23,7 @@ def run_matrix(*words, **variables):
 def test_a_missing_baseline_fails_and_names_the_command():
     status, output = run_matrix("--case", "qwen2-full_7b-flash-reuse-bucket_internal-tp1-bf16")
     assert status == 2
-    assert "make baselines TIER=full ONLY=qwen2-full_7b" in output
+    assert "gaudi-models baselines record --tier full --only qwen2-full_7b" in output
 
 
 def test_a_selection_in_which_nothing_ran_fails():

@@ -1,6 +1,6 @@
 """What the cases ask of a model. A baseline stores the resulting token ids, so it outlives a change here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gaudi_models.base.request import BeamSearch, ContrastiveSearch, Sampling, Search
 
@@ -42,6 +42,16 @@ class RequestPlan:
     pad_to: int = 0
     stop_near: tuple[int, ...] = ()  # the first rows end near these steps, and the last runs out of budget
     texts: tuple[str, ...] = ()  # to cut the prompts from; empty: the passages above
+
+    def within(self, positions: int | None) -> "RequestPlan":
+        """Returns the plan for a model with that many positions. Its prompts shrink in proportion."""
+        widest = max(self.pad_to, *self.lengths, 1)
+        if positions is None or widest + self.max_new_tokens <= positions:
+            return self
+        steps = min(self.max_new_tokens, positions // 2)
+        room = min(widest, positions - steps)
+        lengths = tuple(max(1, length * room // widest) for length in self.lengths)
+        return replace(self, lengths=lengths, max_new_tokens=steps, pad_to=self.pad_to * room // widest)
 
 
 # Lengths sit below, on and above the edges of the 32-token buckets.

@@ -13,7 +13,7 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.measurements import measurements_path, read_measurements, write_measurements
 from gaudi_models.suite.cases.case import SEEDED
 from gaudi_models.suite.cases.scenario import Scenario
-from gaudi_models.suite.cases.workloads import LONG_WORKLOADS, SEARCHES
+from gaudi_models.suite.cases.workloads import LONG_WORKLOADS, PROMPTS, SEARCHES
 from gaudi_models.suite.reference.exact import ExactRows
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.rows import ReferenceModel
@@ -52,7 +52,10 @@ class References:
     def requests(self, scenario: Scenario) -> tuple[list[ReferenceRequest], dict[str, float]]:
         """Returns the reference for the built-in workload, and its FP8 scales. It is empty if there is none."""
         self.require(scenario)
-        spec, name = scenario.spec, "mixed" if scenario.workload.name in SEARCHES else scenario.workload.name
+        spec, name = (
+            scenario.spec,
+            "mixed" if scenario.workload.name in (*SEARCHES, PROMPTS) else scenario.workload.name,
+        )
         if _needs_variant(scenario):
             how = scenario.options.precision, self.rounding(scenario), self.with_files(scenario).options.adapter
             found = self.stored.variant(spec, self.checkpoint(spec), name, *how)
@@ -65,8 +68,9 @@ class References:
         workloads = [self.requests(scenario.with_workload(name=name))[0] for name in names]
         options, fp8 = scenario.options, self.rounding(scenario)
         kind = options.precision + (fp8.key if fp8 else "") + options.adapter
-        rows = self._exact.setdefault((scenario.spec, kind), ExactRows(self.model(scenario), options.precision))
-        return rows.of(scenario.requests, workloads)
+        how = options.precision, fp8, self.with_files(scenario).options.adapter
+        measure = partial(self.stored.rows, scenario.spec, self.checkpoint(scenario.spec), *how)
+        return self._exact.setdefault((scenario.spec, kind), ExactRows(measure)).of(scenario.requests, workloads)
 
     def model(self, scenario: Scenario) -> ReferenceModel:
         fp8, adapter = self.rounding(scenario), self.with_files(scenario).options.adapter

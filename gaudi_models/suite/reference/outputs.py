@@ -1,18 +1,24 @@
 """Recording an outputs baseline."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from gaudi_models.base.request import ending_of
+from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.measurements import Measurements
-from gaudi_models.inputs.text import load_tokenizer, pad_token_id
+from gaudi_models.inputs.text import load_tokenizer, pad_token_id, positions_of, steady_templates
 from gaudi_models.suite.cases.workloads import CONVERSATIONS, LONG_WORKLOADS, WORKLOADS, RequestPlan, prompt_text
+from gaudi_models.suite.reference import blamed_on_the_reference
+from gaudi_models.suite.reference.exact import measure_rows
 from gaudi_models.suite.reference.fp8 import Fp8Rounding, measure_activations
 from gaudi_models.suite.reference.model import origin
 from gaudi_models.suite.reference.passes import greedy_tokens
 from gaudi_models.suite.reference.rows import ReferenceModel, Row, usual_shifts
+from gaudi_models.suite.results import NotRun
 from gaudi_models.suite.samples.specs import ModelSpec
 from gaudi_models.suite.store.formats import (
     STORED_PRECISIONS,
@@ -22,6 +28,7 @@ from gaudi_models.suite.store.formats import (
 )
 
 _CALIBRATION_TEXTS, _CALIBRATION_TOKENS = 4, 128
+_ANOTHER_MOMENT = datetime(2031, 11, 9, 23, 59, 58)
 
 
 @dataclass
@@ -48,7 +55,8 @@ def record_outputs(
     spec: ModelSpec, checkpoint: Checkpoint, workloads: Iterable[str], by_layer: bool | None = None
 ) -> OutputBaseline:
     reference_model = ReferenceModel(checkpoint, f"Reference for {spec.name}", by_layer)
-    recorded = record_requests(checkpoint, {name: WORKLOADS[name] for name in workloads}, reference_model)
+    plans = {name: WORKLOADS[name] for name in workloads}
+    recorded = record_requests(checkpoint, plans, reference_model, positions=_positions(spec, checkpoint))
     method = "transformers in float32 on the CPU: greedy tokens, scored with no cache and no padding"
     return OutputBaseline(origin(spec, checkpoint, method), recorded)
 
@@ -62,12 +70,33 @@ def record_variant(
     adapter: str = "",
 ) -> VariantBaseline:
     reference_model = ReferenceModel(checkpoint, f"Reference for {spec.name}, {workload}", fp8=fp8, adapter=adapter)
-    recorded = record_requests(
-        checkpoint, {workload: (WORKLOADS | LONG_WORKLOADS)[workload]}, reference_model, [precision]
-    )
-    how = ", rounding to FP8" * bool(fp8) + ", with an adapter through PEFT" * bool(adapter)
+    plans, positions = (WORKLOADS | LONG_WORKLOADS)[workload], _positions(spec, checkpoint)
+    if workload in LONG_WORKLOADS and any(plan.within(positions) != plan for plan in plans):
+        raise NotRun(f"its prompts are past this model's {positions:,} positions")
+    recorded = record_requests(checkpoint, {workload: plans}, reference_model, [precision], positions)
+    how = (", rounding to FP8" if fp8 else "") + (", with an adapter through PEFT" if adapter else "")
     method = f"transformers in float32 on the CPU{how}: greedy tokens, with no padding"
     return VariantBaseline(origin(spec, checkpoint, method), recorded.get(workload, []), fp8.scales if fp8 else {})
+
+
+def record_rows(
+    spec: ModelSpec,
+    checkpoint: Checkpoint,
+    precision: str,
+    fp8: Fp8Rounding | None,
+    adapter: str,
+    prompts: list[list[int]],
+    steps: int,
+) -> VariantBaseline:
+    reference_model = ReferenceModel(checkpoint, "Reference", fp8=fp8, adapter=adapter)
+    rows = measure_rows(reference_model, precision, prompts, steps, _positions(spec, checkpoint))
+    method = f"transformers in float32 on the CPU: greedy tokens after given prompts, with the noise of {precision}"
+    return VariantBaseline(origin(spec, checkpoint, method), [ReferenceRequest(steps, 0, 0, (), [], rows)], {})
+
+
+def _positions(spec: ModelSpec, checkpoint: Checkpoint) -> int | None:
+    """The suite takes some of its own checkpoints past their limit on purpose."""
+    return positions_of(checkpoint) if spec.tier == "custom" else None
 
 
 def record_measurements(spec: ModelSpec, checkpoint: Checkpoint) -> Measurements:
@@ -82,14 +111,17 @@ def record_requests(
     workloads: Mapping[str, Sequence[RequestPlan]],
     reference_model: ReferenceModel,
     precisions: Sequence[str] = STORED_PRECISIONS,
+    positions: int | None = None,
 ) -> dict[str, list[ReferenceRequest]]:
     tokenizer = load_tokenizer(checkpoint)
     batches = [
-        _Batch(name, plan, [Row(prompt) for prompt in _prompts(tokenizer, plan, number)])
+        _Batch(name, plan, [Row(prompt) for prompt in prompts])
         for name, plans in workloads.items()
-        for number, plan in enumerate(plans)
-        if plan.lengths or tokenizer.chat_template
+        for number, plan in enumerate(each.within(positions) for each in plans)
+        if (prompts := _prompts(tokenizer, plan, number, positions))
     ]
+    if not batches:
+        return {}
     stops = reference_model.run("generating", _Batch.choose_tokens, batches)
     reference_model.measure(
         [row for batch in batches for row in batch.rows], {each: usual_shifts(each) for each in precisions}
@@ -114,16 +146,29 @@ def record_requests(
     return recorded
 
 
-def rendered(tokenizer: Any, conversations: Iterable[list[dict[str, str]]]) -> list[list[int]]:
-    return [
-        list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
-        for messages in conversations
-    ]
+def rendered(tokenizer: Any, conversations: Iterable[list[dict[str, str]]], *moment: datetime) -> list[list[int]]:
+    with blamed_on_the_reference(f"render the chat template of {tokenizer.name_or_path}"), steady_templates(*moment):
+        return [
+            list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
+            for messages in conversations
+        ]
 
 
-def _prompts(tokenizer: Any, plan: RequestPlan, number: int) -> list[list[int]]:
+def chat_prompts(tokenizer: Any, positions: int | None) -> list[list[int]]:
+    """Returns the prompts of the built-in chats, or raises with the reason why this checkpoint has none."""
+    if not tokenizer.chat_template:
+        raise NotRun("this checkpoint has no chat template")
+    prompts, [plan] = rendered(tokenizer, CONVERSATIONS), WORKLOADS["chat"]
+    if positions and max(map(len, prompts)) + plan.max_new_tokens > positions:
+        raise NotRun(f"the chats are past this model's {positions:,} positions")
+    return prompts
+
+
+def _prompts(tokenizer: Any, plan: RequestPlan, number: int, positions: int | None) -> list[list[int]]:
     if not plan.lengths:
-        return rendered(tokenizer, CONVERSATIONS)
+        with contextlib.suppress(GaudiModelsError):  # The chat cases name the cause, and the others still run.
+            return chat_prompts(tokenizer, positions)
+        return []
     texts = plan.texts or [prompt_text(3 * number + row, length) for row, length in enumerate(plan.lengths)]
     return [tokenizer.encode(text, verbose=False)[:length] for text, length in zip(texts, plan.lengths, strict=True)]
 
@@ -132,11 +177,17 @@ Workloads = Mapping[str, Sequence[ReferenceRequest]]
 
 
 def prompts_hold(workloads: Workloads, checkpoint: Checkpoint) -> bool:
-    """Whether the chat template and the tokenizer still give the stored prompts."""
+    """Whether the chat template and the tokenizer still give the stored prompts.
+
+    A template that prints the date or a draw has no one right text, so the stored one is as good as today's.
+    """
     if not (chats := [request for requests in workloads.values() for request in requests if request.conversations]):
         return True
     tokenizer = load_tokenizer(checkpoint)
-    return bool(tokenizer.chat_template) and all(
-        rendered(tokenizer, request.conversations) == [row.prompt_token_ids for row in request.rows]
-        for request in chats
-    )
+
+    def holds(request: ReferenceRequest) -> bool:
+        now = rendered(tokenizer, request.conversations)
+        stored = [row.prompt_token_ids for row in request.rows]
+        return now == stored or now != rendered(tokenizer, request.conversations, _ANOTHER_MOMENT)
+
+    return bool(tokenizer.chat_template) and all(map(holds, chats))

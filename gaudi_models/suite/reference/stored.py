@@ -1,5 +1,6 @@
 """Reading each kind of reference from the baselines folder, or computing it once for the whole run."""
 
+import hashlib
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,22 +15,28 @@ from gaudi_models.inputs.adapters import Adapter
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.fingerprint import is_partial
 from gaudi_models.inputs.measurements import Measurements
+from gaudi_models.suite.cases.chosen import spec_words
 from gaudi_models.suite.cases.selection import recorded_rows
 from gaudi_models.suite.cases.workloads import WORKLOADS
 from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.results import NotRun, Outcome, Status
 from gaudi_models.suite.samples.specs import ModelSpec
 from gaudi_models.suite.store.folder import Baseline, BaselineStore, Reference, fingerprint_of
-from gaudi_models.suite.store.formats import OutputBaseline, ScoreBaseline, TrainingBaseline, VariantBaseline
+from gaudi_models.suite.store.formats import (
+    OutputBaseline,
+    ReferenceRow,
+    ScoreBaseline,
+    TrainingBaseline,
+    VariantBaseline,
+)
 
 if TYPE_CHECKING:
     from gaudi_models.suite.reference.fp8 import Fp8Rounding
 
 
 def record_command(spec: ModelSpec) -> str:
-    if spec.tier == "custom":
-        return f"gaudi-models baselines record --model {shlex.quote(spec.source)}"
-    return f"make baselines TIER={spec.tier} ONLY={spec.name}"
+    which = spec_words(replace(spec, prompts=None, run_flags=())) or ["--tier", spec.tier, "--only", spec.name]
+    return shlex.join(["gaudi-models", "baselines", "record", *which])
 
 
 def record_outputs(spec: ModelSpec, checkpoint: Checkpoint, workloads: Sequence[str] = ()) -> OutputBaseline:
@@ -104,7 +111,9 @@ class StoredReferences:
 
     def scores(self, spec: ModelSpec, checkpoint: Checkpoint, data_folder: str | None) -> ScoreBaseline:
         record = partial(record_scores, spec, checkpoint, data_folder)
-        return self._get(_Key(ScoreBaseline, spec, spec.name), checkpoint, record, eval_data=data_folder)
+        found = self._get(_Key(ScoreBaseline, spec, spec.name), checkpoint, record, eval_data=data_folder)
+        asked = {task for name in spec.tasks for task in _tasks_under(name, found)}
+        return replace(found, tasks={task: found.tasks[task] for task in found.tasks if task in asked or not asked})
 
     def training(self, spec: ModelSpec, checkpoint: Checkpoint) -> TrainingBaseline:
         record = partial(record_training, spec, checkpoint)
@@ -121,12 +130,33 @@ class StoredReferences:
     ) -> VariantBaseline:
         from gaudi_models.suite.reference.outputs import record_variant
 
-        keys = [fp8.key if fp8 else "", adapter and f"adapter_{Adapter(Path(adapter)).fingerprint()}"]
-        name = "-".join([spec.name, workload, precision, *filter(None, keys)])
+        name = "-".join([spec.name, workload, *_how(precision, fp8, adapter)])
         record = partial(record_variant, spec, checkpoint, workload, precision, fp8, adapter)
         return self._get(
             _Key(VariantBaseline, spec, name), checkpoint, record, precision=precision, fp8=fp8, adapter=adapter
         )
+
+    def rows(
+        self,
+        spec: ModelSpec,
+        checkpoint: Checkpoint,
+        precision: str,
+        fp8: "Fp8Rounding | None",
+        adapter: str,
+        prompts: list[list[int]],
+        steps: int,
+    ) -> list[ReferenceRow]:
+        """Finds the rows by the checkpoint's fingerprint, the precision and the prompts, whatever name they have."""
+        from gaudi_models.suite.reference.outputs import record_rows
+
+        content = checkpoint.fingerprint(), _how(precision, fp8, adapter), prompts, steps
+        ending = f"-prompts_{hashlib.sha256(repr(content).encode()).hexdigest()[:24]}"
+        for store in () if self._update else filter(None, (self._stored, self._fresh)):
+            for name in store.names(VariantBaseline):
+                if name.endswith(ending) and (found := store.read(VariantBaseline, name)):
+                    return [row for request in found.requests for row in request.rows]
+        record = partial(record_rows, spec, checkpoint, precision, fp8, adapter, prompts, steps)
+        return self._make(VariantBaseline, spec.name + ending, record).requests[0].rows
 
     def measurements(self, spec: ModelSpec, checkpoint: Checkpoint) -> Measurements:
         from gaudi_models.suite.reference.outputs import record_measurements
@@ -154,7 +184,7 @@ class StoredReferences:
             found = self._read(key, checkpoint)
             if found and key.kind is not Measurements and key.spec.source and is_partial(fingerprint_of(found)):
                 self._unconfirmed[key] = Unconfirmed(found, checkpoint, **how)
-            self._known[key] = found or self._make(key.kind, key.name, record)
+            self._known[key] = found or self._twin(key, checkpoint) or self._make(key.kind, key.name, record)
         return self._known[key]
 
     def _read(self, key: _Key, checkpoint: Checkpoint) -> Any:
@@ -168,6 +198,9 @@ class StoredReferences:
             self.require(kind, spec)
         if self._stored:
             found = self._stored.find(kind, checkpoint, "" if is_main and spec.tier == "custom" else name)
+            lacks_tasks = isinstance(found, ScoreBaseline) and not all(_tasks_under(each, found) for each in spec.tasks)
+            if lacks_tasks and spec.tier == "custom":
+                return None
             if found and key not in self._outdated and not (spec.source and _has_other_prompts(found, checkpoint)):
                 return found
             if found or self._stored.namesakes(kind, name):
@@ -184,6 +217,14 @@ class StoredReferences:
         if too_slow and not is_main:
             raise NotRun("its reference is not stored, and may take hours; run it once with --update-baselines")
         return None
+
+    def _twin(self, key: _Key, checkpoint: Checkpoint) -> Any:
+        """Returns the outputs that this run has computed for the same checkpoint under another name."""
+        if key.kind is not OutputBaseline or key.spec.tier != "custom" or self._update:
+            return None
+        found = self._fresh.find(OutputBaseline, checkpoint)
+        # A checkpoint that has no chats lacks that workload in every reference.
+        return found if found and set(self._workloads or WORKLOADS) <= {*found.workloads, "chat"} else None
 
     def _drop_outdated(self, holds: Callable[[Unconfirmed], bool]) -> bool:
         """Of the references that this case used. Each is put to transformers once."""
@@ -211,8 +252,18 @@ class StoredReferences:
         return baseline
 
 
+def _how(precision: str, fp8: "Fp8Rounding | None", adapter: str) -> list[str]:
+    keys = [precision, fp8.key if fp8 else "", adapter and f"adapter_{Adapter(Path(adapter)).fingerprint()}"]
+    return list(filter(None, keys))
+
+
+def _tasks_under(name: str, stored: ScoreBaseline) -> list[str]:
+    """A group's answers are stored by task, and lm-eval names those after their group."""
+    return [name] if name in stored.tasks else [task for task in stored.tasks if task.startswith(f"{name}_")]
+
+
 def _has_other_prompts(stored: object, checkpoint: Checkpoint) -> bool:
-    """No fingerprint shows a template that prints the date, and a partial one shows no template at all."""
+    """A partial fingerprint shows no template, and none shows a new release of the tokenizer's library."""
     if not isinstance(stored, OutputBaseline | VariantBaseline):
         return False
     from gaudi_models.suite.reference.outputs import prompts_hold

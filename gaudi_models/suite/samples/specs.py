@@ -28,6 +28,7 @@ class ModelSpec:
     trusts_code: bool = False  # whether the checkpoint's own Python code may run
     tasks: tuple[str, ...] = EVAL_TASKS  # of lm-eval
     prompts: PromptFile | None = None  # the user's own
+    run_flags: tuple[str, ...] = ()  # those of `generate` with which the user runs it
 
     @property
     def name(self) -> str:

@@ -7,9 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from gaudi_models.base.distance import brief
+from gaudi_models.base.request import Request
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import load_tokenizer
-from gaudi_models.suite.evidence import Accuracy, Evidence, Judged, MarkedText, ShownRow
+from gaudi_models.suite.evidence import Accuracy, BadRow, Evidence, Judged, MarkedText, ShownRow
 from gaudi_models.suite.gates.outputs.rows import Finding, RowVerdict
 from gaudi_models.suite.results import Outcome, Status
 
@@ -24,7 +25,11 @@ _LEAST_OF_A_CASE, _LEAST_OF_A_ROW = 0.8, 0.5
 class Findings:
     checkpoint: Checkpoint
     wants_texts: bool = True  # they cost another run of the engine or the reference
+    places: Sequence[Sequence[str]] = ()  # by request and row, where the user's file has its prompt
     verdicts: dict[str, RowVerdict] = field(default_factory=dict)  # by the row's label
+    _requests_closed: int = 0  # A request's index counts from the first that is still open.
+    _bad_rows: list[BadRow] = field(default_factory=list)
+    _unpadded_are_right: list[bool] = field(default_factory=list)
     _problems: list[str] = field(default_factory=list)
     _symptoms: list[str] = field(default_factory=list)
     _sizes: dict[str, float] = field(default_factory=dict)  # by symptom
@@ -36,6 +41,23 @@ class Findings:
     def is_clean(self) -> bool:
         return not self._problems
 
+    def label(self, index: int, row: int) -> str:
+        number = self._requests_closed + index
+        return self.places[number][row] if self.places else f"request {number + 1}, row {row + 1}"
+
+    def close(self, requests: Sequence[Request]) -> None:
+        """Notes which rows of these requests are wrong. The next portion's requests are numbered after them."""
+        for index, request in enumerate(requests):
+            for row, prompt in enumerate(request.answered_prompts):
+                if not (verdict := self.verdicts.get(self.label(index, row))):
+                    continue
+                if verdict.finding:
+                    place = self._requests_closed + index, row // request.answers_per_prompt
+                    self._bad_rows.append(BadRow(*place, verdict.finding.step))
+                if len(prompt) == request.prompt_width:
+                    self._unpadded_are_right.append(not verdict.finding)
+        self._requests_closed += len(requests)
+
     def add(self, symptom: str, problems: Iterable[str]) -> None:
         for problem in problems:
             self._problems.append(problem)
@@ -43,7 +65,7 @@ class Findings:
 
     def add_to_request(self, index: int, symptom: str, problems: Iterable[str]) -> None:
         """Each once, since every rank may report the same."""
-        self.add(symptom, (f"request {index + 1}: {each}" for each in dict.fromkeys(problems)))
+        self.add(symptom, (f"request {self._requests_closed + index + 1}: {each}" for each in dict.fromkeys(problems)))
 
     def add_row(self, label: str, verdict: RowVerdict) -> bool:
         """Whether the row is wrong."""
@@ -83,7 +105,9 @@ class Findings:
         where, judged = "; ".join([f"on {device}", *notes]), self._judged()
         symptoms, accuracy = list(dict.fromkeys(self._symptoms)), self._accuracy()
         first = {symptom: self._problems[self._symptoms.index(symptom)] for symptom in symptoms}
-        evidence = Evidence(device, symptoms, self._sizes, accuracy, judged, shown_rows=self._shown, findings=first)
+        only_padded = bool(self._bad_rows and self._unpadded_are_right) and all(self._unpadded_are_right)
+        rows = self._bad_rows, only_padded, self._shown
+        evidence = Evidence(device, symptoms, self._sizes, accuracy, judged, *rows, findings=first)
         if self._problems:
             listed, hidden = self._problems[:_PROBLEMS_SHOWN], len(self._problems) - _PROBLEMS_SHOWN
             lines = [line for row in self._shown for line in _lines(row)]
@@ -93,7 +117,9 @@ class Findings:
             shortfall = shortfall or "no step was judged"
             return Outcome(Status.ERROR, "; ".join([f"too little to pass: {shortfall}", *judged.reasons]), "", evidence)
         steps = f"{judged.steps} of {judged.steps + judged.steps_left}" if judged.steps_left else judged.steps
-        return Outcome(Status.PASS, f"{accuracy.load:.0%} of the limit over {steps} steps {where}", evidence=evidence)
+        rows_judged = f" of {judged.rows:,} {'prompt' if judged.rows == 1 else 'prompts'}" if self.places else ""
+        summary = f"{accuracy.load:.0%} of the limit over {steps} steps{rows_judged} {where}"
+        return Outcome(Status.PASS, summary, evidence=evidence)
 
     def _accuracy(self) -> Accuracy | None:
         if not (verdicts := list(self.verdicts.values())):
@@ -107,6 +133,9 @@ class Findings:
             self._steps_left.keys() - self.verdicts,
         )
         reasons = list(dict.fromkeys(self._reasons))
+        if self.places and (left := list(self._steps_left)):
+            more = f", and {len(left) - _PROBLEMS_SHOWN:,} more" if len(left) > _PROBLEMS_SHOWN else ""
+            reasons.append(f"not judged to the end: {', '.join(left[:_PROBLEMS_SHOWN])}{more}")
         return Judged(len(self.verdicts), steps, len(unseen), sum(self._steps_left.values()), reasons)
 
     def _too_few(self, judged: Judged) -> str:

@@ -5,28 +5,33 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from tqdm import tqdm
+
 from gaudi_models.base.request import Request
-from gaudi_models.engines.protocol import NATIVE, GeneratedRow, Observation
+from gaudi_models.engines.protocol import GeneratedRow, Observation
 from gaudi_models.engines.recording import RecordedRow, recorded_rows
 from gaudi_models.engines.registry import Capabilities
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.crew import Call, Workers
+from gaudi_models.engines.workers.pool import RankCrash
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.adapters import virtual_tokens
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.text import load_tokenizer, stop_token_ids
+from gaudi_models.inputs.text import load_tokenizer, positions_of, stop_token_ids
 from gaudi_models.suite.cases.scenario import Scenario
-from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT, BadRow
+from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT
 from gaudi_models.suite.gates.counts import judge_counts
 from gaudi_models.suite.gates.outputs.draws import beyond_top_k, forced_draws, judge_draws
 from gaudi_models.suite.gates.outputs.expected import ExpectedRequest, expected_requests
 from gaudi_models.suite.gates.outputs.findings import ROWS_SHOWN, Findings
 from gaudi_models.suite.gates.outputs.fp8 import judge_fp8
+from gaudi_models.suite.gates.outputs.prompts import places_of, portions, prompt_requests, render_steadily
 from gaudi_models.suite.gates.outputs.rows import Finding, judge_row
 from gaudi_models.suite.gates.outputs.texts import wrong_text
 from gaudi_models.suite.gates.ranks import capabilities_for, ranks_for
 from gaudi_models.suite.reference.limits import limits_for
 from gaudi_models.suite.reference.lookup import References
+from gaudi_models.suite.reference.outputs import chat_prompts, rendered
 from gaudi_models.suite.reference.rows import ReferenceModel
 from gaudi_models.suite.reference.stored import record_command
 from gaudi_models.suite.results import NotRun, Outcome
@@ -34,7 +39,27 @@ from gaudi_models.suite.store.formats import ReferenceRequest
 
 
 def outputs_gate(scenario: Scenario, references: References, workers: Workers, shows_texts: bool = True) -> Outcome:
-    return output_case(scenario, references, workers, shows_texts).run()
+    file = None if scenario.requests else scenario.workload.prompts
+    if not (requests := spelt_out(scenario, references).requests if file else scenario.requests):
+        return output_case(scenario, references, workers, shows_texts).run()
+    findings = Findings(references.checkpoint(scenario.spec), shows_texts, places_of(file, requests) if file else ())
+    parts, done = list(portions(requests)), 0
+    for part in tqdm(parts, "Portions of the prompts", leave=False, disable=len(parts) == 1):
+        try:
+            case = output_case(scenario.with_workload(requests=part), references, workers, shows_texts)
+            case.so_far = findings
+            outcome = case.run()
+        except GaudiModelsError as error:
+            if done and not findings.is_clean:  # A regression outranks the trouble that came after it.
+                for index, request in enumerate(requests[done:]):
+                    for row in range(len(request.answered_prompts)):
+                        findings.leave_out(findings.label(index, row), request.max_new_tokens, str(error))
+                return findings.outcome(outcome.evidence.device)
+            if file and not isinstance(error, NotRun | RankCrash):
+                error.args = (f"{error}; {findings.label(0, 0)} and those after it were not judged",)
+            raise
+        done += len(part)
+    return outcome
 
 
 def output_case(scenario: Scenario, references: References, workers: Workers, shows_texts: bool = True) -> "OutputCase":
@@ -56,8 +81,8 @@ def output_case(scenario: Scenario, references: References, workers: Workers, sh
     case.stored, case.fp8_scales = references.requests(scenario)
     if case.stored:
         return case
-    if workload.name == "chat" and not load_tokenizer(checkpoint).chat_template:
-        raise NotRun("this checkpoint has no chat template")
+    if workload.name == "chat":
+        chat_prompts(load_tokenizer(checkpoint), positions_of(checkpoint))  # It raises if there can be none.
     raise GaudiModelsError(f"the baseline has no {workload.name} workload; run: {record_command(scenario.spec)}")
 
 
@@ -65,6 +90,8 @@ def spelt_out(scenario: Scenario, references: References) -> Scenario:
     """Returns the scenario with its workload as exact requests."""
     if scenario.requests:
         return scenario
+    if file := scenario.workload.prompts:
+        return scenario.with_workload(requests=prompt_requests(file, references.checkpoint(scenario.spec)))
     expected = expected_requests(references.requests(scenario)[0], scenario.workload.name)
     return scenario.with_workload(requests=tuple(each.request for each in expected))
 
@@ -79,6 +106,7 @@ class OutputCase:
     shows_texts: bool = True
     fp8_scales: dict[str, float] = field(default_factory=dict)  # the reference's
     workload: str = ""
+    so_far: Findings | None = None  # of the earlier portions of a long workload
 
     @cached_property
     def expected(self) -> list[ExpectedRequest]:
@@ -101,9 +129,9 @@ class OutputCase:
         return self.call(jobs.serve_forced, self.setup, [asked.forced() for asked in self.expected])
 
     def judge_forced(self, ranks: Sequence[jobs.Served]) -> Outcome:
-        findings, precision = Findings(self.checkpoint, self.shows_texts), self.setup.options.precision
+        findings, precision = self.so_far or Findings(self.checkpoint, self.shows_texts), self.setup.options.precision
         workload = [row for request in self.stored for row in request.rows]
-        if self.setup.engine.name == NATIVE:  # the others are given token ids
+        if self.engine.renders_prompts:
             self._check_prompts(findings)
         if (config := self.setup.options.quantizes) and (uses := [rank.fp8 for rank in ranks if rank.fp8]):
             findings.add(FP8, judge_fp8(self.fp8_scales, uses, config))
@@ -112,10 +140,12 @@ class OutputCase:
             for row, (reference, observed) in enumerate(zip(asked.rows, observations[0].rows, strict=True)):
                 limits = limits_for(reference, workload, precision)
                 verdict = judge_row(reference, observed, limits, precision, greedy=asked.request.sampling is None)
-                if findings.add_row(_label(index, row), verdict):
+                if findings.add_row(findings.label(index, row), verdict):
                     bad.append(row)
                 unseen = len(reference.token_ids) - len(verdict.errors)
-                findings.leave_out(_label(index, row), unseen, "the engine reported no figures for a row's last steps")
+                findings.leave_out(
+                    findings.label(index, row), unseen, "the engine reported no figures for a row's last steps"
+                )
             for symptom, problems in self._other_problems(asked, observations):
                 findings.add_to_request(index, symptom, problems)
             if bad and findings.wants_texts:
@@ -136,14 +166,14 @@ class OutputCase:
     def judge_free(self, ranks: Sequence[jobs.Generated]) -> Outcome:
         from gaudi_models.suite.gates.outputs.replay import judge_replayed
 
-        findings = Findings(self.checkpoint, self.shows_texts)
+        findings = self.so_far or Findings(self.checkpoint, self.shows_texts)
         rows: dict[str, RecordedRow] = {}
         others: dict[str, list[Finding | None]] = {}
         for index, request in enumerate(self.free_requests):
             answers = [rank.answers[index] for rank in ranks]
-            rows |= self._as_recorded(index, request, answers[0], ranks[0].device)
+            rows |= self._as_recorded(findings, index, request, answers[0], ranks[0].device)
             for number, (prompt, row) in enumerate(zip(request.answered_prompts, answers[0], strict=True)):
-                label = _label(index, number)
+                label = findings.label(index, number)
                 others[label] = [_wrong_prompt(prompt, row), wrong_text(findings.tokenizer, prompt, row)]
                 findings.leave_out(label, _unread(request, row), "the engine's answer lacks some of a row's tokens")
             parted = _parted_ranks([[row.token_ids for row in answer] for answer in answers])
@@ -175,19 +205,11 @@ class OutputCase:
             reference_model.run("searching", compare, repeatable)
 
     def _outcome(self, findings: Findings, requests: list[Request], rank: jobs.Served | jobs.Generated) -> Outcome:
-        bad, unpadded_are_right = [], []
-        for index, request in enumerate(requests):
-            answers_each = request.answers_per_prompt
-            for row, prompt in enumerate(request.answered_prompts):
-                if verdict := findings.verdicts.get(_label(index, row)):
-                    bad += [BadRow(index, row // answers_each, verdict.finding.step)] if verdict.finding else []
-                    unpadded_are_right += [not verdict.finding] if len(prompt) == request.prompt_width else []
-        outcome = findings.outcome(rank.device, rank.notes)
-        only_padded = bool(bad and unpadded_are_right) and all(unpadded_are_right)
-        return replace(outcome, evidence=replace(outcome.evidence, bad_rows=bad, only_padded_rows=only_padded))
+        findings.close(requests)
+        return findings.outcome(rank.device, rank.notes)
 
     def _as_recorded(
-        self, index: int, request: Request, answer: list[GeneratedRow], device: str
+        self, findings: Findings, index: int, request: Request, answer: list[GeneratedRow], device: str
     ) -> dict[str, RecordedRow]:
         name, rows = self.setup.engine.name, {}
         if len(answer) != len(request.answered_prompts):
@@ -195,10 +217,12 @@ class OutputCase:
         for number, row in enumerate(recorded_rows(request, answer, self.setup.options, device)):
             if row.token_ids or row.finish_reason != "unknown":
                 if flaw := row.flaw(self.checkpoint.vocab_size, may_omit=bool(self.setup.engine.server)):
-                    raise GaudiModelsError(f"{name}, {_label(index, number)}: {flaw}")
+                    raise GaudiModelsError(f"{name}, {findings.label(index, number)}: {flaw}")
                 if not self.engine.reports_raw_logprobs and row.sampling and row.sampling.reshapes:
                     row = replace(row, top_logprobs=[{} for _ in row.token_ids])  # Its draws are still judged.
-                rows[_label(index, number)] = row
+                if not self.engine.takes_stop_tokens:
+                    row = replace(row, stop_token_ids=None)  # It ends rows at the checkpoint's own EOS.
+                rows[findings.label(index, number)] = row
         return rows
 
     def _other_problems(self, asked: ExpectedRequest, ranks: list[Observation]) -> Iterator[tuple[str, list[str]]]:
@@ -219,12 +243,14 @@ class OutputCase:
 
     def _check_prompts(self, findings: Findings) -> None:
         for request in (request for request in self.stored if request.conversations):
-            rendered = self.call(jobs.render_prompts, self.setup.folder, request.conversations)[0]
+            found = self.call(render_steadily, self.setup.folder, request.conversations)[0]
+            # The stored prompts may hold the date of their recording.
+            wanted = rendered(findings.tokenizer, request.conversations)
             problems = (
                 f"conversation {number}: the prompt ids differ from transformers': "
-                f"{findings.text(ids)} against {findings.text(row.prompt_token_ids)}"
-                for number, (ids, row) in enumerate(zip(rendered, request.rows, strict=True), 1)
-                if ids != row.prompt_token_ids
+                f"{findings.text(ids)} against {findings.text(right)}"
+                for number, (ids, right) in enumerate(zip(found, wanted, strict=True), 1)
+                if ids != right
             )
             findings.add(PROMPT, problems)
 
@@ -233,11 +259,9 @@ class OutputCase:
         asked = self.expected[index]
         free = self.call(jobs.serve_freely, self.setup, asked.request)[0]
         for row in bad[:ROWS_SHOWN]:
-            findings.show(_label(index, row), asked.rows[row].prompt_token_ids, asked.rows[row].token_ids, free[row])
-
-
-def _label(request: int, row: int) -> str:
-    return f"request {request + 1}, row {row + 1}"
+            findings.show(
+                findings.label(index, row), asked.rows[row].prompt_token_ids, asked.rows[row].token_ids, free[row]
+            )
 
 
 def _in_any_order(request: Request) -> list[Request]:

@@ -14,7 +14,7 @@ from gaudi_models.base.request import Sampling
 from gaudi_models.engines.protocol import TOP_TOKENS, ObservedRow
 from gaudi_models.engines.recording import RecordedRow
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.text import stop_token_ids
+from gaudi_models.inputs.text import possible_stop_token_ids, stop_token_ids
 from gaudi_models.suite.evidence import CHOICE, DRAWS
 from gaudi_models.suite.gates.outputs.draws import (
     Draw,
@@ -43,8 +43,8 @@ def judge_recording(checkpoint: Checkpoint, rows: Mapping[int, RecordedRow]) -> 
     """`rows` are keyed by their line."""
     findings, labelled = Findings(checkpoint), {f"line {number}": row for number, row in rows.items()}
     judge_replayed(checkpoint, labelled, findings, ReferenceModel(checkpoint, "Reference"))
-    for label, row in labelled.items():
-        if row.finish_reason == "unknown" and row.token_ids[-1] not in _stops(row, findings):
+    for label, row in _with_stops(labelled, findings).items():
+        if row.finish_reason == "unknown" and row.token_ids[-1] not in (row.stop_token_ids or ()):
             reason = "a row whose finish_reason is unknown may have gone on to its max_new_tokens"
             findings.leave_out(label, row.max_new_tokens - len(row.token_ids), reason)
     devices = [repr(device) for device in dict.fromkeys(row.device for row in rows.values()) if device]
@@ -59,7 +59,7 @@ def judge_replayed(
     others: Mapping[str, Sequence[Finding | None]] | None = None,
 ) -> None:
     """`rows` are keyed by what to call them in a finding. `others` has what is already known to be wrong with them."""
-    replays = {label: _Replay(replace(row, stop_token_ids=_stops(row, findings))) for label, row in rows.items()}
+    replays = {label: _Replay(row) for label, row in _with_stops(rows, findings).items()}
     with blamed_on_the_reference(f"run {checkpoint.folder}"):
         for precision in dict.fromkeys(row.precision for row in rows.values()):
             alike = {label: each for label, each in replays.items() if each.row.precision == precision}
@@ -162,9 +162,18 @@ def _plan_noise(rows: Sequence[Row], precision: str) -> list[int]:
     return [*usual, *range(max(usual) + 1, max(usual) + 1 + min(wanted, affordable) - len(usual))]
 
 
-def _stops(row: RecordedRow, findings: Findings) -> tuple[int, ...]:
-    given = row.stop_token_ids
-    return stop_token_ids(findings.tokenizer, findings.checkpoint) if given is None else given
+def _with_stops(rows: Mapping[str, RecordedRow], findings: Findings) -> dict[str, RecordedRow]:
+    """Gives the checkpoint's EOS to the rows that name no stop tokens.
+
+    Every engine must stop at the EOS of the generation settings. It may also stop at one that only config.json or the
+    tokenizer names, and is then held to that in every row.
+    """
+    if not (unnamed := {label: row for label, row in rows.items() if row.stop_token_ids is None}):
+        return dict(rows)
+    files = findings.tokenizer, findings.checkpoint
+    stopped_at = {row.token_ids[-1] for row in unnamed.values() if row.finish_reason == "stop"}
+    stops = tuple(dict.fromkeys([*stop_token_ids(*files), *sorted(stopped_at & possible_stop_token_ids(*files))]))
+    return dict(rows) | {label: replace(row, stop_token_ids=stops) for label, row in unnamed.items()}
 
 
 def _part(row: RecordedRow, start: int) -> tuple[list[int], list[int]]:
