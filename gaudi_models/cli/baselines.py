@@ -9,9 +9,11 @@ from gaudi_models.base.files import printable
 from gaudi_models.cli import known
 from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, reason
 from gaudi_models.errors import GaudiModelsError, OptionError
+from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.report.folder import RUN_FILE
 from gaudi_models.report.run_file import read_run
-from gaudi_models.suite.samples.specs import NAMED, TIERS, TINY, ModelSpec, custom_spec
+from gaudi_models.suite.cases.chosen import SPEC_FLAGS, specs_from
+from gaudi_models.suite.samples.specs import NAMED, TIERS, TINY, ModelSpec
 from gaudi_models.suite.store.folder import BaselineStore
 from gaudi_models.suite.upkeep import importing
 from gaudi_models.suite.upkeep.accepting import accept
@@ -33,12 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return one
 
     actions = parser.add_subparsers(dest="action", required=True)
-    record = add(actions, "record", _record, "from transformers; a model too large for memory runs layer by layer")
+    record = add(actions, "record", _record, "from transformers; a model too large for memory is run from the disk")
     which = record.add_mutually_exclusive_group(required=True)
     add_flag(which, "--tier", choices=TIERS)
     add_flag(which, "--model", metavar="M", help="a hub name or a folder")
     add_flag(record, "--only", nargs="+", metavar="NAME", help="these checkpoints of the tier, such as qwen2-full_7b")
     add_flag(record, "--gate", choices=_GATES, help="default: each gate that has a case for the checkpoint")
+    for flag in ("--trust_remote_code", "--label", "--tasks"):
+        add_flag(record, flag, **SPEC_FLAGS[flag])
     add_eval_data(record)
 
     add(actions, "list", _list, "everything that is stored, and what of it is stale")
@@ -99,14 +103,14 @@ def _record(args: argparse.Namespace, store: BaselineStore) -> int:
     status = 0
     for spec in _specs(args):
         try:
-            checkpoint = spec.checkpoint()
+            checkpoint = spec.files()
             if args.gate in (None, "outputs"):
                 print(f"wrote {store.keep(spec.name, record_outputs(spec, checkpoint))}", flush=True)
             if args.gate == "lm-eval" or (args.gate is None and has_eval_case(spec)):
                 scores = record_scores(spec, checkpoint, args.eval_data)
                 print(f"wrote {store.keep(spec.name, scores)}", flush=True)
             if args.gate == "training" or (args.gate is None and spec in TINY.values()):
-                if checkpoint.gptq:
+                if quantization_of(checkpoint):
                     print(f"left out {spec.name}: a quantised model is not trained")
                 else:
                     print(f"wrote {store.keep(spec.name, record_training(spec, checkpoint))}", flush=True)
@@ -117,10 +121,10 @@ def _record(args: argparse.Namespace, store: BaselineStore) -> int:
 
 
 def _specs(args: argparse.Namespace) -> list[ModelSpec]:
-    if args.model:
-        if args.only:
-            raise OptionError("--only chooses within a --tier")
-        return [custom_spec(args.model)]
+    if args.model and args.only:
+        raise OptionError("--only chooses within a --tier")
+    if custom := specs_from(args):
+        return custom
     named = {spec.name: spec for spec in NAMED.values() if spec.tier == args.tier and not spec.segments}
     if unknown := [name for name in args.only or () if name not in named]:
         raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(named)}")

@@ -1,57 +1,76 @@
-"""Judge an engine on a cover of the matrix, or a recording, against a reference computed on the spot."""
+"""Judge an engine on one model or a file of them, or judge a recording, against a reference computed on the spot."""
 
 import argparse
 import contextlib
+import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gaudi_models.base.files import printable
-from gaudi_models.cli.parsing import add_device, add_flag, add_gaudi_flags, at_least, read_platform
-from gaudi_models.devices.choosing import require_devices
+from gaudi_models.cli.parsing import add_device, add_eval_data, add_flag, add_gaudi_flags, at_least, read_platform
 from gaudi_models.engines.flags import ENGINE_FLAGS, read_engine
 from gaudi_models.engines.recording import read_recording
-from gaudi_models.errors import OptionError, first_line
-from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.errors import GaudiModelsError, OptionError, first_line
 from gaudi_models.report.folder import PAGE
 from gaudi_models.report.judged import closing_lines
-from gaudi_models.report.results import Declarations, case_result
+from gaudi_models.report.results import Declarations, case_result, repeated_words, unopened_result
 from gaudi_models.report.writing import finish_report, new_run, opened_report, save_progress
-from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.cases.case import WORLD_SIZES
+from gaudi_models.suite.cases.chosen import SPEC_FLAGS, asked_spec
+from gaudi_models.suite.cases.listed import ListedModel
+from gaudi_models.suite.cases.models_file import read_models
 from gaudi_models.suite.cases.platform import Platform, refuse_quant_config
-from gaudi_models.suite.cases.selection import check_cases
+from gaudi_models.suite.cases.workloads import WORKLOADS
 from gaudi_models.suite.results import Result, Run
-from gaudi_models.suite.samples.specs import ModelSpec, custom_spec
+
+if TYPE_CHECKING:
+    from gaudi_models.suite.session import Suite
+
+
+_CHECKS = {
+    "outputs": "check_outputs",
+    "lm-eval": "check_scores",
+    "throughput": "check_throughput",
+    "cost": "check_cost",
+    "training": "check_training",
+}
+_OF_A_RUN = ("hpu_mode", "emulated_card", "emulated_release", "world_size", "case_timeout", "baselines", "report_dir")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flag(parser, "--model", "--model_name_or_path", required=True, metavar="M", help="a hub name or a folder")
+    which = parser.add_mutually_exclusive_group(required=True)
+    add_flag(which, "--model", "--model_name_or_path", metavar="M", help="a hub name or a folder")
+    add_flag(which, "--models", metavar="FILE", help="a YAML file that lists models, with their engines and gates")
     add_flag(parser, "--recorded", metavar="FILE", help="judge this recording of the model, and run no engine")
-    for flag, settings in ENGINE_FLAGS.items():
-        add_flag(parser, flag, **settings)
+    for flag, settings in (SPEC_FLAGS | ENGINE_FLAGS).items():
+        if flag != "--tasks":  # Only a models file asks for the lm-eval gate.
+            add_flag(parser, flag, **settings)
     add_device(parser)
     add_gaudi_flags(parser, default_mode="both, in turns")
     add_flag(parser, "--world_size", type=int, choices=WORLD_SIZES, help="ranks of the sharded case (default: 2)")
     add_flag(parser, "--case_timeout", type=at_least(1), metavar="SECONDS", help="how long a rank may stay silent")
     add_flag(parser, "--baselines", metavar="DIR", help="the folder that declares known failures (default: baselines)")
+    add_eval_data(parser)
     add_flag(parser, "--report_dir", metavar="DIR", help="write a report there, as pytest does")
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if args.recorded is not None:
         return _check_recording(args)
-    with opened_report(Path(args.report_dir)) if args.report_dir else contextlib.nullcontext() as folder:
-        started, platform = time.time(), read_platform(args, read_engine(args))
+    reports = Path(args.report_dir) if args.report_dir else None
+    with opened_report(reports) if reports else contextlib.nullcontext() as folder:
+        started, listing = time.time(), None if args.models is None else Path(args.models).expanduser()
+        platform = read_platform(args, read_engine(args))
         refuse_quant_config("check")
-        reports = Path(args.report_dir) if args.report_dir else None
         known = Declarations.read(Path(args.baselines or "baselines"), bool(args.baselines), reports)
-        require_devices(platform.device, args.world_size or 1)
-        spec, so_far = custom_spec(args.model), new_run(platform, Path.cwd())
+        models, so_far = _models(args, listing, platform), new_run(platform, Path.cwd(), listing)
         try:
-            for so_far in _judge(args, spec, platform, known, so_far):  # noqa: B020
+            for so_far in _judge(args, models, known, so_far):  # noqa: B020
                 if folder:
                     save_progress(folder, so_far)
         except (Exception, KeyboardInterrupt) as error:
@@ -62,33 +81,85 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         return _conclude(replace(so_far, interrupted=False), started, folder)
 
 
-def _judge(
-    args: argparse.Namespace, spec: ModelSpec, platform: Platform, known: Declarations, run: Run
-) -> Iterator[Run]:
-    """Yields the run as it grows. Each row is printed as it runs, so the table is the progress too."""
-    from gaudi_models.suite.session import temporary_suite
+def _models(args: argparse.Namespace, listing: Path | None, platform: Platform) -> list[ListedModel]:
+    if listing:
+        if args.world_size:
+            raise OptionError(f"--world-size is for one --model; with --models, write `ranks` in {listing}")
+        return read_models(listing, args, platform)
+    asked = asked_spec(args.model, args)
+    platform.require_run_flags(asked.run_flags)
+    model = ListedModel(asked, platform, sharded=args.world_size)
+    return [model] if model.cases else []  # With one model, what stops it is the command's own error.
 
-    with temporary_suite(platform, deadline=args.case_timeout, workloads=("mixed", "chat")) as suite:
-        checkpoint = suite.references.checkpoint(spec)
-        if (args.world_size or 1) > checkpoint.num_heads:
-            raise OptionError(f"--world-size {args.world_size} is more than this model's attention heads")
-        ranks = args.world_size or min(2, checkpoint.num_heads)
-        cases = check_cases(spec, ranks, bool(load_tokenizer(checkpoint).chat_template), platform)
-        yield replace(run, unreached=len(cases))
-        if all(reasons := [suite.capabilities(suite.scenario(case)).cannot for case in cases]):
-            raise OptionError(f"{platform.engine.name} can serve none of the cases: {reasons[0]}")
-        engine = platform.engine
-        where = f"of {engine.name} on {engine.server.base_url if engine.server else platform.device}"
-        print(f"{args.model} ({spec.family}): {len(cases)} cases {where}, against transformers in fp32")
-        suite.references.stored.outputs(spec, checkpoint)
-        names = [case.id.removeprefix(f"{case.spec.name}-") for case in cases]
-        width, words = max(map(len, names)), ["--baselines", args.baselines] if args.baselines else []
-        print(f"\n{'':5}  {'case':<{width}}  {'verdict':<13}  figure")
-        for number, (name, case) in enumerate(zip(names, cases, strict=True), 1):
-            print(f"{f'{number}/{len(cases)}':>5}  {name:<{width}}  ", end="", flush=True)
-            result = case_result(case, "outputs", suite.check_outputs(case), platform, known, words)
-            yield (run := replace(run, results=[*run.results, result], unreached=len(cases) - number))
-            print(f"{result.status.value:<13}  {result.summary}", flush=True)
+
+def _judge(args: argparse.Namespace, models: list[ListedModel], known: Declarations, run: Run) -> Iterator[Run]:
+    """Yields the run as it grows."""
+    from gaudi_models.suite.session import Suite, SuiteSettings
+
+    def count(model: ListedModel) -> int:
+        return 1 if model.trouble else sum(map(len, model.cases.values()))
+
+    asked = {case.workload for model in models if not model.trouble for case in model.cases.get("outputs", ())}
+    yield (run := replace(run, unreached=sum(map(count, models))))
+    with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
+        for model in models:
+            settings = SuiteSettings(
+                model.platform,
+                Path(scratch),
+                baselines=Path(args.baselines or "baselines") if args.models else None,
+                eval_data=args.eval_data,
+                deadline=args.case_timeout,
+                workloads=[name for name in WORKLOADS if name in (*asked, "mixed")],
+            )
+            with contextlib.closing(Suite(settings)) as suite:
+                try:
+                    _open(model, suite)
+                except GaudiModelsError as error:
+                    if not args.models:
+                        raise
+                    result = unopened_result(model, str(error))
+                    yield (run := replace(run, results=[*run.results, result], unreached=run.unreached - count(model)))
+                    print(f"{result.status.value}: {result.summary}", flush=True)
+                else:
+                    for result in _results(args, model, suite, known):
+                        yield (run := replace(run, results=[*run.results, result], unreached=run.unreached - 1))
+            if model is not models[-1]:
+                print()
+
+
+def _open(model: ListedModel, suite: "Suite") -> None:
+    """Raises for whatever would stop every case, so that it is said once."""
+    from gaudi_models.suite.gates.outputs.prompts import prompt_requests
+
+    if model.trouble:
+        raise GaudiModelsError(model.trouble)
+    spec, engine = model.spec, model.platform.engine
+    checkpoint, cases = suite.references.checkpoint(spec), [case for each in model.cases.values() for case in each]
+    if all(reasons := [suite.capabilities(suite.scenario(case)).cannot for case in cases]):
+        plainest = reasons[cases.index(cases[0].plain())] if cases[0].plain() in cases else reasons[0]
+        raise OptionError(f"{engine.name} can serve none of the cases: {plainest}")
+    if spec.prompts:
+        prompt_requests(spec.prompts, checkpoint)
+    where = f"of {engine.name} on {engine.server.base_url if engine.server else model.platform.device}"
+    name = spec.label if model.place else spec.source
+    print(f"{name} ({spec.family}): {len(cases)} cases {where}, against transformers in fp32", flush=True)
+    served = (case for case, reason in zip(cases, reasons, strict=True) if not reason)
+    if first := next((case for case in served if case in model.cases.get("outputs", ())), None):
+        suite.references.requests(suite.scenario(first))
+
+
+def _results(args: argparse.Namespace, model: ListedModel, suite: "Suite", known: Declarations) -> Iterator[Result]:
+    """Each row is printed as it runs, so the table is the progress too."""
+    rows = [(gate, case) for gate, cases in model.cases.items() for case in cases]
+    names = [Result(case.id.removeprefix(f"{case.spec.name}-"), gate, "PASS", "").name for gate, case in rows]
+    width = max(map(len, names))
+    print(f"\n{'':5}  {'case':<{width}}  {'verdict':<13}  figure")
+    for number, (name, (gate, case)) in enumerate(zip(names, rows, strict=True), 1):
+        print(start := f"{f'{number}/{len(rows)}':>5}  {name:<{width}}  ", end="", flush=True)
+        words = repeated_words(gate, args.baselines, args.eval_data)
+        yield (result := case_result(case, gate, getattr(suite, _CHECKS[gate])(case), model.platform, known, words))
+        again = f"\r{start}" if sys.stdout.isatty() else ""  # A progress bar may have wiped the line.
+        print(f"{again}{result.status.value:<13}  {result.summary}", flush=True)
 
 
 def _conclude(run: Run, started: float, folder: Path | None) -> int:
@@ -107,26 +178,23 @@ def _conclude(run: Run, started: float, folder: Path | None) -> int:
 
 
 def _check_recording(args: argparse.Namespace) -> int:
-    flags = (
-        *ENGINE_FLAGS,
-        "--hpu_mode",
-        "--emulated_card",
-        "--emulated_release",
-        "--world_size",
-        "--case_timeout",
-        "--baselines",
-        "--report_dir",
-    )
-    if given := [flag for flag in flags if getattr(args, flag[2:])] + ["--device"] * (args.device != "auto"):
-        raise OptionError(f"--recorded runs no engine, so {given[0].replace('_', '-')} has nothing to act on")
+    names = [
+        "models",
+        *(flag[2:] for flag in (*ENGINE_FLAGS, *SPEC_FLAGS) if flag != "--trust_remote_code"),
+        *_OF_A_RUN,
+    ]
+    given = [name for name in names if getattr(args, name, None)]
+    if given or args.device != "auto":
+        flag = (given[0] if given else "device").replace("_", "-")
+        raise OptionError(f"--recorded runs no engine, so --{flag} has nothing to act on")
     refuse_quant_config("check")
-    vocab_size = DecoderCheckpoint.find(args.model, weights=False).vocab_size
-    rows = read_recording(Path(args.recorded), vocab_size)
+    spec = asked_spec(args.model, args)
+    rows = read_recording(Path(args.recorded), spec.files(weights=False).vocab_size)
 
     from gaudi_models.suite.gates.outputs.replay import judge_recording
 
     print(f"{args.recorded}: {len(rows)} rows of {args.model}, against transformers in fp32", flush=True)
-    outcome = judge_recording(DecoderCheckpoint.find(args.model), rows)
+    outcome = judge_recording(spec.files(), rows)
     print(f"{outcome.status.value}: {outcome.summary}\n{outcome.details}".rstrip())
     result = Result.of(args.recorded, "outputs", outcome)
     judged = replace(new_run(Platform(), Path.cwd()), results=[result], interrupted=False)

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add.add_argument("cases", metavar="CASE", help="a case id, or a quoted pattern with * and ?")
     add_flag(add, "--reason", required=True, type=reason)
     add_flag(add, "--gate", choices=_GATES, help="default: by the id")
-    add_flag(add, "--engine", default=NATIVE, metavar="NAME", help="default: %(default)s")
+    add_flag(add, "--engine", metavar="NAME", help=f"default: the one that a models file gave the case, or {NATIVE}")
     add_flag(add, "--device", choices=DEVICES[1:], default="", help="default: any")
     add_flag(add, "--shows", default="", metavar="WORDS", help="excuse only the finding that holds these words")
     add_flag(add, "--run", metavar="RUN", help="a run.json that shows the failure, or its folder (default: reports)")
@@ -47,11 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add(args: argparse.Namespace, store: BaselineStore) -> int:
     gate: Any = args.gate or next((gate for word, gate in _GATE_WORDS.items() if word in args.cases), "outputs")
-    new = KnownFailure(args.cases, args.reason, gate, args.engine, args.device, args.shows)
+    new = KnownFailure(args.cases, args.reason, gate, args.engine or NATIVE, args.device, args.shows)
     if new.names_no_case:
         raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q` lists some")
     place = Path(args.run or _REPORTS / RUN_FILE)
-    failed = _failures(new, read_run(place)) if args.run or place.exists() else {}
+    run = read_run(place) if args.run or place.exists() else None
+    if run and not args.engine:
+        new = replace(new, engine=_listed_engine(args.cases, run))
+    failed = _failures(new, run) if run else {}
     seen = {case: named for case, faults in failed.items() if (named := _meant(new, faults))}
     if args.run and not seen:
         raise OptionError(f"{place} shows no such failure of {args.cases}")
@@ -72,12 +76,21 @@ def _add(args: argparse.Namespace, store: BaselineStore) -> int:
     return 0
 
 
+def _listed_engine(cases: str, run: Run) -> str:
+    failed = [each for each in run.results if each.status is Status.REGRESSION and fnmatchcase(each.id, cases)]
+    if len(engines := sorted({each.engine for each in failed} - {"", run.engine})) > 1:
+        raise OptionError(f"{cases} fails on the engines {' and '.join(engines)}; name one with --engine")
+    return engines[0] if engines else NATIVE
+
+
 def _failures(known: KnownFailure, run: Run) -> dict[str, list[Fault]]:
     """Of the cases that `known` covers."""
     failed = {}
     for result in run.results:
         gates, device = (result.gate, result.evidence.gate), EMULATED if "emulated_card" in result.axes else run.device
-        covered = any(known.covers(result.id, gate, run.engine, device) for gate in gates)
+        covered = any(
+            known.covers(result.id, gate, result.engine or run.engine, result.device or device) for gate in gates
+        )
         if covered and result.status in (Status.REGRESSION, Status.KNOWN):
             failed[result.id] = faults_in(result.evidence, result.summary)
     return failed

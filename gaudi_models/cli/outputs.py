@@ -11,7 +11,7 @@ from gaudi_models.errors import OptionError
 
 _INPUTS = (
     "model model_name_or_path peft_model quant_config chat_template prompt_file dataset_name samples metadata "
-    "eval_data baselines recorded earlier"
+    "eval_data baselines recorded earlier prompts models"
 )
 _RECORDING = r'\A\{"version":\d+,.*"token_ids":'
 _EVAL_RESULT = r'(?s)\A\{\s*"results":.*"args":'

@@ -1,7 +1,8 @@
 """Turning the selection into tests, and the fixtures that run them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import pytest
@@ -10,12 +11,14 @@ from gaudi_models.base.options import RunOptions
 from gaudi_models.devices.choosing import require_expected
 from gaudi_models.plugin.plan import PLAN, RunPlan
 from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.listed import ListedModel
 from gaudi_models.suite.cases.selection import recorded_rows
 
 if TYPE_CHECKING:
     from gaudi_models.suite.session import Suite
 
-_GATES = {
+UNOPENED = "unopened_model"
+CASE_FIXTURES = {
     "output_case": "outputs",
     "eval_case": "lm-eval",
     "throughput_case": "throughput",
@@ -27,23 +30,19 @@ _GATES = {
 
 
 def _cases(plan: RunPlan, fixture: str) -> Sequence[Case]:
-    gate, selection = _GATES[fixture], plan.selection
+    gate, selection = CASE_FIXTURES[fixture], plan.selection
     if gate not in plan.gates:
         return []
     kind = "segmentation" if fixture.startswith("segmentation") else "training" if gate == "training" else "outputs"
     if plan.named_cases:
         named = [case for case in plan.named_cases if case.gate == kind]
         return [replace(case, eval_rows=recorded_rows(case.spec)) for case in named] if gate == "lm-eval" else named
-    selected: dict[str, Callable[[], Sequence[Case]]] = {
-        "output_case": selection.output_cases,
-        "eval_case": selection.eval_cases,
-        "throughput_case": selection.throughput_cases,
-        "cost_case": selection.cost_cases,
-        "training_case": selection.training_cases,
-        "segmentation_case": selection.segmentation_cases,
-        "segmentation_throughput_case": selection.segmentation_throughput_cases,
-    }
-    return selected[fixture]()
+    if plan.listed:
+        opened = [model for model in plan.listed if not model.trouble and kind != "segmentation"]
+        return [case for model in opened for case in model.cases.get(gate, ())]
+    if kind == "segmentation":
+        return selection.segmentation_throughput_cases() if gate == "throughput" else selection.segmentation_cases()
+    return selection.cases(gate)
 
 
 def _parameters(item: pytest.Item) -> dict[str, object]:
@@ -52,15 +51,25 @@ def _parameters(item: pytest.Item) -> dict[str, object]:
 
 def case_of(item: pytest.Item) -> tuple[str, Case] | None:
     """Returns the test's gate and case, or None for an ordinary test."""
-    for fixture, gate in _GATES.items():
+    for fixture, gate in CASE_FIXTURES.items():
         if isinstance(case := _parameters(item).get(fixture), Case):
             return gate, case
     return None
 
 
+def unopened_of(item: pytest.Item) -> ListedModel | None:
+    """Returns the listed model that the test stands for, if that could not be opened."""
+    model = _parameters(item).get(UNOPENED)
+    return model if isinstance(model, ListedModel) else None
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    for fixture in _GATES.keys() & metafunc.fixturenames:
-        cases = _cases(metafunc.config.stash[PLAN], fixture)
+    plan = metafunc.config.stash[PLAN]
+    if UNOPENED in metafunc.fixturenames:
+        models = [] if plan.named_cases else [model for model in plan.listed if model.trouble]
+        metafunc.parametrize(UNOPENED, models, ids=[model.asked.label for model in models])
+    for fixture in CASE_FIXTURES.keys() & metafunc.fixturenames:
+        cases = _cases(plan, fixture)
         metafunc.parametrize(fixture, cases, ids=[case.id for case in cases])
 
 
@@ -70,8 +79,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     def wanted(item: pytest.Item) -> bool:
         if "card" in getattr(item, "fixturenames", ()):
             return "contract" in plan.gates and isinstance(_parameters(item).get("card"), RunOptions)
-        if _GATES.keys() & getattr(item, "fixturenames", ()):
+        if CASE_FIXTURES.keys() & getattr(item, "fixturenames", ()):
             return case_of(item) is not None  # pytest makes a placeholder for a gate with no cases
+        if UNOPENED in getattr(item, "fixturenames", ()):
+            return unopened_of(item) is not None
         return plan.other_tests and plan.selection.nightly == bool(item.get_closest_marker("nightly"))
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
@@ -80,11 +91,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.fixture(scope="session")
 def suite(request: pytest.FixtureRequest) -> Iterator["Suite"]:
+    from gaudi_models.plugin.suites import Suites
     from gaudi_models.suite.session import Suite, SuiteSettings
 
     plan, option = request.config.stash[PLAN], request.config.option
     require_expected(plan.device, plan.cards)  # each of xdist's workers counts the cards anew
-    running = Suite(
+    running = (partial(Suites, platform_of=plan.platform_of) if plan.listed else Suite)(
         SuiteSettings(
             platform=plan.selection.platform,
             scratch=plan.scratch,

@@ -16,6 +16,8 @@ from gaudi_models.inputs import DATA_VARIABLE
 from gaudi_models.plugin.first import REPORTS_VARIABLE
 from gaudi_models.plugin.plan import PLAN, for_a_worker
 from gaudi_models.suite.cases.case import WORLD_SIZES
+from gaudi_models.suite.cases.chosen import SPEC_FLAGS
+from gaudi_models.suite.cases.models_file import FILE_NAMES
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.samples.specs import TIERS
 
@@ -59,6 +61,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--tier", type=_list_of(TIERS), **several, metavar="TIER[,TIER]", help=", ".join(TIERS))
     add("--gate", type=_list_of(GATES), **several, metavar="GATE[,GATE]", help=", ".join(GATES))
     add("--model", action="append", default=[], metavar="PATH", help="judge this folder or hub name")
+    add("--models", metavar="FILE", help=f"judge the models that this YAML file lists (default: {FILE_NAMES[0]})")
+    for flag, settings in SPEC_FLAGS.items():
+        add(*dict.fromkeys([flag.replace("_", "-"), flag]), **settings)
     add("--case", action="append", default=[], metavar="ID", help="run this case alone")
     add("--nightly", action="store_true", help="the whole tiny matrix, the small-tier cover and the slow tests")
     add("--update-baselines", action="store_true", help="record baselines anew, and keep those whose cases pass")

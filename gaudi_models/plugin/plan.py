@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,12 @@ from gaudi_models.errors import OptionError
 from gaudi_models.plugin.first import default_report_folder, runs_tests
 from gaudi_models.report.results import Declarations
 from gaudi_models.suite.cases.case import WORLD_SIZES, Case, parse_case
+from gaudi_models.suite.cases.chosen import specs_from
+from gaudi_models.suite.cases.listed import ListedModel
+from gaudi_models.suite.cases.models_file import FILE_NAMES, read_models
 from gaudi_models.suite.cases.platform import Platform, refuse_quant_config
 from gaudi_models.suite.cases.selection import Selection
-from gaudi_models.suite.samples.specs import NAMED, custom_spec
+from gaudi_models.suite.samples.specs import NAMED, ModelSpec
 
 _SHARED = "gaudi_models"
 
@@ -43,6 +46,17 @@ class RunPlan:
     cards: int  # that the host had when the run began; 0 for a CPU or the emulator
     shard: tuple[int, int] = (1, 1)  # which, and of how many
     settled: tuple[str, ...] = ()  # the tests whose verdicts a resumed run took over
+    models_file: Path | None = None
+    listed: tuple[ListedModel, ...] = ()  # the models of that file
+
+    @property
+    def specs(self) -> list[ModelSpec]:
+        """Returns the user's models that can be opened."""
+        return [*self.selection.models, *(model.spec for model in self.listed if not model.trouble)]
+
+    def platform_of(self, spec: ModelSpec) -> Platform:
+        own = (model.platform for model in self.listed if model.asked == replace(spec, family=""))
+        return next(own, self.selection.platform)
 
     @property
     def device(self) -> str:
@@ -61,7 +75,7 @@ def read_plan(config: pytest.Config) -> RunPlan:
     if runs_tests(option):
         refuse_quant_config("pytest")
     engine = read_engine(option)
-    if engine.server and not (option.model or option.case):
+    if engine.server and not (option.model or option.case or option.models):
         raise OptionError("--engine openai needs --model: the checkpoint that the server serves")
     if shared := _from_the_controller(config):
         device, scratch = shared["device"], shared["scratch"]
@@ -76,24 +90,26 @@ def read_plan(config: pytest.Config) -> RunPlan:
         folder = tempfile.TemporaryDirectory(prefix="gaudi-models-run-")
         config.add_cleanup(folder.cleanup)
         scratch = folder.name
-    if "throughput" in option.gate and getattr(option, "numprocesses", None):
+    platform = Platform(device, option.hpu_mode, option.emulated_card, option.emulated_release, engine)
+    models_file = _models_file(option, engine.name)
+    listed = _listed(models_file, option, platform) if models_file else ()
+    listed_gates = tuple(dict.fromkeys(gate for model in listed for gate in model.gates))
+    if "throughput" in (listed_gates or option.gate) and getattr(option, "numprocesses", None):
         raise OptionError("--gate throughput cannot run under -n: the workers would slow each other down")
 
-    models = tuple(map(custom_spec, option.model))
-    if len({model.name for model in models}) < len(set(models)):
-        raise OptionError("--model: two checkpoints have one name, and so would their cases; rename a folder")
+    models = () if models_file else tuple(specs_from(option))
+    platform.require_run_flags(option.run_flags or ())
     if option.plant and option.update_baselines:
         raise OptionError("--plant and --update-baselines contradict each other")
     if option.update_baselines and (option.resume or option.shard != (1, 1)):
         raise OptionError("--update-baselines needs all of a checkpoint's cases in one run: not --shard or --resume")
     specs = [*models, *NAMED.values()]
     baselines = Path(option.baselines) if option.baselines else config.rootpath / "baselines"
-    narrowed = bool(option.world_size or option.model or option.case or engine.name != NATIVE)
+    narrowed = bool(option.world_size or option.model or option.models or option.case or engine.name != NATIVE)
     other_tests = not (narrowed or option.tier or option.gate or option.update_baselines)
-    platform = Platform(device, option.hpu_mode, option.emulated_card, option.emulated_release, engine)
     contract = ("contract",) if other_tests and (platform.on_gaudi or not option.nightly) else ()
     cost = ("cost",) if other_tests and option.nightly and not platform.on_gaudi else ()
-    named = tuple(case for case_id in option.case for case in platform.named(parse_case(case_id, specs)))
+    named = tuple(case for case_id in option.case for case in _named(case_id, specs, platform, listed))
     usual_gates = (*contract, "outputs", "lm-eval", *cost, "training", "segmentation")
     if narrowed:
         usual_gates = tuple(dict.fromkeys(case.gate for case in named)) or ("outputs",)
@@ -105,9 +121,11 @@ def read_plan(config: pytest.Config) -> RunPlan:
             tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly, platform
         ),
         named_cases=named,
-        gates=tuple(option.gate) or usual_gates,
+        gates=tuple(option.gate) or (listed_gates if listed and not named else usual_gates),
         other_tests=other_tests,
-        may_leave_out=not (in_ci or option.tier or option.model or option.case or option.gate or option.nightly),
+        may_leave_out=not (
+            in_ci or listed or option.tier or option.model or option.case or option.gate or option.nightly
+        ),
         baselines=baselines,
         scratch=Path(scratch),
         known=Declarations.read(
@@ -118,7 +136,46 @@ def read_plan(config: pytest.Config) -> RunPlan:
         cards=shared["cards"] if shared else (device_count(device) or 0) if device in ("hpu", "cuda") else 0,
         shard=option.shard,
         settled=tuple(shared["settled"]) if shared else (),
+        models_file=models_file,
+        listed=listed,
     )
+
+
+def _models_file(option: argparse.Namespace, engine: str) -> Path | None:
+    """A failure's own command names its model and its case, and must work where the settings name a file."""
+    if option.model and option.case:
+        return None
+    if option.models is not None:
+        if option.model or option.tier:
+            raise OptionError("--models lists what is judged, so it goes with neither --model nor --tier")
+        return Path(option.models).expanduser().absolute()
+    if option.model or option.tier or engine != NATIVE:
+        return None
+    places = [Path(word.partition("::")[0]) for word in option.file_or_dir] or [Path()]
+    files = (place if place.name == name else place / name for place in places for name in FILE_NAMES)
+    if len(found := list(dict.fromkeys(path.absolute() for path in files if os.path.isfile(path)))) > 1:
+        raise OptionError(f"{found[0]} and {found[1]} both list models; choose one with --models")
+    return found[0] if found else None
+
+
+def _listed(path: Path, option: argparse.Namespace, platform: Platform) -> tuple[ListedModel, ...]:
+    """--gate narrows each model's gates, and --world-size serves those that name no ranks."""
+    listed = []
+    for model in read_models(path, option, platform):
+        gates = tuple(gate for gate in model.gates if gate in (option.gate or model.gates))
+        ranks = model.ranks or (() if model.platform.engine.server else tuple(sorted(set(option.world_size))))
+        if gates or option.case:
+            listed.append(replace(model, gates=gates or model.gates, ranks=ranks))
+    if not listed:
+        raise OptionError(f"--gate: no model of {path} has the gate {' or '.join(option.gate)}")
+    return tuple(listed)
+
+
+def _named(case_id: str, specs: list[ModelSpec], platform: Platform, listed: Sequence[ListedModel]) -> list[Case]:
+    for model in listed:
+        if f"{model.asked.name}-" in case_id:  # That name lacks only the family.
+            return model.platform.named(parse_case(case_id, [model.spec]))
+    return platform.named(parse_case(case_id, specs))
 
 
 def _expected_cards(option: argparse.Namespace, device: str, named: Sequence[Case]) -> int:

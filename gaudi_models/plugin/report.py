@@ -78,8 +78,9 @@ class _Report:
         return cls(config, folder, junit, run, earlier, notes)
 
     def pytest_report_header(self) -> list[str]:
-        plan, engine = self._plan, self._plan.selection.platform.engine.name
-        return [f"gaudi-models: engine {engine}, device {plan.device}, gates {', '.join(plan.gates)}", *self._notes]
+        plan = self._plan
+        what = f"{len(plan.listed)} models of {plan.models_file}" if plan.listed else f"engine {self._run.engine}"
+        return [f"gaudi-models: {what}, device {plan.device}, gates {', '.join(plan.gates)}", *self._notes]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:

@@ -4,18 +4,23 @@ from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 import pytest
 
 from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.errors import GaudiModelsError, without_secrets
-from gaudi_models.plugin.cases import case_of
+from gaudi_models.plugin.cases import case_of, unopened_of
 from gaudi_models.plugin.plan import PLAN, RunPlan
-from gaudi_models.report.results import case_result
+from gaudi_models.report.results import case_result, repeated_words, unopened_result
 from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.evidence import Location
 from gaudi_models.suite.results import Outcome, Result, Status
 from gaudi_models.suite.samples.specs import ModelSpec
+
+if TYPE_CHECKING:
+    from gaudi_models.suite.session import Suite
 
 _DETAILS_KEPT = 8000  # characters
 _RESULT_ATTRIBUTE = "gaudi_models_result"  # of a test's report, which xdist carries to the controller
@@ -32,6 +37,8 @@ def expect_pass(request: pytest.FixtureRequest) -> Callable[[Outcome], None]:
         __tracebackhide__ = True
         gate = "contract" if "card" in request.fixturenames else "test"
         result = _judged(request, *found, outcome) if found else Result.of(request.node.nodeid, gate, outcome)
+        if model := unopened_of(request.node):
+            result = unopened_result(model, outcome.summary)
         request.node.stash[_RESULT] = result
         status, first_line = result.status, f"{result.status.value}: {result.summary}"
         properties = {"status": status.name, "summary": result.summary}
@@ -100,8 +107,9 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestR
 
 
 def _judged(request: pytest.FixtureRequest, gate: str, case: Case, outcome: Outcome) -> Result:
-    plan = request.config.stash[PLAN]
-    result = case_result(case, gate, outcome, plan.selection.platform, plan.known, _shared_words(request.config, gate))
+    plan, option = request.config.stash[PLAN], request.config.option
+    words = repeated_words(gate, option.baselines, option.eval_data, option.plant)
+    result = case_result(case, gate, outcome, plan.platform_of(case.spec), plan.known, words)
     location = _locate(request, plan, case, replace(outcome, status=result.status))
     return replace(result, location=location, fingerprint=_fingerprint(case.spec) if result.judged else "")
 
@@ -115,17 +123,6 @@ def _fingerprint(spec: ModelSpec) -> str:
         return ""
 
 
-def _shared_words(config: pytest.Config, gate: str) -> list[str]:
-    """The options that pytest and triage both take."""
-    option = config.option
-    given = {
-        "--baselines": option.baselines,
-        "--plant": option.plant,
-        "--eval-data": gate in ("lm-eval", "segmentation") and option.eval_data,
-    }
-    return [word for flag, value in given.items() if value for word in (flag, value)]
-
-
 def _locate(request: pytest.FixtureRequest, plan: RunPlan, case: Case, outcome: Outcome) -> Location | None:
     """For the first few wrong cases of each checkpoint, since it takes a run of the reference."""
     from gaudi_models.triage.locate.locator import in_the_layers, locate
@@ -137,4 +134,18 @@ def _locate(request: pytest.FixtureRequest, plan: RunPlan, case: Case, outcome: 
         return None
     done[case.spec.name] += 1
     suite = request.getfixturevalue("suite")
-    return locate(suite, suite.scenario(case), outcome)
+    suite = suite.of(case.spec) if plan.listed else suite
+    return locate(suite, *_first_wrong_prompts(suite, suite.scenario(case), outcome))
+
+
+def _first_wrong_prompts(suite: "Suite", scenario: Scenario, outcome: Outcome) -> tuple[Scenario, Outcome]:
+    """A user's file may hold thousands of prompts, and one wrong request shows the place."""
+    from gaudi_models.suite.gates.outputs.gate import spelt_out
+
+    if not (scenario.workload.prompts and (bad := outcome.evidence.bad_rows)):
+        return scenario, outcome
+    request = spelt_out(scenario, suite.references).requests[bad[0].request]
+    rows = [replace(row, request=0) for row in bad if row.request == bad[0].request]
+    return scenario.with_workload(requests=(request,)), replace(
+        outcome, evidence=replace(outcome.evidence, bad_rows=rows)
+    )

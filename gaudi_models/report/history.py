@@ -23,14 +23,15 @@ def keep(folder: Path, run: Run) -> None:
 
 
 def runs_before(folder: Path, run: Run) -> Iterator[Run]:
-    """Of the same engine and device, newest first. A damaged one must not cost this run its report."""
+    """Of the same engine, deployment and device, newest first. A damaged one must not cost this run its report."""
     for path in sorted((folder / _FOLDER).glob("*.json"), reverse=True)[:_RUNS_READ]:
         try:
             other = read_run(path)
         except GaudiModelsError as error:
             logger.warning("left out of the history: %s", error)
             continue
-        if (other.device, other.engine) == (run.device, run.engine) and other.started < run.started and not other.plant:
+        is_alike = (other.device, other.engine, other.deployment) == (run.device, run.engine, run.deployment)
+        if is_alike and other.started < run.started and not other.plant:
             yield other
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.results import Result, Run
 
-_SHARED_INPUTS = ("code", "options", "baselines and known failures")  # the rest may differ from host to host
+# The other inputs may differ from host to host.
+_SHARED_INPUTS = ("code", "options", "baselines and known failures", "models file", "prompts")
 
 
 def merged(parts: Mapping[str, Run]) -> Run:

@@ -14,6 +14,7 @@ from gaudi_models.suite.results import Run
 from gaudi_models.suite.samples.specs import ModelSpec
 
 MAX_AGE_HOURS = 20  # less than a day, so that a nightly never takes over the last night's verdicts
+_A_SERVER = "a server cannot show that its code and weights are the same"
 
 
 def resumed(folder: Path, now: Run, specs: Iterable[ModelSpec]) -> tuple[Run, list[str]]:
@@ -31,10 +32,12 @@ def resumed(folder: Path, now: Run, specs: Iterable[ModelSpec]) -> tuple[Run, li
     stored = {(result.checkpoint, result.fingerprint) for result in settled if result.checkpoint}
     changed = {(name, then) for name, then in stored if not _is_unchanged(by_name.get(name), then)}
     kept = [result for result in settled if (result.checkpoint, result.fingerprint) not in changed]
+    served, kept = [each for each in kept if each.engine == SERVER], [each for each in kept if each.engine != SERVER]
     lines = [f"resuming the run of {last.started}, with its {len(kept)} results"]
     lines += [
         f"not kept: the verdicts of {name}, whose weights or settings have changed" for name, _ in sorted(changed)
     ]
+    lines += [f"not kept: the verdicts of {name}, since {_A_SERVER}" for name in sorted({r.checkpoint for r in served})]
     return replace(now, results=kept, resumed_from=(last.resumed_from or last.started) if kept else ""), lines
 
 
@@ -43,7 +46,7 @@ def _objections(last: Run, now: Run) -> Iterator[str]:
         yield "that run did not record its inputs"
         return
     if now.engine == SERVER:
-        yield "a server cannot show that its code and weights are the same"
+        yield _A_SERVER
     if not all(_is_recent(started, now) for started in (last.started, last.resumed_from) if started):
         yield f"that run did not start within the last {MAX_AGE_HOURS} hours"
     if versions := changed_values(last.software, now.software):

@@ -35,10 +35,12 @@ def opened_report(wanted: Path) -> Iterator[Path]:
         yield folder
 
 
-def new_run(platform: Platform, project: Path) -> Run:
-    """It counts as interrupted until its owner says otherwise."""
+def new_run(platform: Platform, project: Path, models_file: Path | None = None) -> Run:
+    """It counts as interrupted until its owner says otherwise. A models file's name stands for its engines."""
     commit = git_says(project, "describe", "--always", "--dirty")
-    return Run(now(), 0.0, platform.device, platform.engine.name, installed_versions(), [], commit, interrupted=True)
+    engine = models_file.name if models_file else platform.engine.name
+    run = Run(now(), 0.0, platform.device, engine, installed_versions(), [], commit, interrupted=True)
+    return replace(run, deployment=platform.abilities.identity.removeprefix(platform.engine.name).strip())
 
 
 def save_progress(folder: Path, run: Run) -> None:

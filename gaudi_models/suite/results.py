@@ -71,6 +71,8 @@ class Result:
     triage: str = ""
     test: str = ""  # pytest's id
     fingerprint: str = ""  # of the checkpoint
+    engine: str = ""  # The models of one run may differ in their engine and device.
+    device: str = ""
 
     @classmethod
     def of(cls, case_id: str, gate: str, outcome: Outcome, case: Case | None = None) -> "Result":
@@ -116,6 +118,7 @@ class Run:
     troubles: list[str] = field(default_factory=list)  # of the whole run, such as a lost card
     inputs: dict[str, str] = field(default_factory=dict)  # digests of what the verdicts depend on
     resumed_from: str = ""  # when the first run started whose verdicts this one took over
+    deployment: str = ""  # It tells one server from another.
 
     @property
     def setting(self) -> dict[str, object]:

@@ -24,7 +24,9 @@ def test_a_checkpoint_with_no_stored_baseline_passes(check, make_tiny):
 def test_a_fault_exits_with_1(check, monkeypatch):
     healthy, fault = Suite.check_outputs, "tests.faults:causal_flag_forgets_padding"
     monkeypatch.setattr(Suite, "check_outputs", lambda suite, case: healthy(suite.with_fault(fault), case))
-    monkeypatch.setattr("gaudi_models.cli.check.check_cases", lambda *a, **k: selection.check_cases(*a, **k)[:-1:2])
+    monkeypatch.setattr(
+        "gaudi_models.suite.cases.listed.check_cases", lambda *a, **k: selection.check_cases(*a, **k)[:-1:2]
+    )
     status, output = check(TINY["gemma"].checkpoint().folder)
     verdicts = {"flash_causal" in line: "REGRESSION" in line for line in output.splitlines() if "-tp1-" in line[:70]}
     assert status == 1

@@ -5,7 +5,7 @@ import pytest
 from gaudi_models.report.folder import claimed
 from gaudi_models.report.run_file import read_run
 from gaudi_models.suite.evidence import NUMBERS, Evidence, Judged
-from gaudi_models.suite.reference.stored import StoredReferences
+from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.suite.samples.specs import TINY
 from gaudi_models.suite.session import Suite
@@ -20,7 +20,7 @@ def check(command, monkeypatch, tmp_path):
     """The cases take the given outcomes in turn, or raise them. The last one repeats."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("gaudi_models.engines.flags.resolve_device", lambda name: "cpu")
-    monkeypatch.setattr(StoredReferences, "outputs", lambda *_: None)
+    monkeypatch.setattr(References, "requests", lambda *_: None)
 
     def run(*words, outcomes=(RIGHT,)):
         left = list(outcomes)

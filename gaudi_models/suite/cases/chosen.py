@@ -13,6 +13,7 @@ file, so a command that takes a case id needs no `--models`.
 
 import argparse
 import re
+import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +46,11 @@ SPEC_FLAGS: dict[str, dict[str, Any]] = {
     "--trust_remote_code": {"action": "store_true", "help": "let the checkpoint's own Python code run"},
     "--label": {"type": _label, "metavar": "NAME", "help": "the model's name in case ids (default: its folder's)"},
     "--tasks": {"type": _tasks, "metavar": "TASK[,TASK]", "help": "the tasks of the lm-eval gate"},
+    "--run_flags": {
+        "type": lambda text: tuple(shlex.split(text)),
+        "metavar": "FLAGS",
+        "help": "judge it with these flags of generate alone, as in --run_flags='--bf16 --use_kv_cache'",
+    },
     "--prompts": {
         "metavar": "FILE",
         "help": "judge these too: a prompt a line, or .jsonl, .json, .csv, .tsv, .parquet",
@@ -58,24 +64,37 @@ SPEC_FLAGS: dict[str, dict[str, Any]] = {
 def specs_from(args: argparse.Namespace) -> list[ModelSpec]:
     """Returns a spec for each `--model`, which is one name or a list. A flag that the parser lacks counts as unset."""
     names = [args.model] if isinstance(args.model, str) else list(dict.fromkeys(args.model or ()))
-    given = {flag[2:]: value for flag in SPEC_FLAGS if (value := getattr(args, flag[2:], None)) not in (None, False)}
-    if given and not names:
-        raise OptionError(f"{_spelt(next(iter(given)))} needs --model")
-    changes: dict[str, Any] = {name: given[name] for name in ("label", "tasks") if name in given}
+    if not names:
+        if given := _given(args):
+            raise OptionError(f"{_spelt(next(iter(given)))} needs --model")
+        return []
+    asked = asked_spec(names[0], args)  # Bad prompts are refused before any model is fetched.
+    opened = [custom_spec(name, asked.trusts_code) for name in names]
+    label = _given(args).get("label")
+    specs = [replace(asked, family=each.family, source=each.source, label=label or each.label) for each in opened]
+    if len({spec.name for spec in specs}) < len(specs):
+        raise OptionError("--model: two checkpoints have one name, and so would their cases; list them in --models")
+    return specs
+
+
+def asked_spec(source: str, args: argparse.Namespace) -> ModelSpec:
+    """Returns the spec without its family, which only the checkpoint can tell."""
+    given, file = _given(args), None
     if "prompts" in given:
         if not given["prompts"]:
             raise OptionError("--prompts is empty; name a file")
         how = given.get("column_name"), "use_chat_template" in given, given.get("max_new_tokens", NEW_TOKENS)
-        changes["prompts"] = PromptFile(given["prompts"], *how)
-        assert changes["prompts"].prompts  # A bad file is refused before any model is fetched.
+        file = PromptFile(given["prompts"], *how)
+        file.prompts  # noqa: B018
     elif unused := [name for name in _OF_PROMPTS if name in given]:
         raise OptionError(f"{_spelt(unused[0])} needs --prompts")
-    specs = [replace(custom_spec(name, "trust_remote_code" in given), **changes) for name in names]
-    if len({spec.name for spec in specs}) < len(specs):
-        raise OptionError(
-            "--model: two checkpoints have one name, and so would their cases; name them in --models FILE"
-        )
-    return specs
+    label, tasks = given.get("label") or usual_label(source), given.get("tasks", ModelSpec.tasks)
+    return ModelSpec("", "custom", source, label, "trust_remote_code" in given, tasks, file, given.get("run_flags", ()))
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    values = {flag[2:]: getattr(args, flag[2:], None) for flag in SPEC_FLAGS}
+    return {name: value for name, value in values.items() if value not in (None, False, ())}
 
 
 def spec_words(spec: ModelSpec) -> list[str]:
@@ -95,7 +114,8 @@ def spec_words(spec: ModelSpec) -> list[str]:
     for name, value in values.items():
         if value:
             words += [_spelt(name)] if value is True else [_spelt(name), str(value)]
-    return words
+    # Without the equals sign, a parser would take these for flags of its own.
+    return [*words, f"--run-flags={shlex.join(spec.run_flags)}"] if spec.run_flags else words
 
 
 def _spelt(name: str) -> str:

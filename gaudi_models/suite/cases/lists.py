@@ -8,7 +8,8 @@ from gaudi_models.base.options import EMULATED_CARDS, HPU_MODES
 from gaudi_models.suite.cases.case import AXES, SEEDED_ADAPTERS, WORLD_SIZES, Case
 from gaudi_models.suite.cases.matrix import cells, cover, one_each, vary
 from gaudi_models.suite.cases.platform import Platform
-from gaudi_models.suite.cases.workloads import FINETUNE, SEARCHES
+from gaudi_models.suite.cases.run_flags import flagged_case
+from gaudi_models.suite.cases.workloads import FINETUNE, PROMPTS, SEARCHES
 from gaudi_models.suite.samples.specs import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, TINY_GPTQ, ModelSpec
 
 _FAST_PATHS = ("graphs", "decode_graphs", "compile")
@@ -82,6 +83,25 @@ def for_a_check(spec: ModelSpec, ranks: int, chat: bool, platform: Platform) -> 
     fast_paths = ["decode_graphs", "compile"] if platform.on_gaudi else ["decode_graphs"]
     cases = [*one_each([spec] * 6, 1), *vary([Case(spec)], fast_path=fast_paths), Case(spec, world_size=ranks)]
     return platform.in_turns(cases + (_chats([spec], 1) if chat else []))
+
+
+def own_prompts(spec: ModelSpec, world_sizes: Sequence[int], platform: Platform) -> list[Case]:
+    """The user's prompts run in bf16 as they are served, and once in fp32, whose limits are far tighter."""
+    cases = [*vary([Case(spec)], world_size=world_sizes), Case(spec, world_size=world_sizes[0], dtype="float32")]
+    return platform.in_turns(vary(cases, workload=[PROMPTS])) if spec.prompts else []
+
+
+def as_configured(spec: ModelSpec, platform: Platform) -> Case | None:
+    """Returns the one way in which the model runs, if a server or the user's own flags settle that."""
+    if platform.engine.server:
+        return Case(spec, dtype=platform.engine.server.dtype).plain()
+    return flagged_case(spec, platform.device) if spec.run_flags else None
+
+
+def each_workload(case: Case, world_sizes: Sequence[int], chat: bool, platform: Platform) -> list[Case]:
+    """This is the whole list of a model that runs in one way, as a server does."""
+    workloads = ["mixed", "long", *(["chat"] if chat else []), *([PROMPTS] if case.spec.prompts else [])]
+    return platform.in_each_mode(vary([case], world_size=world_sizes, workload=workloads))
 
 
 def on_the_emulator() -> list[Case]:

@@ -1,5 +1,6 @@
 """Where a run's cases go. On a Gaudi the mode is one more axis, and so is the card if it is emulated."""
 
+import itertools
 import os
 import shlex
 from collections.abc import Iterable, Sequence
@@ -8,9 +9,12 @@ from dataclasses import dataclass, replace
 from gaudi_models.base.fp8_config import CONFIG_VARIABLE
 from gaudi_models.base.options import EMULATED, GAUDI_DEVICES, HPU_MODES, RunOptions
 from gaudi_models.engines.flags import engine_words
-from gaudi_models.engines.protocol import NATIVE, EngineChoice
+from gaudi_models.engines.protocol import NATIVE, Engine, EngineChoice
+from gaudi_models.engines.registry import Capabilities, abilities_of
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.chosen import spec_words
+from gaudi_models.suite.cases.run_flags import flagged_options, options_for
 from gaudi_models.suite.cases.scenario import Scenario, Workload
 from gaudi_models.suite.cases.workloads import PROMPTS
 
@@ -53,8 +57,19 @@ class Platform:
         return self.device in GAUDI_DEVICES
 
     @property
-    def native(self) -> bool:
-        return self.engine.name == NATIVE
+    def abilities(self) -> Capabilities:
+        """Returns what the engine can do with any checkpoint, as far as that is known before a rank starts."""
+        if self.engine.name == NATIVE:  # It can do everything, and importing its class would load torch.
+            return Capabilities()
+        if self.engine.python and not self.engine.server:  # Its class may be in that environment alone.
+            return Capabilities(can_search=Engine.can_search, rounds_to_fp8=Engine.rounds_to_fp8)
+        return abilities_of(self.engine)
+
+    def require_run_flags(self, words: tuple[str, ...]) -> None:
+        if words and self.engine.server:
+            raise OptionError(f"a server runs as it is configured, so it takes no {words[0]}; see --server_dtype")
+        if words:
+            replace(flagged_options(words, self.device), hpu_mode=self.hpu_mode)  # It refuses what contradicts.
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -82,9 +97,8 @@ class Platform:
         return placements
 
     def options(self, case: Case) -> RunOptions:
-        return replace(
-            case.options(self.device), emulated_release=self.emulated_release, engine_rounds=self.engine.rounds
-        )
+        options = options_for(case, self.device)
+        return replace(options, emulated_release=self.emulated_release, engine_rounds=self.engine.rounds)
 
     def scenario(self, case: Case) -> Scenario:
         prompts = case.spec.prompts if case.workload == PROMPTS else None
@@ -95,8 +109,8 @@ class Platform:
         """The pytest options that pick this case alone."""
         words = [*self.words(case), *more, "--case", replace(case, eval_rows=0).id]
         # pytest takes a path that stands alone for a place to collect from, and then misses our conftest.py.
-        pairs = zip(words[::2], words[1::2], strict=True)
-        return " ".join(flag + ("=" if os.path.exists(value) else " ") + shlex.quote(value) for flag, value in pairs)
+        signs = ("=" if os.path.exists(word) else " " for word in words)
+        return "".join(itertools.chain(*zip(signs, map(shlex.quote, words), strict=True)))[1:]
 
     def triage_command(self, case: Case, more: Sequence[str] = ()) -> str:
         return shlex.join(["gaudi-models", "triage", *self.words(case), *more, case.id])
@@ -106,7 +120,7 @@ class Platform:
         words = ["--device", case.device(self.device), *engine_words(self.engine)]
         if self.emulated_release != RunOptions.emulated_release:
             words += ["--emulated-release", self.emulated_release]
-        return words + (["--model", case.spec.source] if case.spec.tier == "custom" else [])
+        return words + spec_words(case.spec)
 
     def _placements(self, case: Case) -> list[Case]:
         card = self.emulated_card if self.device == EMULATED else ""

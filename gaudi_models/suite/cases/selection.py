@@ -1,8 +1,10 @@
 """What runs when."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gaudi_models.base.options import EMULATED
+from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.suite.cases import lists
 from gaudi_models.suite.cases.case import WORLD_SIZES, Case
 from gaudi_models.suite.cases.matrix import in_running_order, vary
@@ -24,18 +26,32 @@ class Selection:
     nightly: bool = False
     platform: Platform = Platform()  # noqa: RUF009
 
+    def cases(self, gate: str) -> list[Case]:
+        """Returns the cases of a gate that judges language models."""
+        by_gate = {
+            "outputs": self.output_cases,
+            "lm-eval": self.eval_cases,
+            "throughput": self.throughput_cases,
+            "cost": self.cost_cases,
+            "training": self.training_cases,
+        }
+        return by_gate[gate]()
+
     def output_cases(self) -> list[Case]:
         cases: list[Case] = []
-        for spec in self.models:
+        for case in self._configured:
+            cases += lists.each_workload(case, self.world_sizes or (1,), True, self.platform)
+        for spec in self._in_the_matrix:
             cases += lists.real(spec, self.world_sizes or (1, 2), self.platform)
+            cases += lists.own_prompts(spec, self.world_sizes or (1,), self.platform)
         if self._wants("tiny"):
             cases += lists.tiny(self.world_sizes, self.nightly, self.platform)
         if self._wants("small"):
             cases += lists.small(self.world_sizes, self._in_earnest, self.platform)
         for spec in FULL if self._wants("full") else ():
             cases += lists.real(spec, self.world_sizes or WORLD_SIZES, self.platform)
-        cases += self.platform.in_turns(self._quantized_and_long()) if self.platform.native else []
-        cases += self.platform.in_turns(self._features()) if self.platform.native else []
+        cases += self.platform.in_turns(self._quantized_and_long()) if self.platform.abilities.rounds_to_fp8 else []
+        cases += self.platform.in_turns(self._features()) if self.platform.abilities.can_search else []
         if self._adds_the_emulator:
             cases += lists.on_the_emulator() + lists.quantized_on_the_emulator()
             cases += Platform.emulated().in_turns(lists.on_fast_paths())
@@ -43,7 +59,7 @@ class Selection:
 
     def eval_cases(self) -> list[Case]:
         sizes = self.world_sizes or (1,)
-        cases = vary(map(Case, self.models), world_size=sizes)
+        cases = vary([*self._configured, *map(Case, self._in_the_matrix)], world_size=sizes)
         if self._wants("full"):
             cases += vary(map(Case, FULL), world_size=self.world_sizes or (1, 4))
         if self._wants("small"):
@@ -57,16 +73,20 @@ class Selection:
             quick = case.spec.tier == "small" and not self._in_earnest
             return QUICK_EVAL_ROWS if quick else recorded_rows(case.spec)
 
-        return [replace(case, eval_rows=rows(case)) for case in in_running_order(self.platform.in_turns(cases))]
+        return [
+            replace(case, eval_rows=rows(case)) for case in _for_engine(self.platform.in_turns(cases), self.platform)
+        ]
 
     def throughput_cases(self) -> list[Case]:
-        specs = list(self.models)
+        specs = list(self._in_the_matrix)
         if self._wants("small"):
             specs += [SMALL["llama"], SMALL["qwen2_moe"]]
         if self.tiers == ("tiny",):
             specs += SPECS["tiny"]
         full = lists.as_served(FULL, self.world_sizes or WORLD_SIZES, self.platform) if self._wants("full") else []
-        return in_running_order(lists.as_served(specs, self.world_sizes or (1,), self.platform) + full)
+        configured = self.platform.in_each_mode(vary(self._configured, world_size=self.world_sizes or (1,)))
+        served = lists.as_served(specs, self.world_sizes or (1,), self.platform)
+        return _for_engine(configured + served + full, self.platform)
 
     def cost_cases(self) -> list[Case]:
         size = (self.world_sizes or (1,))[0]
@@ -76,7 +96,11 @@ class Selection:
             *(FULL if self._wants("full") else []),
         ]
         cases = [Case(spec, world_size=size, fp8="maxabs_hw", flash_fp8=True) for spec in specs]
-        return self.platform.in_turns(cases + [Case(SMALL_GPTQ, world_size=size)] * self._wants("small"))
+        flagged = {case.spec: replace(case, world_size=size) for case in self._configured if case.fp8}
+        cases = [flagged.get(case.spec, case) for case in cases]
+        if self._wants("small"):
+            cases.append(Case(SMALL_GPTQ, world_size=size))
+        return self.platform.in_turns(cases)
 
     def training_cases(self) -> list[Case]:
         thorough, platform = self.nightly or bool(self.world_sizes), self.platform
@@ -104,6 +128,14 @@ class Selection:
         return lists.as_served([SEGMENTERS[tier] for tier in tiers], [1], self.platform)
 
     @property
+    def _configured(self) -> list[Case]:
+        return [case for spec in self.models if (case := lists.as_configured(spec, self.platform))]
+
+    @property
+    def _in_the_matrix(self) -> list[ModelSpec]:
+        return [spec for spec in self.models if not lists.as_configured(spec, self.platform)]
+
+    @property
     def _wants_one_rank(self) -> bool:
         return 1 in self.world_sizes or not self.world_sizes
 
@@ -115,10 +147,10 @@ class Selection:
     @property
     def _adds_the_emulator(self) -> bool:
         narrowed = self.tiers or self.world_sizes or self.models or self.nightly
-        return self.platform.native and not (narrowed or self.platform.on_gaudi)
+        return not (narrowed or self.platform.on_gaudi or self.platform.engine.name != NATIVE)
 
     def _features(self) -> list[Case]:
-        cases = [Case(spec, workload="beams") for spec in self.models if self._wants_one_rank]
+        cases = [Case(spec, workload="beams") for spec in self._in_the_matrix if self._wants_one_rank]
         if self._wants("tiny"):
             for size in self.world_sizes or ((1, 2, 4) if self.nightly else (1, 2)):
                 cases += lists.generation(size, thorough=bool(self.world_sizes) or (self.nightly and size < 4))
@@ -132,7 +164,7 @@ class Selection:
     def _quantized_and_long(self) -> list[Case]:
         thorough = self.nightly or bool(self.world_sizes)
         sizes = self.world_sizes or (WORLD_SIZES if self.nightly else (1,))
-        cases = lists.quantized_real(self.models, self.world_sizes or (1,))
+        cases = lists.quantized_real(self._in_the_matrix, self.world_sizes or (1,))
         if self._wants("tiny"):
             cases += lists.quantized_tiny(sizes, self.nightly) if thorough else lists.quantized_quick()
         if self._wants("small") and self._in_earnest:
@@ -153,13 +185,24 @@ def has_eval_case(spec: ModelSpec) -> bool:
     return spec.tier in ("full", "custom") or any(each.spec == spec for each in Selection().eval_cases())
 
 
-def check_cases(spec: ModelSpec, ranks: int, chat: bool, platform: Platform = Platform()) -> list[Case]:  # noqa: B008
-    return _for_engine(lists.for_a_check(spec, ranks, chat, platform), platform)
+def check_cases(
+    spec: ModelSpec,
+    ranks: int,
+    chat: bool,
+    platform: Platform = Platform(),  # noqa: B008
+    world_sizes: Sequence[int] = (),
+) -> list[Case]:
+    """One case is sharded over `ranks`, unless `world_sizes` says where they all run."""
+    if configured := lists.as_configured(spec, platform):
+        cases = lists.each_workload(configured, (1,), chat, platform)
+        cases += platform.in_turns([replace(configured, world_size=ranks)]) if ranks > 1 else []
+    else:
+        cases = lists.for_a_check(spec, ranks, chat, platform) + lists.own_prompts(spec, (1,), platform)
+    return _for_engine(vary(cases, world_size=world_sizes) if world_sizes else cases, platform)
 
 
 def _for_engine(cases: list[Case], platform: Platform) -> list[Case]:
-    """Another engine may lack what each case of a cover asks for, so it gets their plain forms too."""
-    plain = [] if platform.native else [case.plain() for case in cases]
-    if platform.engine.server and platform.engine.server.dtype == "float16":  # which no cell of the matrix has
-        plain = [replace(case, dtype="float16") for case in plain]
-    return in_running_order(cases + plain)
+    """The matrix's axes are our own engine's options. Another may lack them, so it gets each case's plain form too."""
+    if platform.engine.name != NATIVE and not platform.engine.server:
+        cases = cases + [case.plain() for case in cases]
+    return in_running_order(cases)
