@@ -3,7 +3,6 @@
 import importlib.metadata
 from abc import abstractmethod
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +11,9 @@ from torch import Tensor
 from gaudi_models.base.request import Ending, Request, ending_of
 from gaudi_models.engines.protocol import Engine, ForcedRequest, GeneratedRow, Observation, Setup
 from gaudi_models.engines.steps import generated_rows, observed_rows
-from gaudi_models.inputs.transformers_compat import transformers_config
+from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.runtime.backends.base import Backend
-from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.parallel.group import join_ranks
-
-
-def is_gptq(setup: Setup) -> bool:
-    return bool(DecoderCheckpoint(Path(setup.folder)).gptq)
 
 
 class GenerateEngine(Engine):
@@ -32,10 +26,10 @@ class GenerateEngine(Engine):
         self.setup, self.options, self.backend = setup, setup.options, backend
         self.group = join_ranks(backend, deepspeed=True)
         transformers.utils.logging.disable_progress_bar()
-        self.model = self.load(transformers_config(DecoderCheckpoint(Path(setup.folder))))
+        self.model = self.load(setup.checkpoint())
 
     @abstractmethod
-    def load(self, config: Any) -> Any:
+    def load(self, checkpoint: Checkpoint) -> Any:
         """The model, on its device."""
 
     @abstractmethod

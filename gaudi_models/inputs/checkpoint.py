@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from gaudi_models.base.files import LFS_POINTER, as_libraries_read, read_json
 from gaudi_models.errors import CheckpointError, first_line
+from gaudi_models.inputs.architecture import Architecture, blocks_of, largest_setting
 from gaudi_models.inputs.fingerprint import (
     Fingerprint,
     ends_digest,
@@ -19,13 +20,14 @@ from gaudi_models.inputs.fingerprint import (
 )
 from gaudi_models.inputs.gptq_format import GptqFormat, read_gptq_format
 from gaudi_models.inputs.hub import download, local_folder
+from gaudi_models.inputs.placement import require_agreement
 from gaudi_models.inputs.settings import Settings
-from gaudi_models.inputs.transformers_compat import transformers_config
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _INDEX = "model.safetensors.index.json"
+_TABLES = ("lm_head.weight", "model.embed_tokens.weight")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "*.tiktoken"]
 
 _Folder = TypeVar("_Folder", bound="Checkpoint")
@@ -38,6 +40,8 @@ class Checkpoint:
         if not (folder / "config.json").is_file():
             raise CheckpointError(f"{folder} has no config.json")
         self._settings: dict[str, Any] = read_json(folder / "config.json")
+        if not isinstance(self._settings, dict):
+            raise CheckpointError(f"{folder / 'config.json'}: expected a JSON object")
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -48,21 +52,53 @@ class Checkpoint:
     def family(self) -> str:
         return str(self._settings.get("model_type"))
 
-    @property
+    @cached_property
+    def architecture(self) -> Architecture:
+        """transformers' view of the model. The facts below avoid its slow import where config.json is plain."""
+        return Architecture(self)
+
+    @cached_property
     def vocab_size(self) -> int:
-        return self._text_config.vocab_size
+        """How many logits a step has."""
+        if self._has_weights() and (table := next(filter(self._stored_files.__contains__, _TABLES), None)):
+            rows = self._slice(table).get_shape()[0]
+            if rows == self._settings.get("vocab_size"):
+                return rows
+        return self.architecture.vocab_size
 
     @property
     def num_layers(self) -> int:
-        return self._text_config.num_hidden_layers
+        return self._count("num_hidden_layers", "num_layers") or len(blocks_of(self.architecture.skeleton))
 
     @property
     def num_heads(self) -> int:
-        return self._text_config.num_attention_heads
+        """A model without attention counts as having one."""
+        return self._count("num_attention_heads", "num_heads") or 1
 
-    @cached_property
-    def _text_config(self) -> Any:
-        return transformers_config(self).get_text_config()
+    @property
+    def num_kv_heads(self) -> int:
+        return self._count("num_key_value_heads", "num_kv_heads") or self.num_heads
+
+    @property
+    def hidden_size(self) -> int:
+        return self._count("hidden_size") or self.architecture.skeleton.get_input_embeddings().weight.shape[1]
+
+    @property
+    def head_dim(self) -> int:
+        """The width of one head's queries."""
+        return self._count("qk_head_dim", "head_dim") or self.hidden_size // self.num_heads
+
+    @property
+    def max_positions(self) -> int | None:
+        """How many tokens the model can read, if a table of positions sets a limit."""
+        is_rotary = any(self._settings.get(key) for key in ("rope_theta", "rope_parameters"))
+        return None if is_rotary else self.architecture.max_positions
+
+    def _count(self, *keys: str) -> int:
+        """Returns the first of these settings that the text model has, or 0. Of one for each layer, the largest."""
+        if "text_config" not in self._settings and isinstance(stated := self._settings.get(keys[0]), int):
+            return stated
+        return next(filter(None, (largest_setting(self.architecture.text_config, key) for key in keys)), 0)
 
     @cached_property
     def generation_settings(self) -> Settings:
@@ -141,7 +177,13 @@ class Checkpoint:
         # The ends cost next to nothing, and tell most checkpoints apart.
         if not same_checkpoint(stored, ends_digest(self.settings, set(self._stored_files.values()))):
             return False
-        return is_partial(stored) or same_checkpoint(stored, self.fingerprint(), weights_only)
+        if same := is_partial(stored) or same_checkpoint(stored, self.fingerprint(), weights_only):
+            self.require_places()  # No stored result vouches for weights that are at odds with their config.
+        return same
+
+    def require_places(self) -> None:
+        """Raises if the weights are not those that config.json describes."""
+        require_agreement(self, ends_digest(self.settings, set(self._stored_files.values())))
 
     def _slice(self, name: str) -> Any:
         if name not in self._stored_files:

@@ -3,17 +3,18 @@
 import importlib.util
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gaudi_models.base.files import as_libraries_read
-from gaudi_models.engines.huggingface import GenerateEngine, is_gptq
+from gaudi_models.engines.huggingface import GenerateEngine
 from gaudi_models.engines.optimum_habana.adaptations import import_optimum_habana
 from gaudi_models.engines.protocol import Setup
 from gaudi_models.errors import OptionError, first_broken
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.quantization import quantization_of
+from gaudi_models.inputs.transformers_compat import transformers_config
 from gaudi_models.runtime.opening import open_backend
 
 _TENSOR_CACHE_VARIABLE = "PT_HPUGRAPH_DISABLE_TENSOR_CACHE"
@@ -30,11 +31,11 @@ class OptimumHabanaEngine(GenerateEngine):
                 f"optimum-habana is not installed for {sys.executable}; `make optimum_habana_environment` "
                 "builds an environment, and --engine-python names its interpreter"
             )
-        options = setup.options
+        options, method = setup.options, quantization_of(setup.checkpoint())
         return first_broken(
             (options.on_gaudi, "it needs --device hpu or hpu-emulated"),
             (not options.plain_ops, "it has no switch for all its fused ops"),
-            (not is_gptq(setup), "its GPTQ kernels are not driven"),
+            (not method, f"its {method.upper()} kernels are not driven"),
         )
 
     @classmethod
@@ -47,13 +48,14 @@ class OptimumHabanaEngine(GenerateEngine):
         import_optimum_habana(options.emulated_release if backend.emulated else None)
         return cls(setup, backend)
 
-    def load(self, config: Any) -> Any:
+    def load(self, checkpoint: Checkpoint) -> Any:
         import transformers
         from optimum.habana.transformers.generation import GaudiGenerationConfig
 
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            as_libraries_read(Path(self.setup.folder)),
-            config=config,
+            checkpoint.folder,
+            config=transformers_config(checkpoint),
+            trust_remote_code=checkpoint.trusts_code,
             torch_dtype=self.backend.dtype,
             use_safetensors=True,
         ).eval()

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.placement import require_places
 from gaudi_models.runtime.models import read_config
 from gaudi_models.runtime.models.config import ModelConfig
+from gaudi_models.runtime.models.placement import require_places
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,6 +37,7 @@ class DecoderCheckpoint(Checkpoint):
         """As if config.json said so."""
         self.config = read_config(self.settings | changes, f"{self.folder / 'config.json'} with the keywords given")
         self._settings |= changes
+        vars(self).pop("architecture", None)
 
     def require_places(self) -> None:
         """Raises if the weights hold more than config.json describes."""
@@ -45,19 +46,9 @@ class DecoderCheckpoint(Checkpoint):
         unloaded = Decoder(self.config).named_parameters(prefix="model")
         require_places(self, ((name.replace("model.lm_head", "lm_head"), weight) for name, weight in unloaded))
 
-    def matches(self, stored: str, weights_only: bool = False) -> bool:
-        """No stored result vouches for weights that are at odds with their config, whichever engine runs them."""
-        if same := super().matches(stored, weights_only):
-            self.require_places()
-        return same
-
     @cached_property
     def tensor_files(self) -> dict[str, Path]:
         return {name: self._stored_files[stored] for name, (stored, _) in self._places.items()}
-
-    @property
-    def stores_fused_qkv(self) -> bool:
-        return any(rows for _, rows in self._places.values())
 
     def shape(self, name: str) -> tuple[int, ...]:
         stored, rows = self._place(name)

@@ -1,5 +1,9 @@
 """Whether a host can hold a case at all, judged from the config so that no weights are fetched in vain."""
 
+import contextlib
+import json
+import re
+
 import psutil
 import torch
 
@@ -7,21 +11,13 @@ from gaudi_models.base.options import EMULATED, EMULATED_CARDS, RunOptions
 from gaudi_models.devices.choosing import SmallHostError, card_memories
 from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
-from gaudi_models.runtime.models.config import ModelConfig
-from gaudi_models.runtime.models.decoder import Decoder
 
 _HEADROOM = 1.1  # caches, activations and graphs, for the suite's short requests
 
 
-def _weight_count(config: ModelConfig) -> int:
-    values = sum(parameter.numel() for parameter in Decoder(config).parameters())
-    return values - config.tie_embeddings * config.vocab_size * config.hidden_size
-
-
 def require_memory(name: str, checkpoint: Checkpoint, options: RunOptions, ranks: int) -> None:
-    bits = 8 if options.quantizes else _gptq_bits(checkpoint) or 8 * getattr(torch, options.dtype).itemsize
-    needed = _HEADROOM * _weight_count(DecoderCheckpoint(checkpoint.folder).config) * bits / 8
+    bits = 8 if options.quantizes else _stored_bits(checkpoint) or 8 * getattr(torch, options.dtype).itemsize
+    needed = _HEADROOM * checkpoint.architecture.weight_count * bits / 8
     on_host = options.device in ("cpu", EMULATED)
     limits = [("this host has", psutil.virtual_memory().total)] if on_host else []
     if options.device != "cpu":
@@ -34,9 +30,12 @@ def require_memory(name: str, checkpoint: Checkpoint, options: RunOptions, ranks
             )
 
 
-def _gptq_bits(checkpoint: Checkpoint) -> int | None:
-    try:
-        return checkpoint.gptq.bits if checkpoint.gptq else None
-    except CheckpointError:  # the weights have not been fetched
-        bits = (checkpoint.settings.get("quantization_config") or {}).get("bits")
-        return bits if isinstance(bits, int) else None
+def _stored_bits(checkpoint: Checkpoint) -> int | None:
+    """Returns the fewest bits that a quantised checkpoint may take for a weight, so that no host is refused in vain."""
+    with contextlib.suppress(CheckpointError):  # The weights may not have been fetched.
+        if checkpoint.gptq:
+            return checkpoint.gptq.bits
+    if not (stated := checkpoint.settings.get("quantization_config")):
+        return 8 if (checkpoint.folder / "hf_quant_config.json").is_file() else None
+    widths = re.findall(r'"(?:num_|w_)?bits": (\d+)', text := json.dumps(stated).lower())
+    return min(map(int, widths), default=8 if "fp8" in text else 4)

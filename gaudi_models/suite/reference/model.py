@@ -1,10 +1,13 @@
 """Loading transformers' own model, whole or one layer at a time."""
 
 import contextlib
-import copy
-import math
+import logging
 import resource
+import shutil
 import sys
+import tempfile
+import weakref
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +17,18 @@ import torch
 from gaudi_models.base.files import as_libraries_read
 from gaudi_models.errors import CheckpointError, require_extra
 from gaudi_models.inputs.adapters import CONFIG_FILE, Adapter
+from gaudi_models.inputs.architecture import blocks_of
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.placement import require_places
-from gaudi_models.inputs.transformers_compat import is_version_4, loading_arguments, transformers_config
-from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
-from gaudi_models.suite.reference.gptq import dequantized
+from gaudi_models.inputs.placement import load_model
+from gaudi_models.inputs.transformers_compat import is_version_4, loading_arguments
+from gaudi_models.suite.reference.formats import decoded
 from gaudi_models.suite.results import NotRun
 from gaudi_models.suite.samples.specs import ModelSpec
 from gaudi_models.suite.store.formats import Origin
 
 _CAPPED = "capped"
+# transformers 4 calls Mixtral's modules so. FP8's points, gradients and traces go by the usual names.
+_MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _HEADROOM = 1.5  # for loading, activations and logits
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -36,10 +41,7 @@ def origin(spec: ModelSpec, checkpoint: Checkpoint, method: str, **software: str
 
 
 def fits_in_memory(checkpoint: Checkpoint) -> bool:
-    per_word = 32 // checkpoint.gptq.bits if checkpoint.gptq else 1
-    sizes = {name: math.prod(checkpoint.shape(name)) for name in checkpoint.tensor_files}
-    values = sum(size * (per_word if name.endswith(".qweight") else 1) for name, size in sizes.items())
-    return 4 * values * _HEADROOM < _available_memory()
+    return 4 * checkpoint.architecture.weight_count * _HEADROOM < _available_memory()
 
 
 def _available_memory() -> int:
@@ -61,39 +63,71 @@ def load_reference(
     by_layer: bool = False,
     adapter: str = "",
 ) -> Any:
+    """`by_layer` leaves the layers on disk. A model that has no SDPA runs its eager attention."""
     import transformers
-    from accelerate import init_empty_weights
 
-    transformers.utils.logging.disable_progress_bar()
-    checkpoint = DecoderCheckpoint(checkpoint.folder)
-    config = transformers_config(checkpoint)
+    if by_layer and adapter:
+        raise CheckpointError(f"{checkpoint.folder} does not fit in memory in float32, which PEFT's reference needs")
+    plain = decoded(Checkpoint(checkpoint.folder, checkpoint.trusts_code))
+    config, chosen = plain.architecture.text_config, None if attention == "sdpa" else attention
     if attention == "sdpa" and getattr(config, "attn_logit_softcapping", None):
-        transformers.AttentionInterface.register(attention := _CAPPED, _capped_attention)
+        transformers.AttentionInterface.register(chosen := _CAPPED, _capped_attention)
         transformers.AttentionMaskInterface.register(_CAPPED, transformers.masking_utils.eager_mask)
     if is_version_4() and config.model_type == "qwen2_moe":
         _borrow_mixtrals_router_loss()
-    arguments = loading_arguments(dtype, attention)
-    if by_layer and adapter:
-        raise CheckpointError(f"{checkpoint.folder} does not fit in memory in float32, which PEFT's reference needs")
-    with init_empty_weights(include_buffers=False):
-        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **arguments)
-    _respell(model, checkpoint)
-    # transformers would drop a weight that has no place, and only warn.
-    ignored = model._keys_to_ignore_on_load_unexpected or ()
-    require_places(checkpoint, model.named_parameters(remove_duplicate=False), ignored)
-    if by_layer or checkpoint.gptq or checkpoint.stores_fused_qkv:
-        _read_weights(model, checkpoint, dtype, by_layer)
-        model = _adapted(model, adapter)
-    else:
-        # transformers would fill a missing weight with random numbers, and only warn.
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.plain_folder, config=config, use_safetensors=True, output_loading_info=True, **arguments
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise CheckpointError(f"{checkpoint.folder}: the weight {missing[0]} is missing")
-        _respell(model := _adapted(model, adapter), checkpoint)
-    model.generation_config = transformers.GenerationConfig()  # no penalties, sampling or EOS of the checkpoint's
+    model = _adapted((_offloaded if by_layer else load_model)(plain, **loading_arguments(dtype, chosen)), adapter)
+    if config.model_type == "mixtral":
+        _respell(model)
+    model.generation_config = transformers.GenerationConfig()
+    model.max_positions = plain.max_positions
     return model.eval().requires_grad_(False)
+
+
+def _offloaded(checkpoint: Checkpoint, **arguments: Any) -> Any:
+    """Each layer is read just before it runs, and dropped right after."""
+    skeleton = checkpoint.architecture.skeleton
+    places = dict(_places(skeleton, "", blocks_of(skeleton)))
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # It warns of what is asked for here.
+    folder = tempfile.mkdtemp(prefix="gaudi-models-offload-")  # for the weights that transformers converts
+    try:
+        model = load_model(checkpoint, device_map=places, offload_folder=folder, **arguments)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
+    for block in blocks_of(model).values():
+        _read_as_one(block)
+    return model
+
+
+def _places(module: torch.nn.Module, prefix: str, layers: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yields a device map that has the layers on disk, and all else in memory."""
+    yield from ((prefix + name, "cpu") for name in module.state_dict() if "." not in name)
+    for name, child in module.named_children():
+        if any(layer.startswith(f"{prefix}{name}.") for layer in layers):
+            yield from _places(child, f"{prefix}{name}.", layers)
+        else:
+            yield prefix + name, "disk" if prefix + name in layers else "cpu"
+
+
+def _read_as_one(block: torch.nn.Module) -> None:
+    """accelerate reads a weight when its own module is called, but layers and our hooks use weights directly too."""
+    from accelerate.hooks import remove_hook_from_module
+    from accelerate.utils import has_offloaded_params
+
+    hooks: dict[Any, Any] = {module: module._hf_hook for module in block.modules() if has_offloaded_params(module)}
+    remove_hook_from_module(block, recurse=True)
+
+    def read(*_: Any) -> None:
+        for module, hook in hooks.items():
+            hook.pre_forward(module)
+
+    def drop(*_: Any) -> None:
+        for module, hook in hooks.items():
+            hook.post_forward(module, None)
+
+    block.register_forward_pre_hook(read)
+    block.register_forward_hook(drop)
 
 
 def _capped_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **keywords: Any) -> tuple[torch.Tensor, None]:
@@ -136,53 +170,9 @@ def _adapted(model: Any, adapter: str) -> Any:
     return adapted
 
 
-def _respell(model: Any, checkpoint: DecoderCheckpoint) -> None:
+def _respell(model: Any) -> None:
     """Lists each module under its usual name. transformers' code still finds it under the family's own."""
     for module in list(model.modules()):
-        for own, usual in checkpoint.config.spellings:
+        for own, usual in _MIXTRAL_NAMES.items():
             if own in module._modules:
                 vars(module)[own] = module._modules[usual] = module._modules.pop(own)
-
-
-def _read_weights(model: Any, checkpoint: DecoderCheckpoint, dtype: torch.dtype, by_layer: bool) -> None:
-    """With `by_layer`, each decoder layer is read just before it runs, and dropped right after."""
-
-    def load(module: torch.nn.Module, prefix: str) -> None:
-        names = [name for name, _ in module.named_parameters()]
-        module.load_state_dict({name: _stored(checkpoint, f"{prefix}.{name}", dtype) for name in names}, assign=True)
-
-    def drop(layer: torch.nn.Module, *_: Any) -> None:
-        layer.to("meta")
-
-    load(model.model.embed_tokens, "model.embed_tokens")
-    load(model.model.norm, "model.norm")
-    if {"lm_head.weight", "lm_head.qweight"} & checkpoint.tensor_files.keys() or not model.config.tie_word_embeddings:
-        load(model.lm_head, "lm_head")
-    else:
-        model.lm_head.weight = model.model.embed_tokens.weight
-    for index, layer in enumerate(model.model.layers):
-        if not by_layer:
-            load(layer, f"model.layers.{index}")
-            continue
-        layer.register_forward_pre_hook(lambda layer, _, index=index: load(layer, f"model.layers.{index}"))
-        layer.register_forward_hook(drop)
-
-
-def _stored(checkpoint: DecoderCheckpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
-    """Translates between transformers 4's module per expert and transformers 5's stacked experts."""
-    mlp, is_expert, rest = name.partition(".experts.")
-    if (linear := name.removesuffix(".weight")) + ".qweight" in checkpoint.tensor_files:
-        return dequantized(checkpoint, linear).to(dtype)
-    if name in checkpoint.tensor_files or not is_expert:
-        return checkpoint.read(name).to(dtype)
-    if rest in ("gate_up_proj", "down_proj"):
-        parts = ("gate_proj", "up_proj") if rest == "gate_up_proj" else (rest,)
-        experts = range(checkpoint.shape(f"{mlp}.gate.weight")[0])
-        names = [f"{mlp}.experts.{expert}.{part}.weight" for expert in experts for part in parts]
-        rows = [_stored(checkpoint, each, dtype) if checkpoint.gptq else checkpoint.read(each) for each in names]
-        return torch.cat(rows).unflatten(0, (len(experts), -1)).to(dtype)
-    expert, projection, _ = rest.split(".")
-    index = (slice(int(expert), int(expert) + 1),)
-    if projection == "down_proj":
-        return checkpoint.read(f"{mlp}.experts.down_proj", index)[0].to(dtype)
-    return checkpoint.read(f"{mlp}.experts.gate_up_proj", index)[0].chunk(2)[projection == "up_proj"].to(dtype)

@@ -1,42 +1,77 @@
 """The two things asked of the reference model: to choose tokens, and to score them."""
 
 import contextlib
-import copy
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from gaudi_models.errors import GaudiModelsError
+from gaudi_models.inputs.architecture import largest_setting, quietly
+from gaudi_models.suite.reference.forward import CachedRun, dithered, has_a_prefix, require_positions, whole
+from gaudi_models.suite.reference.rope import is_dynamic, reset_rope, rope_reaching, rope_threshold
 from gaudi_models.suite.reference.spill import spilled_if_large
+from gaudi_models.suite.reference.traits import traits_of
 
 # A longer text runs piece by piece through transformers' own cache, since its mask and scores would not fit.
 _LONGEST_WHOLE, _PIECE = 2048, 256
 _TENSOR_VALUES = 2**25  # No pass makes logits, attention scores or MLP activations larger than this.
+_TIE = 1e-3  # in log-probability
 
 
-@torch.no_grad()
 def greedy_tokens(model: Any, prompts: list[list[int]], steps: int) -> list[list[int]]:
+    width, traits, threshold = max(map(len, prompts)), traits_of(model), rope_threshold(model)
+    require_positions(model, width + steps - 1)
+    # Past a rope's threshold, a row would depend on the longest in its batch. PEFT puts padding after a prefix.
+    is_apart = width > _LONGEST_WHOLE or has_a_prefix(model) or (threshold and width + steps > threshold)
+    if len(prompts) == 1 or is_apart or not traits.generates:
+        return [_greedy_alone(model, prompt, steps) for prompt in prompts]
+    try:
+        texts = _generated(model, prompts, steps)
+    except Exception:  # Not every model takes padding.
+        return [_greedy_alone(model, prompt, steps) for prompt in prompts]
+    return [
+        text if traits.rounds_to_fp8 or _is_greedy(model, prompt, text) else _greedy_alone(model, prompt, steps)
+        for prompt, text in zip(prompts, texts, strict=True)
+    ]
+
+
+def _is_greedy(model: Any, prompt: list[int], tokens: list[int]) -> bool:
+    """Padding changes the results of some models, which shows when the row is scored alone."""
+    steps = (step for [piece] in score_in_pieces(model, prompt, tokens) for step in piece)
+    return all(step[token] >= step.max() - _TIE for step, token in zip(steps, tokens, strict=True))
+
+
+def _greedy_alone(model: Any, prompt: list[int], steps: int) -> list[int]:
+    traits, threshold, text = traits_of(model), rope_threshold(model), list(prompt)
+    if threshold and not is_dynamic(model) and len(prompt) <= threshold < len(prompt) + steps - 1:
+        text += _greedy_alone(model, prompt, threshold + 1 - len(prompt))  # LongRoPE then reads the text anew.
+        text += _greedy_alone(model, text, len(prompt) + steps - len(text))
+    elif len(prompt) > _LONGEST_WHOLE and _runs_in_pieces(model) and traits.steps:
+        reset_rope(model)
+        with spilled_if_large(model):
+            *_, logits = _prefill(model, run := CachedRun(model), torch.tensor([prompt]), 1)
+            text.append(int(logits.argmax()))
+            for _ in range(steps - 1):
+                text.append(int(run.feed(torch.tensor([text[-1:]]), 1).argmax()))
+    elif traits.generates:
+        return _generated(model, [prompt], steps)[0]
+    else:
+        for _ in range(steps):
+            text.append(int(whole(model, torch.tensor([text]), 1).argmax()))
+    return text[len(prompt) :]
+
+
+def _generated(model: Any, prompts: list[list[int]], steps: int) -> list[list[int]]:
     width = max(map(len, prompts))
-    # Under dynamic rope, a row would depend on the longest in its batch. PEFT puts padding after a prefix.
-    if (_rope_is_dynamic(model) or width > _LONGEST_WHOLE or _has_a_prefix(model)) and len(prompts) > 1:
-        return [greedy_tokens(model, [prompt], steps)[0] for prompt in prompts]
-    _reset_rope(model)
-    if width > _LONGEST_WHOLE:
-        with _cached(model, 1, width + steps) as run:
-            *_, logits = run.prefill(torch.tensor(prompts), torch.arange(width)[None], 1)
-            chosen = [logits.argmax(-1)]
-            for position in range(width, width + steps - 1):
-                chosen.append(run.feed(chosen[-1], torch.tensor([[position]]), 1).argmax(-1))
-        return torch.cat(chosen, 1).tolist()
     tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    output = model.generate(
-        tokens, attention_mask=mask, max_new_tokens=steps, do_sample=False, pad_token_id=0, eos_token_id=None
-    )
+    reset_rope(model)
+    with quietly():
+        output = model.generate(
+            tokens, attention_mask=mask, max_new_tokens=steps, do_sample=False, pad_token_id=0, eos_token_id=None
+        )
     return output[:, width:].tolist()
 
 
@@ -46,24 +81,39 @@ def score(model: Any, prompt: list[int], tokens: list[int], shifts: Sequence[int
 
 
 def score_in_pieces(
-    model: Any, prompt: list[int], tokens: list[int], shifts: Sequence[int] = (0,), lead: int = 0
+    model: Any,
+    prompt: list[int],
+    tokens: list[int],
+    shifts: Sequence[int] = (0,),
+    lead: int = 0,
+    may_shift: bool = True,
 ) -> Iterator[Tensor]:
     """Yields log-probabilities [shifts, some steps, V] before the prompt's last `lead` tokens and each of `tokens`.
 
-    Rotary attention depends on distances alone, so shifting all positions leaves the exact result as it is
-    and changes the rounding: each shift is another sample of what a precision costs.
+    Each shift but 0 is another sample of what a precision costs. Where attention depends on distances alone, all
+    positions move by it, which changes nothing but the rounding. Any other model has its embeddings dithered.
     """
     text = torch.tensor([prompt + tokens[:-1]]).expand(len(shifts), -1)
-    length, kept = text.shape[1], lead + len(tokens)
-    positions = torch.arange(length) + torch.tensor(shifts)[:, None]
-    _reset_rope(model)
-    if _rope_is_dynamic(model) and length + max(shifts) > model.config.max_position_embeddings:
-        pieces = _step_by_step(model, text, len(prompt), lead)
-    elif length <= _LONGEST_WHOLE and (_has_a_prefix(model) or _largest_tensor(model, length, kept) <= _TENSOR_VALUES):
-        pieces = _whole(model, text, positions, kept)
+    length, kept, traits, threshold = text.shape[1], lead + len(tokens), traits_of(model), rope_threshold(model)
+    require_positions(model, length)
+    reset_rope(model)
+    bounds = filter(None, (threshold, getattr(model, "max_positions", None)))
+    moves = any(shifts) and may_shift and traits.shifts and all(length + max(shifts) <= each for each in bounds)
+    offsets = torch.tensor(shifts)[:, None] if moves else None
+    if threshold and length > threshold and is_dynamic(model):
+        # Past its trained length, dynamic rope is defined by a cache: each key keeps the angles of its own step.
+        pieces = _step_by_step(model, text, offsets, len(prompt), lead)
+    elif threshold and length - kept < threshold < length:
+        pieces = _across_the_threshold(model, text, kept, threshold)
+    elif any(shifts) and traits.recurrent and traits.steps:
+        # An engine rounds the recurrent state at each step, and a single pass does not.
+        pieces = _step_by_step(model, text, offsets, len(prompt), lead)
     else:
-        pieces = _through_the_cache(model, text, positions, kept)
-    return (logits.float().log_softmax(-1) for logits in pieces)
+        pieces = _at_once(model, text, offsets, kept)
+    # A hybrid's first layers have no positions, so a shift alone would leave their rounding as it is.
+    with contextlib.nullcontext() if moves and not traits.recurrent else dithered(model, shifts):
+        for logits in pieces:
+            yield logits.float().log_softmax(-1)
 
 
 def copies_at_once(model: Any, length: int, steps: int) -> int:
@@ -71,109 +121,55 @@ def copies_at_once(model: Any, length: int, steps: int) -> int:
     return max(1, _TENSOR_VALUES // _largest_tensor(model, length, steps))
 
 
+def _size(model: Any, key: str) -> int:
+    return max(1, largest_setting(model.config.get_text_config(), key))
+
+
 def _largest_tensor(model: Any, length: int, steps: int) -> int:
-    config = model.config
-    widest = max(config.num_attention_heads * length, config.intermediate_size)
-    return max(length * widest, steps * config.vocab_size)
+    mlp = max(_size(model, "intermediate_size"), _size(model, "hidden_size"))
+    return max(length * max(_size(model, "num_attention_heads") * length, mlp), steps * _size(model, "vocab_size"))
 
 
-@torch.no_grad()
-def _whole(model: Any, text: Tensor, positions: Tensor, kept: int) -> Iterator[Tensor]:
-    with _prefix_shifted(model, positions[:, 0].tolist()) if _has_a_prefix(model) else contextlib.nullcontext():
-        mask = torch.ones_like(text)
-        logits = model(text, attention_mask=mask, position_ids=positions, use_cache=False, logits_to_keep=kept).logits
-    yield logits
-
-
-@torch.no_grad()
-def _through_the_cache(model: Any, text: Tensor, positions: Tensor, kept: int) -> Iterator[Tensor]:
-    with _cached(model, *text.shape) as run:
-        yield from run.prefill(text, positions, kept)
-
-
-@torch.no_grad()
-def _step_by_step(model: Any, text: Tensor, prompt_length: int, lead: int) -> Iterator[Tensor]:
-    """Past its trained length, dynamic rope is defined by a cache: each key keeps the angles of its own step."""
-    positions = torch.arange(text.shape[1]).expand_as(text)
-    with _cached(model, *text.shape) as run:
-        yield from run.prefill(text[:, :prompt_length], positions[:, :prompt_length], lead + 1)
-        for step in range(prompt_length, text.shape[1]):
-            yield run.feed(text[:, step, None], positions[:, step, None], 1)
-
-
-class _CachedRun:
-    """One text on its way through transformers' own cache."""
-
-    def __init__(self, model: Any) -> None:
-        self._model, self._seen = model, 0
-        self._name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        self._cache: Any = None
-
-    def prefill(self, text: Tensor, positions: Tensor, kept: int) -> Iterator[Tensor]:
-        """Yields the logits of the last `kept` positions."""
-        config, length = self._model.config, text.shape[1]
-        widest = max(config.num_attention_heads * length, config.vocab_size if kept > _PIECE // 2 else 0)
-        size = min(_PIECE, max(1, _TENSOR_VALUES // widest))
-        for start in range(0, length, size):
-            end = min(start + size, length)
-            wanted = min(end - start, end - (length - kept))
-            with _rope_reaching(self._model, positions[:, -1:]):
-                logits = self.feed(text[:, start:end], positions[:, start:end], max(1, wanted))
-            if wanted > 0:
-                yield logits
-
-    def feed(self, tokens: Tensor, positions: Tensor, kept: int) -> Tensor:
-        self._seen += tokens.shape[1]
-        mask = torch.ones(len(tokens), self._seen, dtype=torch.int64)
-        output = self._model(tokens, mask, positions, use_cache=True, logits_to_keep=kept, **{self._name: self._cache})
-        self._cache = getattr(output, self._name)
-        return output.logits
-
-
-@contextlib.contextmanager
-def _cached(model: Any, copies: int, length: int) -> Iterator[_CachedRun]:
-    if _has_a_prefix(model):
+def _runs_in_pieces(model: Any) -> bool:
+    if has_a_prefix(model):
         raise GaudiModelsError("PEFT takes no cache beside a prefix, and the reference needs one for so long a text")
-    with spilled_if_large(model, copies * length):
-        yield _CachedRun(model)
+    return traits_of(model).pieces
 
 
-def _rope_reaching(model: Any, last: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Dynamic rope turns a whole prompt by the angles of its length, so each piece is shown the last position."""
-    if not _rope_is_dynamic(model):
-        return contextlib.nullcontext()
-    original = model.model.rotary_emb.forward
-
-    def forward(hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each[:, :-1] for each in original(hidden, torch.cat([position_ids, last], 1)))
-
-    return patch.object(model.model.rotary_emb, "forward", forward)
+def _at_once(model: Any, text: Tensor, shifts: Tensor | None, kept: int, reading: int = 0) -> Iterator[Tensor]:
+    length = text.shape[1]
+    fits = length <= _LONGEST_WHOLE and (has_a_prefix(model) or _largest_tensor(model, length, kept) <= _TENSOR_VALUES)
+    if fits or not _runs_in_pieces(model):
+        yield whole(model, text, kept, shifts, reading)
+        return
+    with spilled_if_large(model):
+        yield from _prefill(model, CachedRun(model, shifts, reading), text, kept)
 
 
-def _has_a_prefix(model: Any) -> bool:
-    return hasattr(model, "prompt_encoder")
+def _across_the_threshold(model: Any, text: Tensor, kept: int, threshold: int) -> Iterator[Tensor]:
+    """LongRoPE turns the whole text by other angles from the step at which it outgrows the threshold."""
+    beyond = text.shape[1] - threshold
+    yield from _at_once(model, text[:, :threshold], None, kept - beyond)
+    yield from _at_once(model, text, None, beyond, reading=1)
 
 
-def _prefix_shifted(model: Any, shifts: Sequence[int]) -> contextlib.AbstractContextManager[Any]:
-    """Virtual keys have no positions of their own, so they are turned as far as the text is moved."""
-    angles = (torch.tensor(shifts)[:, None] * model.model.rotary_emb.inv_freq).repeat(1, 2)[:, None, None]
-    original = model.get_prompt
-
-    def get_prompt(*args: Any, **keywords: Any) -> Any:
-        cache = original(*args, **keywords)
-        for keys in (layer.keys for layer in cache.layers):
-            first, second = keys.chunk(2, -1)
-            keys.copy_(keys * angles.cos() + torch.cat([-second, first], -1) * angles.sin())
-        return cache
-
-    return patch.object(model, "get_prompt", get_prompt)
+def _step_by_step(model: Any, text: Tensor, shifts: Tensor | None, prompt_length: int, lead: int) -> Iterator[Tensor]:
+    run, prompt = CachedRun(model, shifts), text[:, :prompt_length]
+    with spilled_if_large(model):
+        yield from _prefill(model, run, prompt, lead + 1) if _runs_in_pieces(model) else [run.feed(prompt, lead + 1)]
+        for step in range(prompt_length, text.shape[1]):
+            yield run.feed(text[:, step, None], 1)
 
 
-def _rope_is_dynamic(model: Any) -> bool:
-    return model.model.rotary_emb.rope_type == "dynamic"
-
-
-def _reset_rope(model: Any) -> None:
-    """transformers' dynamic rope remembers the longest text that it has seen."""
-    if _rope_is_dynamic(model):
-        model.model.rotary_emb = type(model.model.rotary_emb)(copy.deepcopy(model.config))
+def _prefill(model: Any, run: CachedRun, text: Tensor, kept: int) -> Iterator[Tensor]:
+    """Yields the logits of the last `kept` positions."""
+    length = text.shape[1]
+    widest = max(_size(model, "num_attention_heads") * length, _size(model, "vocab_size") if kept > _PIECE // 2 else 0)
+    size = min(_PIECE, max(1, _TENSOR_VALUES // widest))
+    for start in range(0, length, size):
+        end = min(start + size, length)
+        wanted = min(end - start, end - (length - kept))
+        with rope_reaching(model, length):
+            logits = run.feed(text[:, start:end], max(1, wanted))
+        if wanted > 0:
+            yield logits

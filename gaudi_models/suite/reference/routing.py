@@ -4,95 +4,95 @@ A near tie between two experts may fall either way under rounding, and then the 
 apart from ordinary rounding, noise is measured with the routing held to the fp32 run's, and the cost of near
 ties is measured by flipping them on purpose.
 
-Routers differ between transformers releases, but all start with a linear layer named `gate`. So its input is
-moved, just far enough to move its logits as wanted.
+Routers differ in their names and their sums, but each ends by taking the best few of some scores. Only the
+winners of that choice are replaced, so the weights that follow from them are still the model's own.
 """
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# Gets a layer's index and its router logits [copies, tokens, experts]; returns what to add to them.
-_Nudge = Callable[[int, Tensor], Tensor | None]
+from gaudi_models.inputs.architecture import layer_number
+from gaudi_models.suite.reference.choices import Choice, Steer, steered
+from gaudi_models.suite.reference.forward import Span
+from gaudi_models.suite.reference.traits import traits_of
 
-_TIE_WIDTH = 5.0  # standard deviations of the rounding error in a gap between two logits
+_TIE_WIDTH = 5.0  # standard deviations of the rounding error in a gap between two scores
 
 
 class Routing:
     """The routing of one row. On a model without experts every method does nothing."""
 
-    def __init__(self, logits: dict[int, Tensor] | None = None) -> None:
-        """`logits` take the place of recorded ones."""
-        self._exact = logits or {}  # by layer: [1, tokens, experts]
-        # By precision and layer: the sum of the logits' squared errors, and their number.
-        self._errors: dict[tuple[str, int], Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+    def __init__(self, preferences: dict[int, Tensor] | None = None) -> None:
+        """To hold the reference to an engine's experts, give `preferences` and run `passes.score` inside `held`.
+
+        They are by layer number, [1, tokens, experts], and the experts with the highest figures win.
+        """
+        self._preferences = preferences or {}
+        # By choice and reading: the winners and then the runner-up [tokens, groups, count + 1], and their scores.
+        self._ranked: dict[tuple[Choice, int], tuple[Tensor, Tensor]] = {}
+        self._has_negatives: set[Choice] = set()
+        # By precision and choice: the sum of the gaps' squared errors, and their number.
+        self._errors: dict[tuple[str, Choice], Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
     @property
     def has_experts(self) -> bool:
-        return bool(self._exact)
+        return bool(self._ranked or self._preferences)
 
     def recorded(self, model: Any) -> contextlib.AbstractContextManager[None]:
-        def keep(layer: int, logits: Tensor) -> None:
-            self._exact[layer] = torch.cat([self._exact[layer], logits], 1) if layer in self._exact else logits
+        def keep(choice: Choice, span: Span, scores: Tensor) -> Tensor:
+            values, experts = scores[0].topk(choice.count + 1)
+            if ((scores < 0) & scores.isfinite()).any():
+                self._has_negatives.add(choice)
+            earlier = self._ranked.get((choice, span.reading), (experts[:0], values[:0]))
+            self._ranked[choice, span.reading] = torch.cat([earlier[0], experts]), torch.cat([earlier[1], values])
+            return experts[None, ..., :-1]
 
-        return _nudged(model, 1, keep)
+        return _routed(model, keep)
 
     def held(self, model: Any, copies: int, precision: str) -> contextlib.AbstractContextManager[None]:
-        """The recorded experts win, and the logits' error in this precision is noted."""
-        done: dict[int, int] = defaultdict(int)
+        """The recorded experts win, and the error of their lead in this precision is noted."""
 
-        def hold(layer: int, logits: Tensor) -> Tensor | None:
-            if layer not in self._exact:
+        def hold(choice: Choice, span: Span, scores: Tensor) -> Tensor | None:
+            preferred = self._preferences.get(layer_number(choice.block))
+            if preferred is not None and (1, preferred.shape[2]) == scores.shape[2:]:
+                return preferred[:, span.start : span.end, None].topk(choice.count).indices.expand(copies, -1, -1, -1)
+            if (choice, span.reading) not in self._ranked:
                 return None
-            exact = self._exact[layer][:, done[layer] : done[layer] + logits.shape[1]]
-            done[layer] += logits.shape[1]
-            self._errors[precision, layer] += torch.tensor([(logits - exact).square().sum(), logits.numel()])
-            winners = exact.topk(model.config.num_experts_per_tok).indices
-            chosen = torch.zeros_like(exact, dtype=torch.bool).scatter(2, winners, True)
-            lead = logits.masked_fill(~chosen, torch.inf).amin(2) - logits.masked_fill(chosen, -torch.inf).amax(2)
-            safe = 4 * torch.finfo(model.dtype).eps * logits.abs().amax(2)  # a lead that survives rounding
-            return (safe - lead).clamp(min=0)[..., None] * ~chosen * -1
+            experts, exact = (each[span.start : span.end] for each in self._ranked[choice, span.reading])
+            experts = experts.expand(copies, -1, -1, -1)
+            errors = self._gap(choice, scores.gather(3, experts)) - self._gap(choice, exact)
+            errors = errors[errors.isfinite()]
+            self._errors[precision, choice] += torch.tensor([errors.square().sum(), errors.numel()])
+            return experts[..., :-1]
 
-        return _nudged(model, copies, hold)
+        return _routed(model, hold)
 
     def flipped(self, model: Any, copies: range, precision: str) -> contextlib.AbstractContextManager[None]:
         """Near ties fall the other way: all of them in copy 0, and a random half in each other."""
         generator = torch.Generator().manual_seed(copies.start)
-        count = model.config.num_experts_per_tok
 
-        def flip(layer: int, logits: Tensor) -> Tensor | None:
-            if count == logits.shape[2]:
-                return None
-            squares, number = self._errors[precision, layer].tolist()
-            width = _TIE_WIDTH * (2 * squares / number) ** 0.5
-            top = logits.topk(count + 1)
-            gap = top.values[..., -2] - top.values[..., -1]
-            coin = torch.rand(gap.shape, generator=generator) < 0.5
+        def flip(choice: Choice, _: Span, scores: Tensor) -> Tensor:
+            squares, number = self._errors[precision, choice].tolist()
+            values, experts = scores.topk(choice.count + 1)
+            coin = torch.rand(values.shape[:-1], generator=generator) < 0.5
             coin[0] |= copies.start == 0
-            move = ((gap / 2 + 1e-5) * (coin & (gap < width)))[..., None]
-            return torch.zeros_like(logits).scatter(2, top.indices[..., -2:], torch.cat([-move, move], 2))
+            is_near = self._gap(choice, values) < _TIE_WIDTH * (squares / max(number, 1)) ** 0.5
+            last = torch.where(coin & is_near, experts[..., -1], experts[..., -2])
+            return torch.cat([experts[..., :-2], last[..., None]], -1)
 
-        return _nudged(model, len(copies), flip)
+        return _routed(model, flip)
+
+    def _gap(self, choice: Choice, ranked: Tensor) -> Tensor:
+        """Returns the last winner's lead. The error of a probability grows with its size, and of its logarithm not."""
+        pair = ranked[..., -2:] if choice in self._has_negatives else ranked[..., -2:].log()
+        return pair[..., 0] - pair[..., 1]
 
 
-@contextlib.contextmanager
-def _nudged(model: Any, copies: int, nudge: _Nudge) -> Iterator[None]:
-    def before_router(layer: int, router: Any, hidden: Tensor) -> Tensor:
-        weight = router.weight.float()
-        change = nudge(layer, (hidden.float() @ weight.T).view(copies, -1, len(weight)))
-        if change is None:
-            return hidden
-        return (hidden + (change @ torch.linalg.pinv(weight).T).view(hidden.shape)).to(hidden.dtype)
-
-    with contextlib.ExitStack() as hooks:
-        for index, layer in enumerate(model.model.layers):
-            if hasattr(layer.mlp, "experts"):
-                hook = layer.mlp.gate.register_forward_pre_hook(
-                    lambda router, inputs, index=index: before_router(index, router, inputs[0])
-                )
-                hooks.enter_context(hook)
-        yield
+def _routed(model: Any, steer: Steer) -> contextlib.AbstractContextManager[None]:
+    if not (choices := traits_of(model).choices):
+        return contextlib.nullcontext()
+    return steered(model, lambda choice, span, scores: steer(choice, span, scores) if choice in choices else None)

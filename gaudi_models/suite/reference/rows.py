@@ -2,8 +2,8 @@
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy
@@ -14,14 +14,19 @@ from tqdm import tqdm
 from gaudi_models.base.distance import Distances, distances
 from gaudi_models.engines.protocol import TOP_TOKENS
 from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference
 from gaudi_models.suite.reference.passes import copies_at_once, score_in_pieces
 from gaudi_models.suite.reference.precisions import EXACT, PRECISIONS, Precision
 from gaudi_models.suite.reference.routing import Routing
+from gaudi_models.suite.reference.traits import Traits, traits_of
 from gaudi_models.suite.store.formats import Noise, ReferenceRow
 
 _FLIPPED_COPIES = 6
+_WORTH_COLLECTING = 10**7  # weights; collecting the last model takes longer than running a smaller one
+# A log-probability that a shift moves by more than this in fp32 depends on the position itself, and not on rounding.
+_MOVED_BY_ROUNDING = 0.02
 
 Shifts = Mapping[str, Sequence[int]]  # by precision; see `passes.score`
 
@@ -45,17 +50,25 @@ class Row:
     rounding: dict[str, Distances] = field(default_factory=dict)  # by precision: [shifts, lead + steps]
     flips: dict[str, list[float]] = field(default_factory=dict)
     worst_error: float = 0.0  # in any one of the likely tokens' log-probabilities
+    may_shift: bool = True
 
     def score_exactly(self, model: Any) -> None:
         tops, step = [], -self.lead
         with self.routing.recorded(model):
             for [piece] in score_in_pieces(model, self.prompt, self.tokens, lead=self.lead):
-                tops.append(piece.topk(TOP_TOKENS))
+                tops.append(piece.topk(min(TOP_TOKENS, piece.shape[1])))
                 for logprobs in piece:
                     if self.watcher and step >= 0:
                         self.watcher(step, logprobs)
                     step += 1
         self.top_logprobs, self.top_ids = (torch.cat(each) for each in zip(*tops, strict=True))
+
+    def confirm_shift(self, model: Any, shift: int) -> None:
+        """Some models depend on absolute positions only far into a text, where no short probe reaches."""
+        if traits_of(model).shifts and not traits_of(model).rounds_to_fp8:
+            with self.routing.held(model, 1, ""):
+                moved = (self._logprobs(model, [shift]) - self.top_logprobs).abs().max()
+            self.may_shift = bool(moved <= _MOVED_BY_ROUNDING)
 
     def measure_rounding(self, model: Any, precision: str, shifts: Sequence[int]) -> None:
         found = []
@@ -89,12 +102,16 @@ class Row:
         size = copies_at_once(model, len(self.prompt) + len(self.tokens), self.lead + len(self.tokens))
         return (range(copies)[start : start + size] for start in range(0, copies, size))
 
-    def _distances(self, model: Any, shifts: Sequence[int], precision: str) -> Distances:
+    def _logprobs(self, model: Any, shifts: Sequence[int]) -> Tensor:
+        """Returns those of the likely tokens: [shifts, lead + steps, TOP_TOKENS]."""
         picked, done = [], 0
-        for piece in score_in_pieces(model, self.prompt, self.tokens, shifts, self.lead):
+        for piece in score_in_pieces(model, self.prompt, self.tokens, shifts, self.lead, self.may_shift):
             picked.append(piece.gather(2, self.top_ids[done : done + piece.shape[1]].expand(len(shifts), -1, -1)))
             done += piece.shape[1]
-        logprobs = torch.cat(picked, 1)  # [shifts, lead + steps, TOP_TOKENS]
+        return torch.cat(picked, 1)
+
+    def _distances(self, model: Any, shifts: Sequence[int], precision: str) -> Distances:
+        logprobs = self._logprobs(model, shifts)
         self.worst_error = max(self.worst_error, float((logprobs - self.top_logprobs).abs().max()))
         return distances(self.top_logprobs, logprobs, precision)
 
@@ -112,24 +129,40 @@ class ReferenceModel:
     ) -> None:
         """`by_layer` holds one layer at a time; left out, it is used when the model does not fit."""
         self._checkpoint, self._fp8, self._adapter = checkpoint, fp8, adapter
-        self._by_layer = not fits_in_memory(checkpoint) if by_layer is None else by_layer
-        self._label = label + (", layer by layer" if self._by_layer else "")
+        self._label, self._asked_by_layer = label, by_layer
+        self._traits: Traits | None = None
+
+    @cached_property
+    def _by_layer(self) -> bool:
+        return not fits_in_memory(self._checkpoint) if self._asked_by_layer is None else self._asked_by_layer
 
     def run(
         self, what: str, work: Callable[[Any, Any], Any], items: Sequence[Any], how: Precision = EXACT
     ) -> list[Any]:
-        gc.collect()
-        dtype, attention, install = how
-        model = load_reference(
-            self._checkpoint, dtype, "sdpa" if self._fp8 else attention, self._by_layer, self._adapter
-        )
-        install(model, self._checkpoint)
+        if not self._traits and how != EXACT:
+            self.run("probing", work, [])
+        label = self._label + (", layer by layer" if self._by_layer else "")
+        with blamed_on_the_reference(f"run {self._checkpoint.folder}"):
+            model = self._load(how)
+            return [work(item, model) for item in tqdm(items, f"{label}: {what}", leave=False)]
+
+    def _load(self, how: Precision) -> Any:
+        if self._checkpoint.architecture.weight_count > _WORTH_COLLECTING:
+            gc.collect()
+        attention = "sdpa" if self._fp8 else how.attention
+        model = load_reference(self._checkpoint, how.dtype, attention, self._by_layer, self._adapter)
+        model.traits = self._traits = self._traits or replace(traits_of(model), rounds_to_fp8=bool(self._fp8))
+        how.install(model, self._checkpoint)
         if self._fp8:
-            self._fp8.install(model, rounds_scores=attention == "eager")
-        return [work(item, model) for item in tqdm(items, f"{self._label}: {what}", leave=False)]
+            self._fp8.install(model, rounds_scores=how.attention == "eager")
+        return model
 
     def measure(self, rows: Sequence[Row], shifts: Shifts) -> None:
-        self.run("scoring", Row.score_exactly, rows)
+        def score(row: Row, model: Any) -> None:
+            row.score_exactly(model)
+            row.confirm_shift(model, max((shift for each in shifts.values() for shift in each), default=0))
+
+        self.run("scoring", score, rows)
         for row in rows if self._fp8 else ():
             # Under FP8 most choices of expert are near ties. Excusing them would blind the gate, so they are noise.
             row.routing = Routing()

@@ -91,7 +91,7 @@ def shaken(model: Any, error: float) -> Iterator[None]:
         return error * torch.randn(x.shape, generator=generator)
 
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(model.lm_head.register_forward_hook(lambda _, __, x: x + noise(x)))
+        hooks.enter_context(model.get_output_embeddings().register_forward_hook(lambda _, __, x: x + noise(x)))
         for name, module in model.named_modules():
             if name.endswith(".o_proj"):
                 hooks.enter_context(module.register_forward_hook(lambda _, __, x: x * (1 + noise(x) / 4)))

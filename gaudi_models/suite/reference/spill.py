@@ -10,26 +10,30 @@ import numpy
 import torch
 from torch import Tensor
 
+from gaudi_models.inputs.architecture import blocks_of, layer_number
+
 _MOST_IN_MEMORY = 2**29  # bytes
 
 
 @contextlib.contextmanager
-def spilled_if_large(model: Any, tokens: int) -> Iterator[None]:
-    config, layers = model.config, model.model.layers
-    values = 2 * len(layers) * config.num_key_value_heads * layers[0].self_attn.head_dim * tokens
+def spilled_if_large(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
-        if values * model.dtype.itemsize > _MOST_IN_MEMORY:
-            for index, layer in enumerate(layers):
-                hooks.enter_context(layer.register_forward_hook(partial(_spill, index), with_kwargs=True))
+        for name, layer in blocks_of(model).items():
+            hooks.enter_context(layer.register_forward_hook(partial(_spill, layer_number(name)), with_kwargs=True))
         yield
 
 
-def _spill(index: int, _: Any, __: Any, keywords: dict[str, Any], ___: Any) -> None:
+def _spill(index: int, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], __: Any) -> None:
     from transformers import Cache
 
-    # The keyword's name differs between releases of transformers.
-    held = next(each for each in keywords.values() if isinstance(each, Cache)).layers[index]
-    held.keys, held.values = _mapped(held.keys), _mapped(held.values)
+    # The argument's name differs between models, and between releases of transformers.
+    cache = next((each for each in (*arguments, *keywords.values()) if isinstance(each, Cache)), None)
+    layers = getattr(cache, "layers", ())
+    for held in layers[index : index + 1]:
+        states = [getattr(held, name, None) for name in ("keys", "values")]
+        sizes = [each.nbytes if isinstance(each, Tensor) else 0 for each in states]  # A recurrent layer has neither.
+        if all(sizes) and sum(sizes) * len(layers) > _MOST_IN_MEMORY:
+            held.keys, held.values = _mapped(held.keys), _mapped(held.values)
 
 
 def _mapped(tensor: Tensor) -> Tensor:

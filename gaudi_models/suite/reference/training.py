@@ -14,11 +14,12 @@ from gaudi_models.base.distance import relative_error
 from gaudi_models.engines.measures import Batch, Recipe
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import load_tokenizer, pad_token_id
-from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.cases.workloads import prompt_text
 from gaudi_models.suite.reference.model import load_reference, origin
 from gaudi_models.suite.reference.precisions import PRECISIONS
+from gaudi_models.suite.reference.rope import rope_threshold
 from gaudi_models.suite.reference.rows import usual_shifts
+from gaudi_models.suite.reference.traits import traits_of
 from gaudi_models.suite.samples.specs import ModelSpec
 from gaudi_models.suite.store.formats import STORED_PRECISIONS, Curve, TrainingBaseline
 
@@ -60,14 +61,14 @@ def record_finetune(spec: ModelSpec, checkpoint: Checkpoint) -> TrainingBaseline
 
 
 def train_reference(checkpoint: Checkpoint, recipe: Recipe, precisions: Sequence[str]) -> TrainingReference:
-    losses, gradients = _train(load_reference(checkpoint), recipe, shift=0)
+    model = load_reference(checkpoint)
+    moves = bool(precisions) and traits_of(model).shifts and not rope_threshold(model)
+    losses, gradients = _train(model, recipe, shift=0)
+    del model
     noise = {precision: [0.0] * recipe.steps for precision in precisions}
     gradient_noise = {precision: dict.fromkeys(gradients, 0.0) for precision in precisions}
     runs = [(precision, shift) for precision in precisions for shift in usual_shifts(precision)]
     for precision, shift in tqdm(runs, "Reference: training", leave=False):
-        moves = (
-            DecoderCheckpoint(checkpoint.folder).config.rope.kind != "dynamic"
-        )  # whose angles depend on the last position
         strayed, noisy = _train(load_reference(checkpoint, *PRECISIONS[precision][:2]), recipe, shift * moves)
         steps = zip(noise[precision], strayed, losses, strict=True)
         noise[precision] = [float(f"{max(worst, abs(one - other)):.3g}") for worst, one, other in steps]
@@ -83,8 +84,8 @@ def _train(model: Any, recipe: Recipe, shift: int) -> tuple[list[float], dict[st
     losses, gradients = [], dict[str, Tensor]()
     for step in range(recipe.steps):
         batch = {name: torch.tensor(rows) for name, rows in vars(recipe.batches[step % len(recipe.batches)]).items()}
-        positions = torch.arange(batch["labels"].shape[1])[None] + shift
-        loss = model(**batch, position_ids=positions, use_cache=False, **routers).loss
+        positions = {"position_ids": torch.arange(batch["labels"].shape[1])[None] + shift} if shift else {}
+        loss = model(**batch, **positions, use_cache=False, **routers).loss
         loss.backward()
         for weight in (weight for weight in model.parameters() if weight.grad is None):
             weight.grad = torch.zeros_like(weight)  # an idle expert keeps its momentum, as in version 5
