@@ -46,7 +46,8 @@ class Pass:
         attended: list[tuple[Any, ...]] = []
         with self._watching(attended):
             for index, (layer, window) in enumerate(zip(self.decoder.layers, self.decoder.config.windows, strict=True)):
-                self.hidden_states += [x[:, virtual:]] * self.keeps_hidden_states
+                if self.keeps_hidden_states:
+                    self.hidden_states.append(x[:, virtual:])
                 if self.checkpointing:
                     # ZeRO 3 has put the weights away again by the time that torch would compare their shapes.
                     x = checkpoint(layer, x, steps[window], None, use_reentrant=False, determinism_check="none")
@@ -54,7 +55,8 @@ class Pass:
                     x = layer(x, steps[window], self.past.cache.layers[index] if self.past else None)
                 self.backend.flush()
         x = self.decoder.norm(x[:, virtual:], self.backend)
-        self.hidden_states += [x] * self.keeps_hidden_states
+        if self.keeps_hidden_states:
+            self.hidden_states.append(x)
         self.attentions = [_weights(*each)[:, :, virtual:, : layout.real.shape[1]].to(x.dtype) for each in attended]
         if virtual:
             by_row = (each.unflatten(0, (len(x), -1)) for each in self.router_logits)

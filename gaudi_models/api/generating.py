@@ -94,7 +94,8 @@ def generate(generator: Generator, stored: dict[str, Any], keywords: dict[str, A
     stream = _Stream(keywords["streamer"], request, text, stop_at) if keywords.get("streamer") else None
 
     def watch(logits: Tensor, tokens: Tensor) -> Tensor:
-        seen.extend([logits] * settings.flag("output_logits"))
+        if settings.flag("output_logits"):
+            seen.append(logits)
         if stream:
             stream.put(tokens)
         return tokens

@@ -161,7 +161,7 @@ class CausalLM(nn.Module):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:
         """In the family's published layout, with any LoRA merged in. Under ZeRO 3, every rank must call it."""
-        if cause := self._not_whole or ("has a prefix, which no checkpoint can hold" * bool(self.model.virtual_tokens)):
+        if cause := self._not_plain:
             raise OptionError(f"this model cannot be saved, since it {cause}")
         folder, generation = Path(save_directory), vars(self).get("generation_config")
         if self._backend.options.adapter and folder.resolve() == self._checkpoint.folder.resolve():
@@ -194,7 +194,7 @@ class CausalLM(nn.Module):
 
     def enable_sequence_parallel(self, group: Any = None) -> None:
         """Every rank of the process group, by default of all, is given the same batch and runs a stretch of it."""
-        if cause := self._not_whole or "has a prefix" * bool(self.model.virtual_tokens):
+        if cause := self._not_plain:
             raise OptionError(f"this model cannot run under sequence parallelism, since it {cause}")
         if join_ranks(self._backend, deepspeed=True).size > 1:
             self._sequence_ranks = SequenceRanks.of(group)
@@ -208,8 +208,13 @@ class CausalLM(nn.Module):
 
     @property
     def _not_whole(self) -> str:
-        quantized = self._checkpoint.gptq or self._backend.options.quantizes
-        return "is quantised" if quantized else "is split by tensor parallelism" * (self._group.size > 1)
+        if self._checkpoint.gptq or self._backend.options.quantizes:
+            return "is quantised"
+        return "is split by tensor parallelism" if self._group.size > 1 else ""
+
+    @property
+    def _not_plain(self) -> str:
+        return self._not_whole or ("has a prefix, which is no weight" if self.model.virtual_tokens else "")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CausalLM":
         """`to` and its kin: the backend follows the weights."""
