@@ -4,6 +4,7 @@ import threading
 
 import torch
 
+from gaudi_models.inputs.transformers_compat import dtype_argument
 from gaudi_models.runtime.generation.scoring import continuation_logprobs
 from tests.helpers import load_engine
 
@@ -14,7 +15,7 @@ def transformers_model(folder):
     """Returns a function from T tokens to the log-probabilities [T, V] after each."""
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **dtype_argument(torch.float32))
     return torch.no_grad()(lambda tokens: model(torch.tensor([tokens])).logits[0].log_softmax(-1))
 
 
