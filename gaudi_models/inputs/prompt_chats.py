@@ -15,17 +15,24 @@ def is_message(value: Any) -> bool:
 
 def messages_of(value: Any, place: str) -> list[dict[str, Any]]:
     """Returns the messages as a chat template takes them. A table's cell holds them as JSON."""
-    messages = decoded(value, place)
+    messages = _decoded(value, f"{place}: a chat")
     if not isinstance(messages, list) or not messages or not all(map(is_message, messages)):
         raise GaudiModelsError(f'{place}: a chat must be a list of {{"role", "content"}} messages')
     return [_message(each, f"{place}, message {number}") for number, each in enumerate(messages, 1)]
 
 
-def decoded(cell: Any, place: str) -> Any:
+def tools_of(value: Any, place: str) -> list[Any] | None:
+    tools = _decoded(value or None, f"{place}: the tools")
+    if tools and not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
+        raise GaudiModelsError(f"{place}: the tools must be a list of objects")
+    return tools or None
+
+
+def _decoded(cell: Any, what: str) -> Any:
     try:
         return json.loads(cell) if isinstance(cell, str) else cell
     except (ValueError, RecursionError) as error:
-        raise GaudiModelsError(f"{place}: a chat must be written as JSON ({error})") from error
+        raise GaudiModelsError(f"{what} must be written as JSON ({error})") from error
 
 
 def _message(given: dict[str, Any], place: str) -> dict[str, Any]:

@@ -1,18 +1,22 @@
 """The prompts and chats that a user brings to be judged."""
 
 import hashlib
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gaudi_models.base.files import read_json
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.inputs.prompt_chats import CHAT_COLUMNS, decoded, is_message, messages_of
-from gaudi_models.inputs.prompt_sources import column_of, file_rows, filled, text_of
+from gaudi_models.inputs.prompt_chats import CHAT_COLUMNS, is_message, messages_of, tools_of
+from gaudi_models.inputs.prompt_sources import STRUCTURED, column_of, file_rows, filled, text_of
 from gaudi_models.inputs.text import Conversation, encode, render_chat
 
 NEW_TOKENS = 32
 _SYSTEM_COLUMNS = ("system", "system_prompt")
+_NOT_READ = (".xlsx", ".xls", ".ods", ".yaml", ".yml")  # They would be taken for plain text.
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,11 @@ class PromptFile:
         path = Path(self.path).expanduser()
         if path.suffix.lower() in _NOT_READ:
             raise GaudiModelsError(f"{path}: a {path.suffix} file is not read; save it as .txt, .jsonl or .csv")
-        rows = [(place, _request_in(row)) for place, row in filled(file_rows(path, self.column))]
+        rows = [(place, _request_in(row)) for place, row in filled(self._rows(path))]
         if not rows:
             raise GaudiModelsError(f"{path} holds no prompt")
+        if path.suffix.lower() not in STRUCTURED and all(_is_a_json_object(row) for _, row in rows):
+            raise GaudiModelsError(f"{path}: every line is a JSON object; name it .jsonl to have them read as such")
         if not self.column and all(is_message(row) and "content" in row for _, row in rows):
             rows = [(rows[0][0], [row for _, row in rows])]  # The file is one chat.
         column = self.column or column_of([row for _, row in rows if self._chat_in(row) is None], str(path))
@@ -52,6 +58,11 @@ class PromptFile:
     def digest(self) -> str:
         """Covers what is asked, and not where the file lies."""
         return hashlib.sha256(ascii((self.prompts, self.max_new_tokens)).encode()).hexdigest()[:16]
+
+    def _rows(self, path: Path) -> Iterable[tuple[str, Any]]:
+        if path.suffix.lower() == ".json" and isinstance(whole := read_json(path), dict) and self._chat_in(whole):
+            return [("row 1", whole)]
+        return file_rows(path, self.column)
 
     def _chat_in(self, row: Any) -> Any:
         if not isinstance(row, dict):
@@ -65,6 +76,7 @@ class PromptFile:
     def _prompt(self, place: str, row: Any, column: str | None) -> Prompt:
         where, cells = f"{self.path}: {place}", row if isinstance(row, dict) else {}
         system = next((cells[name] for name in cells if name.lower() in _SYSTEM_COLUMNS and name != column), None)
+        system = system.strip() and system if isinstance(system, str) else system
         if (chat := self._chat_in(row)) is None:
             text = text_of(place, row, column, self.path)
             if not (self.as_chats or system):
@@ -73,10 +85,14 @@ class PromptFile:
         messages = messages_of(chat, where)
         if system and messages[0]["role"] != "system":
             messages = messages_of([{"role": "system", "content": system}], where) + messages
-        return Prompt(place, messages, decoded(cells.get("tools") or None, where))
+        return Prompt(place, messages, tools_of(cells.get("tools"), where))
 
 
-_NOT_READ = (".xlsx", ".xls", ".ods", ".yaml", ".yml")  # Each of their lines would pass for a prompt.
+def _is_a_json_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _may_hold_a_chat(name: str) -> bool:

@@ -12,6 +12,7 @@ from gaudi_models.inputs.prompt_tables import table_rows
 
 _SPLITS = ("test", "validation", "train")
 _TABLES = (".csv", ".tsv")
+STRUCTURED = (".jsonl", ".ndjson", ".json", ".parquet", *_TABLES)  # Any other file has a prompt on each line.
 _SAMPLE = 100  # rows that show what each column holds
 _Rows = Iterable[tuple[str, Any]]  # each with the words that say where it is
 
