@@ -69,7 +69,11 @@ class PromptFile:
             return row if isinstance(row, list) else None
         for name, value in row.items():
             holds_chat = name.lower() in CHAT_COLUMNS or (isinstance(value, list) and any(map(is_message, value)))
-            if value and holds_chat and (name == self.column if self.column else _may_hold_a_chat(name)):
+            if (
+                value not in (None, "")
+                and holds_chat
+                and (name == self.column if self.column else _may_hold_a_chat(name))
+            ):
                 return value
         return None
 

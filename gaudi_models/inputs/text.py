@@ -64,7 +64,9 @@ def possible_stop_token_ids(tokenizer: Any, checkpoint: Checkpoint) -> set[int]:
 
 def positions_of(checkpoint: Checkpoint) -> int | None:
     """Returns the most tokens that a row may hold, or None if the model states no limit."""
-    config = transformers_config(checkpoint).get_text_config()
+    if checkpoint.max_positions:  # A table of positions may have fewer usable rows than the config states.
+        return checkpoint.max_positions
+    config = checkpoint.architecture.text_config
     stated = (getattr(config, name, None) for name in _POSITION_KEYS)
     if not (most := next((each for each in stated if isinstance(each, int) and each > 0), None)):
         return None

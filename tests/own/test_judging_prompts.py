@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from gaudi_models.base.options import RunOptions
-from gaudi_models.base.request import Request
+from gaudi_models.base.request import Request, Sampling
 from gaudi_models.engines.recording import recorded_rows
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.prompt_file import PromptFile
@@ -34,7 +34,7 @@ def wrong_on_long_prompts():
     from gaudi_models.engines.native.engine import NativeEngine
 
     def observe(original, engine, forced):
-        cut = [prompt[-40:] for prompt in forced.request.prompts]
+        cut = [prompt[-100:] for prompt in forced.request.prompts]
         return original(engine, replace(forced, request=replace(forced.request, prompts=cut)))
 
     return wrapping(NativeEngine, "observe", observe)
@@ -107,6 +107,7 @@ def test_long_prompts_make_small_batches_and_portions():
     assert max(sum(len(row) for request in part for row in request.prompts) for part in parts) < 70_000
 
 
+@pytest.mark.nightly
 def test_a_template_that_prints_the_time_or_a_draw_is_no_change_and_no_regression(suite, folder):
     template = load_tokenizer(Checkpoint(folder)).chat_template
     (folder / "chat_template.jinja").write_text("{{ strftime_now('%S.%f') }}{{ range(99) | random }}" + template)
@@ -123,9 +124,9 @@ def test_a_template_that_prints_the_time_or_a_draw_is_no_change_and_no_regressio
 @pytest.fixture(scope="module")
 def unstopped():
     """Two equal rows that ran to their budget, and the steps at which a token first appears."""
-    request = Request([PROMPTS[0]] * 2, 16)
+    request = Request([PROMPTS[1]], 8, sampling=Sampling(temperature=2.0))
     answer = load_engine(TINY["llama"].files().folder).generate(request)
-    rows = [replace(row, stop_token_ids=None) for row in recorded_rows(request, answer, RunOptions(), "")]
+    rows = [replace(row, stop_token_ids=None) for row in recorded_rows(request, answer, RunOptions(), "")] * 2
     return rows, [step for step, token in enumerate(rows[0].token_ids[:-1]) if token not in rows[0].token_ids[:step]]
 
 

@@ -31,10 +31,9 @@ class ListedModel:
         most = max(self.ranks, default=self.sharded or 1)
         require_devices(self.platform.device, most)
         checkpoint = self.spec.files(weights=False)
-        heads = getattr(checkpoint, "num_heads", None)  # A recurrent model has none.
-        if isinstance(heads, int) and 0 < heads < most:
+        if most > checkpoint.num_heads:
             raise OptionError(f"{most} ranks are more than this model's attention heads")
-        splits = isinstance(heads, int) and heads > 1 and not self.platform.engine.server
+        splits = checkpoint.num_heads > 1 and not self.platform.engine.server
         sharded, chat = self.sharded or (2 if splits else 1), bool(load_tokenizer(checkpoint).chat_template)
         selection = Selection(world_sizes=self.ranks, models=(self.spec,), platform=self.platform)
         outputs = check_cases(self.spec, sharded, chat, self.platform, self.ranks)
