@@ -1,16 +1,12 @@
 """Reading files as people save them, and writing them without ever leaving half of one."""
 
-import atexit
 import contextlib
 import fcntl
-import functools
 import itertools
 import json
 import os
 import re
-import shutil
 import stat
-import tempfile
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
@@ -18,11 +14,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from gaudi_models.base import limits
-from gaudi_models.errors import GaudiModelsError
+from gaudi_models.errors import CheckpointError, GaudiModelsError
 
 LFS_POINTER = b"version https://git-lfs"
 _PIECE = 2**20
-_SETTINGS = ("*.json", "*.jinja", "merges.txt")
 _held: set[tuple[int, Path]] = set()  # the locks of this process, by thread
 
 
@@ -54,28 +49,13 @@ def _start_of(stream: BinaryIO) -> bytes:
     return b"".join(itertools.islice(pieces, limits.FILE_BYTES // _PIECE + 1))
 
 
-@functools.cache
-def as_libraries_read(folder: Path) -> Path:
-    """A model's folder with its settings in plain UTF-8, which is all that transformers and PEFT read.
-
-    That is the folder itself, or else a temporary one with links to its other files.
-    """
-
-    def is_plain(path: Path) -> bool:
-        with contextlib.suppress(OSError), path.open("rb") as stream:
-            return json.detect_encoding(stream.read(4)) == "utf-8"
-        return True  # whoever needs it will say what is wrong
-
-    if not (others := [path for pattern in _SETTINGS for path in folder.glob(pattern) if not is_plain(path)]):
-        return folder
-    copy = Path(tempfile.mkdtemp(prefix="gaudi-models-utf8-"))
-    atexit.register(shutil.rmtree, copy, ignore_errors=True)
-    for path in folder.iterdir():
-        if path in others:
-            write_atomically(copy / path.name, read_text(path))
-        else:
-            (copy / path.name).symlink_to(path.absolute())
-    return copy
+def require_plain_utf8(paths: Iterable[Path]) -> None:
+    """transformers and PEFT read a model's settings in no other encoding, so no engine could serve the model."""
+    for path in paths:
+        with contextlib.suppress(OSError), path.open("rb") as stream:  # Whoever needs the file says what is wrong.
+            if (encoding := json.detect_encoding(stream.read(4))) != "utf-8":
+                found = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"is in {encoding.upper()}"
+                raise CheckpointError(f"{path} {found}, which transformers cannot open; save it as plain UTF-8")
 
 
 def read_json(path: Path) -> Any:

@@ -3,6 +3,7 @@
 import importlib.metadata
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from gaudi_models.runtime.parallel.group import join_ranks
 
 class GenerateEngine(Engine):
     forces_greedy = True  # a draw cannot be both seen and replaced from a logits processor
+    takes_padding = True
     package: str  # the distribution under test
 
     def __init__(self, setup: Setup, backend: Backend) -> None:
@@ -50,6 +52,8 @@ class GenerateEngine(Engine):
         return f"{self.backend.describe()} with {versions}"
 
     def generate(self, request: Request) -> list[GeneratedRow]:
+        if parts := self._one_at_a_time(request):
+            return [row for part in parts for row in self.generate(part)]
         return generated_rows(*self._watch(request, lambda step, scores: scores))
 
     def observe(self, forced: ForcedRequest) -> Observation:
@@ -57,8 +61,27 @@ class GenerateEngine(Engine):
             wanted = self.backend.upload(forced.tokens_at(step), torch.int64)
             return torch.full_like(scores, -torch.inf).scatter(1, wanted[:, None], 0.0)
 
+        if parts := self._one_at_a_time(forced.request):
+            rows = zip(parts, forced.token_ids, forced.watched, strict=True)
+            seen = [self.observe(ForcedRequest(part, [tokens], [watched])) for part, tokens, watched in rows]
+            return Observation([each.rows[0] for each in seen], max(each.steps for each in seen))
         logits, endings = self._watch(forced.request, force)
         return Observation(observed_rows(forced, logits, [step.argmax(-1) for step in logits], endings), len(logits))
+
+    def notes(self) -> list[str]:
+        return [] if self.takes_padding else ["this model takes no padding, so each row ran alone"]
+
+    def _one_at_a_time(self, request: Request) -> list[Request]:
+        """Returns a request for each row, if they need padding that the model cannot take."""
+        if self.takes_padding or all(len(prompt) == request.prompt_width for prompt in request.prompts):
+            return []
+        sampling = request.sampling
+        return [
+            replace(
+                request, prompts=[prompt], pad_to=0, sampling=sampling and replace(sampling, seed=sampling.seed + row)
+            )
+            for row, prompt in enumerate(request.prompts)
+        ]
 
     def _watch(self, request: Request, steer: Callable[[int, Tensor], Tensor]) -> tuple[list[Tensor], list[Ending]]:
         from transformers import LogitsProcessorList

@@ -49,6 +49,7 @@ class StockEngine(GenerateEngine):
             config.quantization_config = _stated_quantization(checkpoint)
         attention = "eager" if self.options.attention == "eager" else "sdpa"
         model = load_model(checkpoint, config, **loading_arguments(self.backend.dtype, attention))
+        self.takes_padding = _takes_padding(checkpoint)
         return self.sharded(model) if self.group.size > 1 else model.to(self.backend.device)
 
     def run(self, inputs: dict[str, Any], settings: dict[str, Any]) -> Tensor:
@@ -92,6 +93,13 @@ def _lacks_a_quantizer(setup: Setup, checkpoint: Checkpoint) -> str | None:
     except Exception as error:  # Each quantizer refuses a missing library or device in its own way.
         return first_line(error)
     return None
+
+
+def _takes_padding(checkpoint: Checkpoint) -> bool:
+    """Padding on the left needs a mask, and would move learned positions unless the model can be told its own."""
+    takes = inspect.signature(checkpoint.architecture.skeleton.forward).parameters
+    is_masked = "attention_mask" in takes and "state" not in takes  # RWKV's kind takes a mask, and ignores it.
+    return is_masked and ("position_ids" in takes or not checkpoint.max_positions)
 
 
 def _has_a_static_cache(model: Any) -> bool:

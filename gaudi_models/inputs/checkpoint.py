@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
-from gaudi_models.base.files import LFS_POINTER, as_libraries_read, read_json
+from gaudi_models.base.files import LFS_POINTER, read_json, require_plain_utf8
 from gaudi_models.errors import CheckpointError, first_line
 from gaudi_models.inputs.architecture import Architecture, blocks_of, largest_setting
 from gaudi_models.inputs.fingerprint import (
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _INDEX = "model.safetensors.index.json"
+_READ_BY_TRANSFORMERS = (
+    *("config.json", "*_config.json", _INDEX, "chat_template.*", "merges.txt"),
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
+)
 _TABLES = ("lm_head.weight", "model.embed_tokens.weight")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "*.tiktoken"]
 
@@ -118,8 +122,9 @@ class Checkpoint:
 
     @property
     def plain_folder(self) -> Path:
-        """What to hand to transformers."""
-        return as_libraries_read(self.folder)
+        """The folder, once its settings are known to be in the one encoding that transformers opens."""
+        require_plain_utf8(path for pattern in _READ_BY_TRANSFORMERS for path in sorted(self.folder.glob(pattern)))
+        return self.folder
 
     @classmethod
     def find(

@@ -166,7 +166,7 @@ def _view(checkpoint: "Checkpoint") -> Path:
     from safetensors import safe_open
     from safetensors.torch import load_file, save_file
 
-    folder, files = checkpoint.folder, checkpoint.tensor_files
+    folder, files = checkpoint.plain_folder, checkpoint.tensor_files
     fused = _fused(checkpoint, files)
     if not fused and ((folder / _WHOLE).is_file() or (folder / _INDEX).is_file()):
         return folder

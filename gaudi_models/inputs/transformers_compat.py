@@ -23,7 +23,7 @@ def transformers_config(checkpoint: "Checkpoint") -> Any:
     """Returns the config as AutoConfig reads it, for plain weights."""
     import transformers
 
-    settings, path = checkpoint.settings, checkpoint.folder / "config.json"
+    settings, path = checkpoint.settings, checkpoint.plain_folder / "config.json"
     has_code = "AutoConfig" in (settings.get("auto_map") or {})
     if checkpoint.family not in transformers.CONFIG_MAPPING and not (has_code and checkpoint.trusts_code):
         unknown = f"{path}: transformers {transformers.__version__} does not know the model_type {checkpoint.family!r}"

@@ -48,7 +48,24 @@ _SMALL = {
 # These follow from the others, or are lists with an entry for each layer.
 _DERIVED = re.compile(r"qk_head_dim|per_layer_config|transformers_version|_name_or_path|model_type")
 _LATENT = {"num_key_value_heads": _HEADS}
-_OWN: dict[str, dict] = {}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+# What the rules above cannot know of a type.
+_OWN = {
+    "bamba": {"attn_layer_indices": [1]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "granitemoehybrid": _HYBRID,
+    "mamba2": {"num_heads": 8},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "qwen2_5_vl_text": _MROPE,
+    "qwen2_vl_text": _MROPE,
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "xmod": {"default_language": "en_XX"},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "llama4_text": {"no_rope_layers": [1, 0], "moe_layers": [0, 1], "num_experts_per_tok": 1},
+}
 
 
 def causal_types():

@@ -56,5 +56,12 @@ def remove_a_mixer(model):
     return model
 
 
-def verdict(folder, rows):
-    return judge_recording(Checkpoint(folder), rows)
+def runs(folder, dtype="float32", **asked):
+    """Returns a healthy run and a damaged one."""
+    model = opened(folder, dtype)
+    return recorded(model, **asked), recorded(remove_a_mixer(model), **asked)
+
+
+def judged(folder, recordings, trusts_code=False):
+    checkpoint = Checkpoint(folder, trusts_code)
+    return [judge_recording(checkpoint, rows) for rows in recordings]

@@ -28,25 +28,36 @@ def generate(command, tmp_path):
     return run
 
 
-def save_again(folder, saving):
-    for path in folder.glob("*.json"):
+def save_again(paths, saving):
+    for path in paths:
         path.write_bytes(SAVINGS[saving](json.dumps(json.loads(path.read_text()), indent=1, ensure_ascii=False) + "\n"))
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
-@pytest.mark.parametrize("spec", [TINY["llama"], TINY_GPTQ["qwen2_moe"]], ids=lambda spec: spec.name)
-def test_every_json_file_of_a_model_and_a_conversation(generate, command, spec, saving, tmp_path):
+def test_a_conversation_and_a_recording_in_any_encoding(generate, command, saving, tmp_path):
+    spec = TINY_GPTQ["qwen2_moe"] if saving == "blank_lines" else TINY["llama"]
     clean, saved = (shutil.copytree(spec.checkpoint().folder, tmp_path / name) for name in ("clean", "my model é"))
     for folder, conversation in ((clean, MESSAGES), (saved, {"messages": MESSAGES})):
         (folder / "chat.json").write_text(json.dumps(conversation))
         (folder / "generation_config.json").write_text('{"repetition_penalty": 1.5}')
-    save_again(saved, saving)
+    save_again(saved.glob("*.json" if saving == "blank_lines" else "chat.json"), saving)
     one, other = (generate(folder, "--chat_template", folder / "chat.json") for folder in (clean, saved))
     assert isinstance(one, list)
     assert one == other
     generate(saved, "--record", recording := tmp_path / "a run.jsonl")
     recording.write_bytes(SAVINGS[saving](recording.read_text()))
     assert command("check", "--model", saved, "--recorded", recording)[0] == 0
+
+
+@pytest.mark.parametrize(("saving", "reason"), [("bom", "starts with a byte-order mark"), ("windows", "is in UTF-16")])
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_a_models_file_that_transformers_cannot_open_is_named(generate, command, name, saving, reason, tmp_path):
+    folder = shutil.copytree(TINY["llama"].checkpoint().folder, tmp_path / "model")
+    generate(folder, "--record", recording := tmp_path / "run.jsonl")
+    save_again([folder / name], saving)
+    assert_one_line(generate(folder), f"{folder / name} {reason}")
+    status, printed = command("check", "--model", folder, "--recorded", recording)
+    assert (status, f"{folder / name} {reason}" in printed) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -84,14 +84,11 @@ def test_a_bad_shard_is_named(make_tiny, damage, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_reads_the_same(make_tiny, encoding):
-    folder = make_tiny("qwen2")
-    before, path = DecoderCheckpoint(folder), folder / "config.json"
+def test_the_reference_refuses_a_config_saved_on_windows(make_tiny, encoding):
+    path = make_tiny("qwen2") / "config.json"
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert (DecoderCheckpoint(folder).config, DecoderCheckpoint(folder).fingerprint()) == (
-        before.config,
-        before.fingerprint(),
-    )
+    with pytest.raises(CheckpointError, match=r"config\.json .* save it as plain UTF-8"):
+        load_reference(DecoderCheckpoint(path.parent))
 
 
 def test_the_fingerprint_follows_weights_and_config(make_tiny):

@@ -53,7 +53,7 @@ class OptimumHabanaEngine(GenerateEngine):
         from optimum.habana.transformers.generation import GaudiGenerationConfig
 
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
+            checkpoint.plain_folder,
             config=transformers_config(checkpoint),
             trust_remote_code=checkpoint.trusts_code,
             torch_dtype=self.backend.dtype,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy
 
-from gaudi_models.base.distance import Distances
+from gaudi_models.base.distance import Distances, measure_name
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.store.formats import ReferenceRow
 
@@ -16,6 +16,8 @@ STEP_FACTOR = 4.0
 FP32_FACTOR = 8.0
 FP32_FLOOR = 2e-4
 ROUTING_FACTOR = 2.0
+# Past these a limit would let gross faults through. The stored baselines reach 0.0006 in fp32, and 0.07 under FP8.
+_PLAUSIBLE_FP32_ERROR, _PLAUSIBLE_KL = 0.02, 0.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,12 @@ def limits_for(row: ReferenceRow, workload: Sequence[ReferenceRow], precision: s
     worst = max(noise.worst for noise in noises)
     if not math.isfinite(mean + worst + sum(row.noise[precision].routing)):
         raise GaudiModelsError(f"transformers itself gives NaN or Inf in {precision} here, so there is no limit")
+    plausible = _PLAUSIBLE_FP32_ERROR if precision == "float32" else _PLAUSIBLE_KL
+    if mean > plausible and "_scores" not in precision:  # A run that asks for rounded scores asks for their cost.
+        raise GaudiModelsError(
+            f"transformers' own noise in {precision} is implausibly large here (mean {measure_name(precision)} "
+            f"{mean:.2g}, where at most {plausible} is credible), so no limit could tell a fault from rounding"
+        )
     if precision == "float32":
         return Limits(max(FP32_FACTOR * mean, FP32_FLOOR), max(FP32_FACTOR * worst, 2 * FP32_FLOOR))
     # One unlucky step weighs more in the mean of a short row.

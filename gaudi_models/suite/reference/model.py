@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from gaudi_models.base.files import as_libraries_read
+from gaudi_models.base.files import require_plain_utf8
 from gaudi_models.errors import CheckpointError, require_extra
 from gaudi_models.inputs.adapters import CONFIG_FILE, Adapter
 from gaudi_models.inputs.architecture import blocks_of
@@ -68,7 +68,8 @@ def load_reference(
 
     if by_layer and adapter:
         raise CheckpointError(f"{checkpoint.folder} does not fit in memory in float32, which PEFT's reference needs")
-    plain = decoded(Checkpoint(checkpoint.folder, checkpoint.trusts_code))
+    # Our own models' view of a checkpoint renames its tensors.
+    plain = decoded(checkpoint if type(checkpoint) is Checkpoint else Checkpoint(checkpoint.folder))
     config, chosen = plain.architecture.text_config, None if attention == "sdpa" else attention
     if attention == "sdpa" and getattr(config, "attn_logit_softcapping", None):
         transformers.AttentionInterface.register(chosen := _CAPPED, _capped_attention)
@@ -153,10 +154,10 @@ def _adapted(model: Any, adapter: str) -> Any:
     import peft
 
     model.generation_config = transformers.GenerationConfig()
-    folder = str(as_libraries_read(Path(adapter)))
-    adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    require_plain_utf8([Path(adapter, CONFIG_FILE)])
+    adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     # Only this call reports the tensors that PEFT left out, or left at their first values.
-    report = adapted.load_adapter(folder, adapted.active_adapter, torch_device="cpu")
+    report = adapted.load_adapter(adapter, adapted.active_adapter, torch_device="cpu")
     if adapted.active_peft_config.is_prompt_learning:
         Adapter(Path(adapter)).prefix()
     elif names := sorted([*report.unexpected_keys, *report.missing_keys]):
