@@ -22,7 +22,7 @@ from gaudi_models.report.results import Declarations, case_result, repeated_word
 from gaudi_models.report.writing import finish_report, new_run, opened_report, save_progress
 from gaudi_models.suite.cases.case import WORLD_SIZES
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS, asked_spec
-from gaudi_models.suite.cases.listed import ListedModel
+from gaudi_models.suite.cases.listed import ListedModel, cause_of
 from gaudi_models.suite.cases.models_file import read_models
 from gaudi_models.suite.cases.platform import Platform, refuse_quant_config
 from gaudi_models.suite.cases.workloads import WORKLOADS
@@ -114,10 +114,10 @@ def _judge(args: argparse.Namespace, models: list[ListedModel], known: Declarati
             with contextlib.closing(Suite(settings)) as suite:
                 try:
                     _open(model, suite)
-                except GaudiModelsError as error:
+                except Exception as error:  # A library may raise anything of one folder.
                     if not args.models:
                         raise
-                    result = unopened_result(model, str(error))
+                    result = unopened_result(model, cause_of(error))
                     yield (run := replace(run, results=[*run.results, result], unreached=run.unreached - count(model)))
                     print(f"{result.status.value}: {result.summary}", flush=True)
                 else:

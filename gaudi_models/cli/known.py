@@ -50,7 +50,7 @@ def _add(args: argparse.Namespace, store: BaselineStore) -> int:
     gate: Any = args.gate or next((gate for word, gate in _GATE_WORDS.items() if word in args.cases), "outputs")
     new = KnownFailure(args.cases, args.reason, gate, args.engine or NATIVE, args.device, args.shows)
     if new.names_no_case:
-        raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q` lists some")
+        raise OptionError(f"{args.cases} is not a case id; `pytest --collect-only -q --model=M` lists some")
     place = Path(args.run or _REPORTS / RUN_FILE)
     run = read_run(place) if args.run or place.exists() else None
     if run and not args.engine:

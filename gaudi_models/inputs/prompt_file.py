@@ -11,7 +11,7 @@ from typing import Any
 from gaudi_models.base.files import read_json
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.prompt_chats import CHAT_COLUMNS, is_message, messages_of, tools_of
-from gaudi_models.inputs.prompt_sources import STRUCTURED, column_of, file_rows, filled, text_of
+from gaudi_models.inputs.prompt_sources import STRUCTURED, column_of, file_rows, text_of
 from gaudi_models.inputs.text import Conversation, encode, render_chat
 
 NEW_TOKENS = 32
@@ -44,14 +44,17 @@ class PromptFile:
         path = Path(self.path).expanduser()
         if path.suffix.lower() in _NOT_READ:
             raise GaudiModelsError(f"{path}: a {path.suffix} file is not read; save it as .txt, .jsonl or .csv")
-        rows = [(place, _request_in(row)) for place, row in filled(self._rows(path))]
+        # A blank line is no prompt. An object with an empty prompt is an error, so that none is passed over.
+        rows = [(place, _request_in(row)) for place, row in self._rows(path) if not isinstance(row, str) or row.strip()]
         if not rows:
             raise GaudiModelsError(f"{path} holds no prompt")
         if path.suffix.lower() not in STRUCTURED and all(_is_a_json_object(row) for _, row in rows):
             raise GaudiModelsError(f"{path}: every line is a JSON object; name it .jsonl to have them read as such")
         if not self.column and all(is_message(row) and "content" in row for _, row in rows):
             rows = [(rows[0][0], [row for _, row in rows])]  # The file is one chat.
-        column = self.column or column_of([row for _, row in rows if self._chat_in(row) is None], str(path))
+        column = self.column or column_of(
+            [_but_system(row) for _, row in rows if self._chat_in(row) is None], str(path)
+        )
         return [self._prompt(place, row, column if isinstance(row, dict) else self.column) for place, row in rows]
 
     @property
@@ -97,6 +100,10 @@ def _is_a_json_object(line: str) -> bool:
         return isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):
         return False
+
+
+def _but_system(row: Any) -> Any:
+    return {name: row[name] for name in row if name.lower() not in _SYSTEM_COLUMNS} if isinstance(row, dict) else row
 
 
 def _may_hold_a_chat(name: str) -> bool:

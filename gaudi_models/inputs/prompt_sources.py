@@ -76,7 +76,7 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def filled(rows: _Rows) -> _Rows:
+def _filled(rows: _Rows) -> _Rows:
     return (
         (place, row) for place, row in rows if not all(map(_is_empty, row.values() if isinstance(row, dict) else [row]))
     )
@@ -105,7 +105,7 @@ def text_of(place: str, row: Any, column: str | None, source: str, skip_empty: b
 
 
 def _texts(rows: _Rows, source: str, column: str | None, most: int | None, skip_empty: bool = False) -> list[str]:
-    rows = filled(rows)
+    rows = _filled(rows)
     first = list(itertools.islice(rows, _SAMPLE))
     column = column or column_of([row for _, row in first], source)
     found = (text_of(place, row, column, source, skip_empty) for place, row in itertools.chain(first, rows))

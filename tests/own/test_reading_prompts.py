@@ -64,6 +64,8 @@ def test_each_form(tmp_path, name, text, how, expected):
         ("a.jsonl", lines({"messages": HELLO}, {"messages": []}), "line 2"),
         ("a.jsonl", lines({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), "not text"),
         ("a.jsonl", lines({"messages": HELLO, "tools": "weather"}), "line 1: the tools"),
+        ("a.jsonl", lines({"prompt": "Once"}, {"prompt": ""}), "line 2 is empty"),
+        ("a.csv", "id,system\n1,Be brief", "cannot tell which"),
         ("a.csv", "id,messages\n1,Hello", "line 2: a chat must be written as JSON"),
     ],
 )

@@ -8,7 +8,7 @@ from gaudi_models.base.fp8_config import Fp8Config
 from gaudi_models.base.options import EMULATED, EMULATED_CARDS, FUSED_OPS, HPU_MODES, RunOptions
 from gaudi_models.errors import OptionError
 from gaudi_models.suite.cases.workloads import FINETUNE, PROMPTS, SEARCHES
-from gaudi_models.suite.samples.specs import NAMED, ModelSpec
+from gaudi_models.suite.samples.specs import NAMED, ModelSpec, is_custom
 
 BUCKET_SIZE = 32
 WORLD_SIZES = (1, 2, 4, 8)
@@ -164,7 +164,9 @@ def parse_case(case_id: str, specs: Iterable[ModelSpec]) -> Case:
             return case
     if words[-1].startswith("rows"):
         raise OptionError(f"{case_id} is an lm-eval case: ask for --gate lm-eval --case {'-'.join(words[:-1])}")
-    raise OptionError(f"{case_id} is not a case id; `pytest --collect-only -q` lists some")
+    if spec is None and is_custom(case_id):
+        raise OptionError(f"{case_id} is not a case id of the given --model and --label; a failure's command has both")
+    raise OptionError(f"{case_id} is not a case id; `pytest --collect-only -q --model=M` lists some")
 
 
 def is_case_id(case_id: str) -> bool:

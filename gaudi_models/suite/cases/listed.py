@@ -47,8 +47,10 @@ class ListedModel:
         """Says why the model cannot be opened. It is empty if it can be."""
         try:
             self.cases  # noqa: B018
-        except GaudiModelsError as error:
-            return str(error)
         except Exception as error:  # transformers may raise anything of a folder, and the other models still run.
-            return f"{type(error).__name__}: {first_line(error)}"
+            return cause_of(error)
         return ""
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, GaudiModelsError) else f"{type(error).__name__}: {first_line(error)}"

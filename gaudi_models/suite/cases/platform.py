@@ -61,9 +61,10 @@ class Platform:
         """Returns what the engine can do with any checkpoint, as far as that is known before a rank starts."""
         if self.engine.name == NATIVE:  # It can do everything, and importing its class would load torch.
             return Capabilities()
-        if self.engine.python and not self.engine.server:  # Its class may be in that environment alone.
+        try:
+            return abilities_of(self.engine)
+        except OptionError:  # Its class is in another environment, or its cases will name what is wrong.
             return Capabilities(can_search=Engine.can_search, rounds_to_fp8=Engine.rounds_to_fp8)
-        return abilities_of(self.engine)
 
     def require_run_flags(self, words: tuple[str, ...]) -> None:
         if words and self.engine.server:
