@@ -18,7 +18,7 @@ UNKNOWN = "unknown"
 # These end the names of the tensors that only a quantised checkpoint has.
 _QUANTIZED_PART = re.compile(
     r"[._](qweight|qzeros|g_idx|weight_(packed|scale|scale_inv|scale_2|global_scale|zero_point)|pre_quant_scale)$"
-    r"|\.([kv]|kv|input)_scale$|_proj_(blocks|scales|scale_inv)$"
+    r"|\.([kv]|kv|input)_scale$|_proj_(blocks|scales|scale|scale_inv)$"
 )
 
 
@@ -30,6 +30,8 @@ def quantization_of(checkpoint: "Checkpoint") -> str:
     method = str(values.get("quant_method") or "").lower()
     if method in ("auto-round", "intel/auto-round") and "int" in str(values.get("data_type", "int")):
         return "awq" if "awq" in str(values.get("packing_format") or values.get("backend")) else "gptq"
+    if method == "fbgemm_fp8" or (method == "auto-round" and values.get("data_type") in ("fp", "fp8", "fp8_sym")):
+        return "fp8"
     if not method and "quant_algo" in values:
         return "modelopt"
     return method.replace("compressed_tensors", "compressed-tensors") or _inferred(checkpoint) or UNKNOWN
@@ -51,6 +53,27 @@ def declarations(checkpoint: "Checkpoint") -> list[Settings]:
                 values = Settings(values.get("quantization", values), str(path)).values  # ModelOpt nests them.
                 found.append(Settings({"quant_method": method} | values, str(path)))
     return found
+
+
+def declared_rounding(checkpoint: "Checkpoint") -> tuple[str, ...]:
+    """Returns which of "activations" and "cache" an engine rounds if it obeys the checkpoint."""
+    method, declared = quantization_of(checkpoint), declarations(checkpoint)
+    values = {key: value for each in declared[::-1] for key, value in each.values.items()}
+    if method == "compressed-tensors":
+        inputs = any(any(schemes(each, "input_activations")) for each in declared)
+    elif method == "modelopt":
+        inputs = values.get("quant_algo") not in (None, "FP8_PB_WO")
+    else:
+        inputs = method == "fp8" and values.get("act_bits", 8) == 8
+    cache = any(values.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype"))
+    return tuple(name for name, rounds in (("activations", inputs), ("cache", cache)) if rounds)
+
+
+def schemes(declared: Settings, kind: str) -> list[Settings | None]:
+    """Returns what each of compressed-tensors' groups says of its "weights" or its "input_activations"."""
+    groups = Settings(declared.values.get("config_groups") or {}, f"{declared.source}, config_groups")
+    found = [Settings(group, f"{groups.source}, {name}") for name, group in groups.values.items()]
+    return [Settings(group.values[kind], f"{group.source}, {kind}") if group.has(kind) else None for group in found]
 
 
 def nested_configs(settings: dict[str, Any]) -> list[dict[str, Any]]:

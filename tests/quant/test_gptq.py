@@ -22,7 +22,7 @@ from gaudi_models.runtime.quant.base import held_tensors
 from gaudi_models.runtime.quant.gptq import GptqPass
 from gaudi_models.runtime.weights import WeightReader
 from gaudi_models.suite.cases.workloads import prompt_text
-from gaudi_models.suite.reference.gptq import dequantized
+from gaudi_models.suite.reference.formats.gptq import dequantized
 from gaudi_models.suite.samples.gptq import Packing, build_tiny_gptq, packed
 from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
 from gaudi_models.suite.samples.weights import draw, save_json
@@ -71,6 +71,29 @@ def test_engine_and_reference_read_what_auto_round_packs(tmp_path, bits, version
     checkpoint = one_layer(tmp_path, tensors, Packing(bits, version=version).settings())
     torch.testing.assert_close(dequantized(checkpoint, NAME), expected)
     torch.testing.assert_close(as_loaded(checkpoint, 128, 64), expected)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    "signed",
+    [{"meta": {"quantizer": ["optimum:1.24.0", "gptqmodel:2.2.0"]}}, {"meta": {"quantizer": "gptqmodel:0.9.9"}}, {}],
+)
+def test_a_zero_point_of_0_is_read_as_its_packer_wrote_it(tmp_path, bits, signed):
+    """GPTQModel subtracts from whole words, so a 0 borrows from its neighbour. Others subtract from each field."""
+    top, generator = 2**bits - 1, torch.Generator().manual_seed(0)
+    zeros = torch.tensor([0, 0, 1, 2, top])[torch.randint(5, (4, 64), generator=generator)]
+
+    def words(values):
+        return (values.unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(2)
+
+    stored = words(zeros) - words(torch.ones_like(zeros)) if signed else words((zeros - 1) & top)
+    parts = {"qweight": torch.zeros(4 * bits, 64).int(), "qzeros": stored.int(), "scales": torch.ones(4, 64)}
+    tensors = {f"{NAME}.{part}": each for part, each in parts.items()}
+    checkpoint = one_layer(tmp_path, tensors, Packing(bits).settings() | signed)
+    expected = -zeros.repeat_interleave(32, 0).T.float()
+    torch.testing.assert_close(dequantized(checkpoint, NAME), expected)
+    torch.testing.assert_close(as_loaded(checkpoint, 128, 64), expected)
+    torch.testing.assert_close(as_loaded(checkpoint, 128, 64, Share(0, range(13, 50))), expected[13:50])
 
 
 @pytest.mark.nightly

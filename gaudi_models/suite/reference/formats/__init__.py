@@ -10,11 +10,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
 from tqdm import tqdm
 
 from gaudi_models.errors import CheckpointError, GaudiModelsError, first_line
-from gaudi_models.inputs.checkpoint import Checkpoint, open_tensors
+from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.quantization import (
     CONFIG_KEYS,
     SIDE_FILES,
@@ -25,11 +24,20 @@ from gaudi_models.inputs.quantization import (
     quantization_of,
     stored_dtypes,
 )
-from gaudi_models.suite.reference.formats import gptq
-from gaudi_models.suite.reference.formats.encoded import Encoded
+from gaudi_models.suite.reference.formats import awq, compressed, gptq, mxfp4, scaled
+from gaudi_models.suite.reference.formats.encoded import Encoded, whole
+from gaudi_models.suite.reference.formats.experts import stacked_for_llama4
 from gaudi_models.suite.reference.formats.folder import held_folder, make_room
+from gaudi_models.suite.reference.formats.rounding import RUN_TIME_SCALE
 
-_DECODERS: dict[str, Callable[[Checkpoint], Iterable[Encoded]]] = {"gptq": gptq.weights}
+_DECODERS: dict[str, Callable[[Checkpoint], Iterable[Encoded]]] = {
+    "awq": awq.weights,
+    "compressed-tensors": compressed.weights,
+    "fp8": scaled.fp8_weights,
+    "gptq": gptq.weights,
+    "modelopt": scaled.modelopt_weights,
+    "mxfp4": mxfp4.weights,
+}
 _SHARD_BYTES = 2**30  # One shard is in memory at a time.
 _NOT_LINKED = (".safetensors", ".index.json", ".bin", *SIDE_FILES)
 
@@ -60,7 +68,7 @@ def _plan(source: Checkpoint, method: str) -> list[Encoded]:
     """Returns every tensor to write. Nothing that only a decoder could read may be left over."""
     weights, dtypes = list(_DECODERS[method](source)), stored_dtypes(source)
     used = {part for weight in weights for part in weight.parts}
-    plain = {name: dtype for name, dtype in dtypes.items() if name not in used}
+    plain = {name: dtype for name, dtype in dtypes.items() if name not in used and not RUN_TIME_SCALE.search(name)}
     if left := [name for name, dtype in plain.items() if is_quantized_part(name, dtype)]:
         raise CheckpointError(
             f"{source.folder}: {len(left)} of the tensors cannot be decoded as {method}, "
@@ -70,12 +78,10 @@ def _plan(source: Checkpoint, method: str) -> list[Encoded]:
         raise CheckpointError(f"{source.folder}: {twice[0]} is stored both plain and quantised; keep one")
     for name, dtype in plain.items():
         size = math.prod(source.shape(name)) * int(re.sub(r"\D", "", dtype) or 8) // 8
-        weights.append(Encoded(name, (name,), size, partial(_as_stored, source, name)))
+        weights.append(Encoded(name, (name,), size, partial(whole, source, name)))
+    if source.family.startswith("llama4"):
+        weights = stacked_for_llama4(weights)
     return sorted(weights, key=lambda weight: weight.name)
-
-
-def _as_stored(source: Checkpoint, name: str) -> Tensor:
-    return open_tensors(source.tensor_files[name]).get_tensor(name)
 
 
 def _write(source: Checkpoint, method: str, folder: Path) -> None:

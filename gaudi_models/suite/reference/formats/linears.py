@@ -4,11 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-import torch
 from torch import Tensor, nn
 
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.transformers_compat import transformers_config
 from gaudi_models.suite.reference.formats.encoded import Encoded
 
 
@@ -17,20 +15,17 @@ def tail(name: str) -> str:
     return found[0] if (found := re.search(r"\w+\.\d+\..*", name)) else name.rpartition(".")[2]
 
 
+def layer_of(name: str) -> int | None:
+    return int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else None
+
+
 class Linears:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        import transformers
-
         self._checkpoint = checkpoint
         self.packed = [name.removesuffix(".qweight") for name in checkpoint.tensor_files if name.endswith(".qweight")]
         self._modules: dict[str, list[nn.Module]] = defaultdict(list)
-        config = transformers_config(checkpoint)
-        for kinds in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
-            if type(config) in kinds and isinstance(config, kinds[type(config)].config_class):
-                with torch.device("meta"):
-                    for name, module in kinds[type(config)](config).named_modules():
-                        self._modules[tail(name)].append(module)
-                break
+        for name, module in checkpoint.architecture.skeleton.named_modules():
+            self._modules[tail(name)].append(module)
 
     def encoded(self, name: str, parts: Iterable[str], values: int, decode: Callable[[], Tensor]) -> Encoded:
         """`decode` returns [out, in]."""
