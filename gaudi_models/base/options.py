@@ -16,6 +16,21 @@ GAUDI_DEVICES = ("hpu", EMULATED)
 EMULATED_CARDS = {"gaudi2": 96 * 2**30, "gaudi3": 128 * 2**30}  # bytes of memory
 EMULATED_CARD_COUNT = 8
 EMULATED_TIMINGS = "These are the emulator's timings on a CPU. They say nothing of a Gaudi's speed."
+ROUNDINGS = ("activations", "cache")  # what another engine may round to FP8 by itself
+NOTHING = "nothing"  # It rounds neither, whatever the checkpoint declares.
+
+
+def rounding_flaw(rounds: tuple[str, ...]) -> str | None:
+    if set(rounds) <= set(ROUNDINGS) or rounds == (NOTHING,):
+        return None
+    return f"takes {' or '.join(ROUNDINGS)} or both, or else {NOTHING}, and not {','.join(rounds)!r:.60}"
+
+
+def precision_name(dtype: str, engine_rounds: tuple[str, ...]) -> str:
+    """Returns a name such as bfloat16+cache. FP8's steps magnify the least difference, so fp32 gets bf16's noise."""
+    if dtype == "float32" and not set(engine_rounds) & set(ROUNDINGS):
+        return dtype
+    return "+".join([dtype.replace("float32", "bfloat16"), *sorted(set(engine_rounds))])
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,7 @@ class RunOptions:
     input_embeds: bool = False  # prompts enter the model as embeddings
     batch_split: int = 1  # parts of the batch in prefill's attention
     decode_batch_split: int = 1
+    engine_rounds: tuple[str, ...] = ()  # those of ROUNDINGS that count beside the checkpoint's own, or NOTHING
 
     @property
     def quantizes(self) -> Fp8Config | None:
@@ -66,7 +82,8 @@ class RunOptions:
         """The rounding that this run asks for. The same rounding in transformers sets its limits."""
         rounds = self.fast_softmax or (self.softmax_bf16 and (self.on_gaudi or self.attention == "eager"))
         # FP8's steps magnify the least difference, so even an fp32 run is held to bf16's noise there.
-        return "bfloat16_scores" if rounds else "bfloat16" if self.quantizes else self.dtype
+        dtype = "bfloat16_scores" if rounds else "bfloat16" if self.quantizes else self.dtype
+        return precision_name(dtype, self.engine_rounds)
 
     @property
     def on_gaudi(self) -> bool:
@@ -77,11 +94,10 @@ class RunOptions:
         """Empty if either of Gaudi's modes will do."""
         return self.hpu_mode or ("lazy" if self.graphs else "eager" if self.compile else "")
 
-    engine_rounds: tuple[str, ...] = ()  # what another engine rounds to FP8 by itself: "activations", "cache"
-
     def __post_init__(self) -> None:
         bucketed = self.bucket_size > 0
         rules = (
+            (not (flaw := rounding_flaw(self.engine_rounds)), f"--engine_rounds {flaw}"),
             (self.dtype in DTYPES, f"dtype {self.dtype!r} is not one of {DTYPES}"),
             (self.attention in ATTENTION_PATHS, f"attention {self.attention!r} is not one of {ATTENTION_PATHS}"),
             (0 <= self.bucket_size <= limits.TOKENS, f"--bucket_size must be positive, and at most {limits.TOKENS:,}"),

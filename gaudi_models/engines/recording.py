@@ -10,7 +10,7 @@ from pydantic import Field, StrictFloat, StrictInt, ValidationError
 
 from gaudi_models.base import limits
 from gaudi_models.base.files import numbered_json_lines, write_atomically
-from gaudi_models.base.options import RunOptions
+from gaudi_models.base.options import RunOptions, precision_name, rounding_flaw
 from gaudi_models.base.records import first_problem, from_plain, to_plain
 from gaudi_models.base.request import Request, Sampling
 from gaudi_models.engines.protocol import GeneratedRow
@@ -34,10 +34,11 @@ class RecordedRow:
     rounded_scores: bool = False  # whether the run asked for them
     device: str = ""
     searched: bool = False  # whether a search or a penalty chose the tokens, so that they need not be the likeliest
+    engine_rounds: tuple[str, ...] = ()  # See `RunOptions.engine_rounds`.
 
     @property
     def precision(self) -> str:
-        return "bfloat16_scores" if self.rounded_scores else self.dtype
+        return precision_name("bfloat16_scores" if self.rounded_scores else self.dtype, self.engine_rounds)
 
     def flaw(self, vocab_size: int, may_omit: bool = False) -> str | None:
         """What makes the row impossible to judge, as opposed to wrong. llama.cpp `may_omit` a step's figures."""
@@ -55,6 +56,7 @@ class RecordedRow:
             (may_omit or all(self.top_logprobs), "a step of top_logprobs is empty"),
             (outside is None, f"token {outside} is outside this model's vocabulary of {vocab_size}"),
             (self.dtype == "bfloat16" or not self.rounded_scores, "rounded_scores needs the dtype bfloat16"),
+            (not (flaw := rounding_flaw(self.engine_rounds)), f"engine_rounds {flaw}"),
         )
 
 
@@ -66,7 +68,8 @@ def recorded_rows(
         "dtype": options.dtype,
         "stop_token_ids": request.stop_token_ids,
         "sampling": request.sampling,
-        "rounded_scores": options.precision == "bfloat16_scores",
+        "rounded_scores": options.precision.startswith("bfloat16_scores"),
+        "engine_rounds": options.engine_rounds,
         "device": device,
         "searched": not request.follows_the_model,
     }
