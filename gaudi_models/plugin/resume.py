@@ -78,7 +78,7 @@ def _users_files(plan: RunPlan) -> dict[str, str]:
     flagged = [flagged_options(spec.run_flags, plan.platform_of(spec).device) for spec in specs if spec.run_flags]
     named = [Path(path) for each in flagged for path in (each.adapter, each.fp8 and each.fp8.source) if path]
     flags = [replace(each, adapter="", fp8=None) for each in flagged]
-    found = {
+    found: dict[str, object] = {
         "models file": plan.models_file and inputs.digest_of_files([plan.models_file]),
         "prompts": [spec.prompts.digest for spec in specs if spec.prompts],
         "models' tasks and flags": specs and [[spec.tasks for spec in specs], flags, inputs.digest_of_files(named)],

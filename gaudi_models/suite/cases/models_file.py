@@ -70,9 +70,9 @@ def read_models(path: Path, args: argparse.Namespace, platform: Platform) -> lis
 
 
 def _model(entry: Node, defaults: dict[str, Node], usual: Platform, trusts_code: bool) -> ListedModel:
-    for key, node in entry.mapping().items():
+    for key, value in entry.mapping().items():
         if key not in _SHARED_KEYS and (flag := flag_in(f"--{key}")) in _FLAGS.keys() - _KEY_OF_FLAG.keys():
-            raise node.error(f"{key} is a flag; write it as `flags: {flag} ...`")
+            raise value.error(f"{key} is a flag; write it as `flags: {flag} ...`")
     own = entry.mapping(("name", *_SHARED_KEYS))
     if "checkpoint" not in (keys := defaults | own):
         raise entry.error("this model has no checkpoint")
