@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from gaudi_models.errors import CheckpointError, first_line, is_out_of_memory
 from gaudi_models.inputs.architecture import largest_setting, quietly
@@ -56,7 +57,9 @@ def require_agreement(checkpoint: "Checkpoint", digest: str) -> None:
     tensors = {name: torch.empty(shape, device="meta") for name, shape in _plain_shapes(checkpoint).items()}
     _require_numbered_experts(checkpoint, tensors)
     tensors = _unfused(tensors, _fused(checkpoint, tensors))
-    _loaded(checkpoint, None, None, state_dict=tensors, device_map={"": "meta"})
+    # Some models of transformers 4 cannot draw first values for weights that hold no data.
+    with patch.object(checkpoint.architecture.model_class, "_initialize_missing_keys", create=True):
+        _loaded(checkpoint, None, None, state_dict=tensors, device_map={"": "meta"})
     with contextlib.suppress(OSError):
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()

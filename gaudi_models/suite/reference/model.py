@@ -86,6 +86,7 @@ def load_reference(
 
 def _offloaded(checkpoint: Checkpoint, **arguments: Any) -> Any:
     """Each layer is read just before it runs, and dropped right after."""
+    checkpoint.require_places()  # transformers does not check the shape of a weight that stays on disk.
     skeleton = checkpoint.architecture.skeleton
     places = dict(_places(skeleton, "", blocks_of(skeleton)))
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # It warns of what is asked for here.
