@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaudi_models.base.files import printable
+from gaudi_models.base.options import rounding_flaw
 from gaudi_models.cli.parsing import add_device, add_eval_data, add_flag, add_gaudi_flags, at_least, read_platform
 from gaudi_models.engines.flags import ENGINE_FLAGS, read_engine
 from gaudi_models.engines.recording import read_recording
@@ -39,6 +40,7 @@ _CHECKS = {
     "cost": "check_cost",
     "training": "check_training",
 }
+_OF_A_RECORDING = ("--trust_remote_code", "--engine_rounds")
 _OF_A_RUN = ("hpu_mode", "emulated_card", "emulated_release", "world_size", "case_timeout", "baselines", "report_dir")
 
 
@@ -178,11 +180,8 @@ def _conclude(run: Run, started: float, folder: Path | None) -> int:
 
 
 def _check_recording(args: argparse.Namespace) -> int:
-    names = [
-        "models",
-        *(flag[2:] for flag in (*ENGINE_FLAGS, *SPEC_FLAGS) if flag != "--trust_remote_code"),
-        *_OF_A_RUN,
-    ]
+    flags = [flag[2:] for flag in (*ENGINE_FLAGS, *SPEC_FLAGS) if flag not in _OF_A_RECORDING]
+    names = ["models", *flags, *_OF_A_RUN]
     given = [name for name in names if getattr(args, name, None)]
     if given or args.device != "auto":
         flag = (given[0] if given else "device").replace("_", "-")
@@ -190,6 +189,13 @@ def _check_recording(args: argparse.Namespace) -> int:
     refuse_quant_config("check")
     spec = asked_spec(args.model, args)
     rows = read_recording(Path(args.recorded), spec.files(weights=False).vocab_size)
+    if args.engine_rounds is not None:
+        rounds = tuple(sorted({word.strip() for word in args.engine_rounds.split(",")}))
+        if flaw := rounding_flaw(rounds):
+            raise OptionError(f"--engine-rounds {flaw}")
+        if other := [line for line, row in rows.items() if row.engine_rounds and set(row.engine_rounds) != set(rounds)]:
+            raise OptionError(f"{args.recorded}, line {other[0]}: its engine_rounds contradict --engine-rounds")
+        rows = {line: replace(row, engine_rounds=rounds) for line, row in rows.items()}
 
     from gaudi_models.suite.gates.outputs.replay import judge_recording
 

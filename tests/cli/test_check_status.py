@@ -1,10 +1,13 @@
 """`check`'s status, declarations and report, with made-up outcomes."""
 
+import json
+
 import pytest
 
 from gaudi_models.report.folder import claimed
 from gaudi_models.report.run_file import read_run
 from gaudi_models.suite.evidence import NUMBERS, Evidence, Judged
+from gaudi_models.suite.gates.outputs import replay
 from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.suite.samples.specs import TINY
@@ -94,3 +97,15 @@ def test_a_users_file_is_never_replaced_and_hides_no_regression(check, tmp_path,
     status, output = check("--report-dir", tmp_path, outcomes=[outcome])
     assert (status, (tmp_path / name).read_text()) == (expected, "## My notes\n")
     assert f"{name} was not written by gaudi-models" in output
+
+
+def test_a_recording_takes_the_engines_rounding_and_trust_in_code(check, monkeypatch, tmp_path):
+    row = {"prompt_token_ids": [1], "token_ids": [2], "top_logprobs": [{"2": -1.0}], "finish_reason": "length"}
+    row |= {"max_new_tokens": 1, "dtype": "bfloat16"}
+    (tmp_path / "run.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps(row | {'engine_rounds': ['cache']})}")
+    seen = []
+    monkeypatch.setattr(replay, "judge_recording", lambda *given: seen.extend(given) or RIGHT)
+    assert check("--recorded", "run.jsonl", "--engine_rounds", "cache", "--trust_remote_code")[0] == 0
+    assert (seen[0].trusts_code, [each.precision for each in seen[1].values()]) == (True, ["bfloat16+cache"] * 2)
+    assert "line 2: its engine_rounds contradict" in check("--recorded", "run.jsonl", "--engine_rounds", "nothing")[1]
+    assert "--prompts has nothing to act on" in check("--recorded", "run.jsonl", "--prompts", "a.txt")[1]
