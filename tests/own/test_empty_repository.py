@@ -47,7 +47,7 @@ def test_another_projects_own_options_load_nothing(tmp_path):
 def test_a_misspelt_key_stops_pytest_and_leaves_no_green_report(tmp_path):
     (tmp_path / "gaudi-models.yaml").write_text("version: 1\nmodels:\n  - checkpiont: a\n")
     variables = {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "GAUDI_MODELS_REPORTS": None}
-    done = run_program(*LOADER, "--device=cpu", cwd=tmp_path, **variables)
+    done = run_program(*LOADER, "--device", "cpu", cwd=tmp_path, **variables)
     assert (done.returncode, green_files(tmp_path / "reports")) == (2, [])
     assert "line 3: there is no key 'checkpiont'" in done.stdout + done.stderr
 
