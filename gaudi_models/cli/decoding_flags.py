@@ -21,7 +21,8 @@ from gaudi_models.runtime.generation.settings import (
 )
 from gaudi_models.runtime.generation.strategy import Strategy, read_strategy
 
-_OR_OF_THE_CHECKPOINT = ("temperature", "top_k", "top_p", "repetition_penalty", "length_penalty")
+_OF_SAMPLING = ("temperature", "top_k", "top_p")
+_OR_OF_THE_CHECKPOINT = (*_OF_SAMPLING, "repetition_penalty", "length_penalty")
 
 
 def add_decoding_flags(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
@@ -72,8 +73,11 @@ def check_decoding_flags(args: argparse.Namespace) -> None:
         ContrastiveSearch(args.top_k or 0, args.penalty_alpha)
 
 
-def flagged_strategy(args: argparse.Namespace, tokenizer: Any, checkpoint: Checkpoint) -> Strategy:
+def flagged_strategy(args: argparse.Namespace, tokenizer: Any, checkpoint: Checkpoint, plain: bool = False) -> Strategy:
+    """With `plain`, only the checkpoint's settings for sampling count, and none of its penalties."""
     stored, given = stored_settings(checkpoint), _given_settings(args)
+    if plain:
+        stored = Settings({name: stored.values[name] for name in _OF_SAMPLING if stored.has(name)}, stored.source)
     values = without_custom_entries(stored.values, stored) | given | {name: getattr(args, name) for name in WAYS}
     values |= {name: value for name in _OR_OF_THE_CHECKPOINT if (value := getattr(args, name)) is not None}
     if args.bad_words:

@@ -52,12 +52,12 @@ class Prompts:
         self._conversation = read_conversation(Path(args.chat_template)) if args.chat_template else None
         self._listed = _listed_prompts(args)
 
-    def job(self, tokenizer: Any, checkpoint: Checkpoint, drop_graphs: bool = False) -> "TextJob":
+    def job(self, tokenizer: Any, checkpoint: Checkpoint, drop_graphs: bool = False, plain: bool = False) -> "TextJob":
         from gaudi_models.runtime.generation.measure import TextJob
         from gaudi_models.runtime.generation.processors import ends_with_one_of
 
         args = self._args
-        strategy = flagged_strategy(args, tokenizer, checkpoint)
+        strategy = flagged_strategy(args, tokenizer, checkpoint, plain)
         return TextJob(
             prompts=self._texts(tokenizer),
             templated=bool(self._conversation or args.use_chat_template),

@@ -19,8 +19,10 @@ from gaudi_models.cli.parsing import (
 )
 from gaudi_models.cli.triage_start import FromCase, FromFlags
 from gaudi_models.engines.flags import ENGINE_FLAGS, engine_words, read_engine
+from gaudi_models.engines.measures import EVAL_TASKS
 from gaudi_models.engines.workers.faults import FAULT_FLAG, checked_fault
 from gaudi_models.errors import OptionError
+from gaudi_models.suite.cases.chosen import SPEC_FLAGS
 from gaudi_models.suite.evidence import COUNTS, PROMPT, SPEED
 from gaudi_models.suite.results import Outcome, Status, exit_status
 
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "--rows", type=at_least(1), metavar="N", help="for lm-eval, the questions of each task")
     add_flag(parser, "--requests", metavar="JSON", help="token ids in place of the prompt flags, as triage prints them")
     add_flag(parser, "--model", metavar="M", help="the checkpoint of a custom case")
-    for flag, settings in ENGINE_FLAGS.items():
+    for flag, settings in (SPEC_FLAGS | ENGINE_FLAGS).items():
         add_flag(parser, flag, **settings)
     add_device(parser)
     add_gaudi_flags(parser, default_mode="the case's")
@@ -103,10 +105,12 @@ def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | 
     _print(f"\nThe smallest set-up that fails, after {shrunk.runs} runs: {shrunk.outcome.summary}")
     _print(f"Cause:  {shrunk.sentence}")
     _print(f"Where:  {locate(suite, shrunk.roomy, shrunk.roomy_outcome).summary}")
+    evaluates = bool(shrunk.scenario.workload.eval_rows)
     given = {
         "--plant": args.plant,
         "--baselines": args.baselines != "baselines" and args.baselines,
-        "--eval-data": shrunk.scenario.workload.eval_rows and args.eval_data,
+        "--eval-data": evaluates and args.eval_data,
+        "--tasks": evaluates and start.spec.tasks != EVAL_TASKS and ",".join(start.spec.tasks),
     }
     own = engine_words(start.platform.engine) + [
         word for flag, value in given.items() if value for word in (flag, value)

@@ -25,8 +25,10 @@ def _option(name: str, present: Callable[[RunOptions], Any], changes: dict[str, 
 
 def _fused(op: str, name: str) -> Factor:
     def present(scenario: Scenario) -> bool:
-        applies = op != "experts" or scenario.spec.checkpoint(weights=False).config.moe is not None
-        return scenario.options.on_gaudi and applies and op not in scenario.options.plain_ops
+        if not scenario.options.on_gaudi or op in scenario.options.plain_ops:
+            return False
+        # Families spell the key differently, as in num_local_experts and n_routed_experts.
+        return op != "experts" or "_experts" in str(scenario.spec.files(weights=False).settings)
 
     def removed(scenario: Scenario) -> Scenario:
         return replace(scenario, options=scenario.options.with_plain_ops((op,)))

@@ -82,8 +82,13 @@ def measure(generator: Generator, tokenizer: Any, job: TextJob, warmups: int, it
 
 def batch_requests(tokenizer: Any, job: TextJob, turn: int = 0) -> Iterator[tuple[Request, int]]:
     """Each batch, and how many of its answers are wanted: the last is filled up, to keep the shape."""
+    return batches_of([encode(tokenizer, prompt, job.templated) for prompt in job.prompts], job, turn)
+
+
+def batches_of(encoded: list[list[int]], job: TextJob, turn: int = 0) -> Iterator[tuple[Request, int]]:
+    """Does the same for token ids, which take the place of the job's prompts."""
     limit, strategy = job.widths[turn % len(job.widths)], job.strategy
-    prompts = [encode(tokenizer, prompt, job.templated)[: limit or None] for prompt in job.prompts]
+    prompts = [prompt[: limit or None] for prompt in encoded]
     width = limit or max(map(len, prompts))
     for start in range(0, len(prompts), job.batch_size):
         batch = prompts[start : start + job.batch_size]
