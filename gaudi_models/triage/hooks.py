@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,19 @@ class Hooks(contextlib.ExitStack):
             return see(result[0] if isinstance(result, tuple) else result)
 
         self.enter_context(module.register_forward_hook(hook))
+
+    def on_topk(self, choose: Callable[[Tensor, Tensor], Tensor | None]) -> None:
+        """`choose` gets the scores and the indices of each topk along a last axis, and may return other indices."""
+        original = torch.topk
+
+        def topk(input: Tensor, k: int, dim: int = -1, *args: Any, **keywords: Any) -> Any:
+            found = original(input, k, dim, *args, **keywords)
+            if dim not in (-1, input.dim() - 1) or (other := choose(input, found.indices)) is None:
+                return found
+            return type(found)((input.gather(-1, other), other))
+
+        for owner in (torch, Tensor):
+            self.enter_context(patch.object(owner, "topk", topk))
 
     def before_attention(self, model: nn.Module, see: Callable[..., object]) -> None:
         """`see` gets the arguments of `Backend.attend`, for all of a step at once. Keys and values may be FP8."""

@@ -77,13 +77,47 @@ def earlier_request_leaks():
     return wrapping(native.NativeEngine, "observe", observe)
 
 
-def stock_scale_of_layer_1():
-    def load(original, self, config):
-        model = original(self, config)
-        model.model.layers[1].self_attn.scaling *= 2
+def in_stock(spoil):
+    """`spoil` gets the model that the transformers engine has loaded."""
+
+    def load(original, *args):
+        model = original(*args)
+        with torch.no_grad():
+            spoil(model)
         return model
 
     return wrapping(stock.StockEngine, "load", load)
+
+
+def _in_stock_layer(layer, module, spoil):
+    def find(model):
+        names = (name for name, _ in model.named_modules() if "vision" not in name)
+        return model.get_submodule(next(name for name in names if name.endswith(f".{layer}.{module}")))
+
+    return in_stock(lambda model: spoil(find(model)))
+
+
+def _doubled(name):
+    return lambda module: setattr(module, name, 2 * getattr(module, name))
+
+
+def _forgets_in_decode(mixer):
+    """The state decays at once in a step of one token, and as it should in prefill."""
+    right = mixer.A_log.clone()
+
+    def before(_, args, keywords):
+        tokens = (args[0] if args else keywords["hidden_states"]).shape[1]
+        mixer.A_log.copy_(right + 8 if tokens == 1 else right)
+
+    mixer.register_forward_pre_hook(before, with_kwargs=True)
+
+
+stock_scale_of_layer_1 = partial(_in_stock_layer, 1, "self_attn", _doubled("scaling"))
+fused_qkv_of_layer_1 = partial(_in_stock_layer, 1, "attn.c_attn", lambda linear: linear.weight[:, -16:].neg_())
+key_norm_of_layer_1 = partial(_in_stock_layer, 1, "self_attn.k_norm", lambda norm: norm.weight.sub_(1))
+routed_scale_of_layer_1 = partial(_in_stock_layer, 1, "mlp.gate", _doubled("routed_scaling_factor"))
+no_sinks_in_layer_1 = partial(_in_stock_layer, 1, "self_attn", lambda attention: attention.sinks.fill_(-1e4))
+state_lost_in_layer_0 = partial(_in_stock_layer, 0, "mamba", _forgets_in_decode)
 
 
 def plug_in_scale_of_layer_1():

@@ -1,10 +1,12 @@
 """Which token of which row sits in each slot of a pass, whatever an engine pads, trims or runs again."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from gaudi_models.base.request import Request
 from gaudi_models.errors import GaudiModelsError
+from gaudi_models.suite.reference.forward import running
 
 
 class Span(NamedTuple):
@@ -32,9 +34,10 @@ class Copies:
         self._done = 0
 
     def follow(self, tokens: list[list[int]]) -> list[Span]:
-        positions = range(self._done, self._done + len(tokens[0]))
-        self._done = positions.stop
-        return [Span(copy, copy, positions, 0, len(positions)) for copy in range(len(tokens))]
+        span = running.get()
+        positions = range(span.start, span.end) if span else range(len(tokens[0]))
+        new, self._done = positions.stop - self._done, positions.stop  # LongRoPE reads a text's start a second time.
+        return [Span(copy, copy, positions, 0, new) for copy in range(len(tokens))]
 
 
 class RequestRows:
@@ -63,6 +66,21 @@ class RequestRows:
             return Span(batch, row, range(end - 1, end), 0, 1)
         self.padding[row] = _find(prompt, slots, likeliest=self._width - len(prompt))
         return Span(batch, row, range(end), self.padding[row], 1 if done else end)
+
+
+class ScoredRows(RequestRows):
+    """An engine that scores: it runs each prompt once, in any order and in batches of its own."""
+
+    def follow(self, tokens: list[list[int]]) -> list[Span]:
+        spans = []
+        for batch, slots in enumerate(tokens):
+            # One prompt may be part of another, so the longest is tried first.
+            for row, prompt in sorted(enumerate(self._prompts), key=lambda numbered: -len(numbered[1])):
+                with contextlib.suppress(GaudiModelsError):
+                    start = _find(prompt, slots, likeliest=max(0, len(slots) - len(prompt)))
+                    spans.append(Span(batch, row, range(len(prompt)), start, len(prompt)))
+                    break
+        return spans
 
 
 def _find(prompt: Sequence[int], slots: Sequence[int], likeliest: int) -> int:

@@ -11,11 +11,18 @@ class Spread(enum.Enum):
     SLICED = enum.auto()  # along its last axis, in rank order
     KV_HEADS = enum.auto()  # sliced, and ranks may share a head
     SUMMED = enum.auto()
+    UNKNOWN = enum.auto()  # whole or summed; a slice is not recorded, since its columns are not known
 
 
 class Point(NamedTuple):
     layer: int  # -1 before the first layer, and the number of layers after the last
     operation: str
+
+
+class Place(NamedTuple):
+    layer: int | None  # None: outside the layers
+    operation: str  # It is empty if no place can be named.
+    facts: list[str]
 
 
 EMBEDDING, FINAL_NORM, HEAD = "embedding", "final norm", "lm_head"
@@ -60,5 +67,6 @@ SPREADS = {
 }
 
 
-def in_order(point: Point) -> tuple[int, int]:
-    return point.layer, list(SPREADS).index(point.operation)
+def usual_points(layers: int) -> dict[Point, Spread]:
+    """Returns every point that a model with the usual names may have, in the order of a pass."""
+    return {Point(layer, name): spread for layer in range(-1, layers + 1) for name, spread in SPREADS.items()}

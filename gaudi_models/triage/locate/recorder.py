@@ -28,20 +28,26 @@ class Recorder:
         self.spans = [span for span in self._alignment.follow(tokens.tolist()) if span.row in self.kept]
         self.shape = (tokens.shape[0], tokens.shape[1])
 
-    def note(self, point: Point, tensor: Tensor) -> None:
+    def note(self, point: Point, tensor: Tensor, everywhere: bool = False) -> None:
         """[B, T, W], or [B * T, W]. A shorter T holds each row's last tokens, as when logits are trimmed."""
         values = on_host(tensor).reshape(self.shape[0], -1, tensor.shape[-1])
         length = values.shape[1]
         for span in self.spans:
             for position in span.positions[-min(span.new, length) :]:
-                if position in self.kept[span.row] or point.operation in (ROUTER, ROUTING):
+                if everywhere or position in self.kept[span.row] or point.operation in (ROUTER, ROUTING):
                     slot = span.slot(position) if length == self.shape[1] else position - span.positions.stop
                     self.rows[span.row][point][position] = values[span.batch, slot].clone()
+
+    def forget(self, point: Point) -> None:
+        """Takes back what the pass in progress has noted there."""
+        for span in self.spans:
+            for position in span.positions[-span.new :]:
+                self.rows[span.row].get(point, {}).pop(position, None)
 
     def save(self, path: Path) -> None:
         tensors = {}
         for row, values in self.rows.items():
-            for (layer, operation), found in values.items():
+            for (layer, operation), found in filter(lambda item: item[1], values.items()):
                 tensors[f"{row}/{layer}/{operation}/positions"] = torch.tensor(list(found))
                 tensors[f"{row}/{layer}/{operation}/values"] = torch.stack(list(found.values()))
         save_file(tensors, path)

@@ -19,6 +19,8 @@ from gaudi_models.triage.locate.inner_taps import note_inside_the_reference
 from gaudi_models.triage.locate.operations import Point
 from gaudi_models.triage.locate.readout import Query, read_weights
 from gaudi_models.triage.locate.recorder import Recorder, Values
+from gaudi_models.triage.locate.shared_taps import SharedTaps
+from gaudi_models.triage.locate.sites import Survey
 from gaudi_models.triage.locate.taps import Taps
 
 _NEAR_TIE = 2**-6  # of the largest router logit: a few steps of bf16
@@ -39,27 +41,31 @@ class Expected:
 
 
 def expected_values(
-    reference_model: ReferenceModel, texts: Sequence[Text], precision: str, query: Query | None = None
+    reference_model: ReferenceModel, texts: Sequence[Text], precision: str, what: Query | Survey | None = None
 ) -> list[Expected]:
-    exact = reference_model.run("tracing", partial(_run, shifts=(0,), query=query), texts)
+    """Records a query's attention weights, a survey's sites, or else the usual points."""
+    exact = reference_model.run("tracing", partial(_run, shifts=(0,), what=what), texts)
     shifts = (0, *(shift for shift in usual_shifts(precision) if shift))
     noisy = reference_model.run(
-        f"tracing {precision}", partial(_run, shifts=shifts, query=query), texts, PRECISIONS[precision]
+        f"tracing {precision}", partial(_run, shifts=shifts, what=what), texts, PRECISIONS[precision]
     )
     return [Expected(one[0], copies) for one, copies in zip(exact, noisy, strict=True)]
 
 
-def _run(text: Text, model: Any, shifts: Sequence[int], query: Query | None) -> list[Values]:
+def _run(text: Text, model: Any, shifts: Sequence[int], what: Query | Survey | None) -> list[Values]:
     recorder = Recorder(Copies(), dict.fromkeys(range(len(shifts)), text.kept))
     with Hooks() as hooks:
-        taps = Taps(model, recorder, hooks)
-        if query:
-            read_weights(query, taps)
+        if isinstance(what, Survey):
+            SharedTaps(model, what, recorder, hooks, followed=text.engine)
         else:
-            taps.note_everything()
-            note_inside_the_reference(taps, model.config)
-        with Routing(_preferences(text, model)).held(model, len(shifts), ""):
-            score(model, text.prompt, text.tokens, shifts)
+            taps = Taps(model, recorder, hooks)
+            if what:
+                read_weights(what, taps)
+            else:
+                taps.note_everything()
+                note_inside_the_reference(taps, model.config)
+            hooks.enter_context(Routing(_preferences(text, model)).held(model, len(shifts), ""))
+        score(model, text.prompt, text.tokens, shifts)
     return list(recorder.rows.values())
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gaudi_models.errors import GaudiModelsError
 from gaudi_models.triage.hooks import Hooks, on_host
 from gaudi_models.triage.locate import operations as op
 from gaudi_models.triage.locate.operations import Point
@@ -41,13 +40,19 @@ _BEFORE_MLP = "pre_feedforward_layernorm"
 _AFTER_BLOCKS = {"post_attention_layernorm": "norm of o_proj", "post_feedforward_layernorm": "norm of the MLP output"}
 
 
+def has_usual_names(model: nn.Module) -> bool:
+    return _by_name(model).keys() >= {"embed_tokens", "layers.0.input_layernorm", "layers.0.self_attn"}
+
+
+def _by_name(model: nn.Module) -> dict[str, nn.Module]:
+    return {re.sub(r"^((model|module)\.)+", "", name): module for name, module in model.named_modules()}
+
+
 class Taps:
     def __init__(self, model: nn.Module, recorder: Recorder, hooks: Hooks) -> None:
         self.recorder, self.hooks = recorder, hooks
-        self._modules = {re.sub(r"^((model|module)\.)+", "", name): module for name, module in model.named_modules()}
+        self._modules = _by_name(model)
         self.layers = range(sum(bool(re.fullmatch(r"layers\.\d+", name)) for name in self._modules))
-        if not (self.layers and "embed_tokens" in self._modules):
-            raise GaudiModelsError("its model has no embed_tokens and layers, as a checkpoint names them")
         hooks.before(self._modules["embed_tokens"], lambda tokens, *_: recorder.begin(tokens))
 
     def module(self, layer: int, name: str) -> Any:
