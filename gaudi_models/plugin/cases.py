@@ -81,8 +81,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             return "contract" in plan.gates and isinstance(_parameters(item).get("card"), RunOptions)
         if CASE_FIXTURES.keys() & getattr(item, "fixturenames", ()):
             return case_of(item) is not None  # pytest makes a placeholder for a gate with no cases
-        if UNOPENED in getattr(item, "fixturenames", ()):
-            return unopened_of(item) is not None
+        if unopened_of(item):
+            return True
         return plan.other_tests and plan.selection.nightly == bool(item.get_closest_marker("nightly"))
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

@@ -13,8 +13,11 @@ from gaudi_models.plugin.plan import PLAN
 
 class Gates(pytest.Module):
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
+        """pytest makes a placeholder for a test with no parameters, and those are left out."""
         self.obj = gates
-        return super().collect()
+        return [
+            each for each in super().collect() if isinstance(each, pytest.Item) and (case_of(each) or unopened_of(each))
+        ]
 
     def funcnamefilter(self, name: str) -> bool:
         """The project's `python_functions` has no say over these."""
@@ -35,17 +38,12 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
         nodeid = os.path.relpath(listing, config.rootpath) if listing else "gaudi-models"
         items += session.genitems(Gates.from_parent(session, path=listing or Path(gates.__file__), nodeid=nodeid))
     taken = {name for item in items if not _is_supplied(item) for name in _fixtures(item)}
-    items[:] = [item for item in items if not _is_supplied(item) or (_has_a_case(item) and not taken & _fixtures(item))]
+    items[:] = [item for item in items if not (_is_supplied(item) and taken & _fixtures(item))]
     yield
 
 
 def _is_supplied(item: pytest.Item) -> bool:
     return isinstance(item.parent, Gates)
-
-
-def _has_a_case(item: pytest.Item) -> bool:
-    """pytest makes a placeholder for a test with no parameters."""
-    return bool(case_of(item) or unopened_of(item))
 
 
 def _fixtures(item: pytest.Item) -> set[str]:
