@@ -83,5 +83,5 @@ def _label(shared: Traits, members: list[Result], judged: list[Result]) -> str:
     failing = {each.checkpoint for each in members}
     tried = {each.checkpoint for each in judged if _has(each, shared)}
     models = "all models" if len(failing) > 1 and failing >= tried else ", ".join(sorted(failing))
-    when = " with padding" * padded + " after the first token" * decoding
+    when = (" with padding" if padded else "") + (" after the first token" if decoding else "")
     return f"{' and '.join(shared) or 'any flags'}{when}, {models}"

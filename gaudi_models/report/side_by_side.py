@@ -77,7 +77,7 @@ class SideBySide:
         ]
         lines = table(("", "Run", "Device", "Started, UTC", "Commit"), sides)[1:]
         if versions := changed_values(self.a.software, self.b.software):
-            more = [f"{len(versions) - _SHOWN} more"] * (len(versions) > _SHOWN)
+            more = [f"{len(versions) - _SHOWN} more"] if len(versions) > _SHOWN else []
             lines += [f"Versions that differ: {text('; '.join(versions[:_SHOWN] + more))}", ""]
         for title, header, rows in (
             (
@@ -110,7 +110,7 @@ class SideBySide:
         groups = defaultdict(list)
         for one, other in self.pairs:
             if one.gate == "outputs" and one.judged and other.judged:
-                rounded = ", rounded scores" * ("softmax" in one.axes)
+                rounded = ", rounded scores" if "softmax" in one.axes else ""
                 groups[f"{one.checkpoint}, {one.axes.get('dtype')}{rounded}"].append((one, other))
         for name, pairs in sorted(groups.items()):
             sides = [list({each.key: each for each in side}.values()) for side in zip(*pairs, strict=True)]
@@ -123,7 +123,10 @@ class SideBySide:
         for one, other in differing[:_SHOWN]:
             yield (
                 _name(one, other),
-                *(each.status.value + f": {each.summary}" * (each.status is not Status.PASS) for each in (one, other)),
+                *(
+                    "pass" if each.status is Status.PASS else f"{each.status.value}: {each.summary}"
+                    for each in (one, other)
+                ),
             )
         if len(differing) > _SHOWN:
             yield f"and {len(differing) - _SHOWN} more", "", ""
@@ -138,7 +141,8 @@ class SideBySide:
                 ):
                     before, after = figure(a), figure(b)
                     overlap = before.low <= after.high and after.low <= before.high
-                    ratio = f"{(after.middle / before.middle) ** power:.2f}" + ", and the ranges overlap" * overlap
+                    ratio = f"{(after.middle / before.middle) ** power:.2f}"
+                    ratio += ", and the ranges overlap" if overlap else ""
                     yield _name(one, other), name, before.text(), after.text(), ratio if alike else "other workloads"
 
     def _scores(self) -> Iterator[Sequence[str]]:

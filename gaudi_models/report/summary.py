@@ -8,6 +8,7 @@ from gaudi_models.report.changes import Changes
 from gaudi_models.report.groups import group_failures
 from gaudi_models.report.judged import closing_lines
 from gaudi_models.report.markup import code_block, table, text
+from gaudi_models.suite.evidence import Speed
 from gaudi_models.suite.results import Result, Run
 
 _SHOWN = 20
@@ -66,14 +67,18 @@ def _groups(failures: list[Result], run: Run) -> Iterator[str]:
 
 def _speeds(run: Run) -> list[str]:
     rows = [
-        (each.id, figures.first_token_ms(speed).text(), figures.tokens_per_second(speed).text(), verdict)
+        (each.id, figures.first_token_ms(speed).text(), figures.tokens_per_second(speed).text(), _verdict(each, speed))
         for each in run.results
         if (speed := each.evidence.speed)
-        for verdict in [each.status.value + ", stale baseline" * speed.stale + ", imported threshold" * speed.imported]
     ]
     return (
         ["", "### Throughput", *table(("Case", "First token, ms", "Decode, tokens/s", "Verdict"), rows)] if rows else []
     )
+
+
+def _verdict(result: Result, speed: Speed) -> str:
+    notes = {"stale baseline": speed.stale, "imported threshold": speed.imported}
+    return ", ".join([result.status.value, *filter(notes.get, notes)])
 
 
 def _scores(run: Run) -> list[str]:
@@ -91,5 +96,5 @@ def _scores(run: Run) -> list[str]:
 
 
 def _some(items: list[str]) -> list[str]:
-    more = [f"and {len(items) - _SHOWN} more"] * (len(items) > _SHOWN)
+    more = [f"and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
     return [f"- {item}" for item in items[:_SHOWN] + more]

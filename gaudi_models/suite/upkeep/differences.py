@@ -53,7 +53,7 @@ def run_differences(store: BaselineStore, run: Run) -> Iterator[str]:
             seconds = {phase: median(map(median, speed.seconds[phase])) for phase in PHASES}
             stored = machine.thresholds_for(result.id, speed.fingerprint) if machine else None
             if stored and not speed.imported:
-                stale = "; stale baseline" * speed.stale
+                stale = "; stale baseline" if speed.stale else ""
                 yield f"{result.id}: {_change(stored, seconds)}; {result.status.value}{stale}"
             else:
                 yield f"{result.id}: no recorded threshold; {result.status.value}: {result.summary}"
