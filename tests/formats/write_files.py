@@ -27,7 +27,12 @@ _OWN = {
     "deepseek_v3": {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "head_dim": 8}
     | {"moe_intermediate_size": 40, "first_k_dense_replace": 1, "q_lora_rank": 32, "kv_lora_rank": 32}
     | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 16,
+        "max_position_embeddings": 2**17,
+    },
     "llama4_text": {"num_local_experts": 2, "intermediate_size": 48, "intermediate_size_mlp": 64, "moe_layers": [1]},
     "mixtral": {"num_local_experts": 3},
 }

@@ -78,6 +78,8 @@ def _round_activations(model: Any, checkpoint: Checkpoint, stored: Mapping[str, 
             ending = "." + name.rpartition(".")[2]
             alike = (each for other, each in others.items() if other.endswith(ending) and ".experts." not in other)
             found = by_tail.get(tail(name)) or next(alike, None)
+            if not found and ".experts." in name and any(".experts." in other for other in others):
+                found = _for_experts(others, ending)
             if found or (is_plain and layer_of(name) is not None and not _ROUTER.search(name)):
                 chosen[module] = partial(_for_a_linear, found or Rounding())
         elif _holds_experts(module) and (is_plain or others or tail(name) in by_tail):
