@@ -24,6 +24,7 @@ from gaudi_models.triage.locate import traced
 from gaudi_models.triage.locate.locator import locate
 from gaudi_models.triage.locate.shared_places import LAYER_ITSELF, WHOLE_LAYER
 from tests.architectures.building import build
+from tests.formats.files import copy_of
 from tests.triage.faults import in_stock
 
 nightly = pytest.mark.nightly
@@ -41,9 +42,11 @@ def located(tmp_path, monkeypatch):
         return case
 
     def run(kind, spoil=lambda model: None, dtype="float32", request=REQUEST):
-        if kind not in transformers.CONFIG_MAPPING:
+        folder = tmp_path / kind
+        if not folder.exists() and kind not in transformers.CONFIG_MAPPING:
             pytest.skip(f"this transformers has no {kind}")
-        folder = tmp_path / kind if (tmp_path / kind).exists() else build(kind, tmp_path / kind)
+        if not folder.exists():
+            build(kind, folder)
         scenario = Scenario(custom_spec(str(folder)), RunOptions(dtype=dtype)).with_workload(requests=(request,))
         with in_stock(spoil):
             return locate(suite, scenario, Outcome(Status.PASS, ""))
@@ -123,6 +126,14 @@ def test_a_wrong_weight_is_blamed_on_its_module_or_one_around_it(located, kind):
 )
 def test_a_fault_outside_any_weight_of_a_layer_is_placed(located, kind, spoil, layer, operation):
     assert located(kind, spoil).departure == Departure(layer, operation, "prefill", [0])
+
+
+@nightly
+def test_a_quantised_checkpoint_is_traced_beside_its_decoded_weights(located, tmp_path):
+    name, module = copy_of("mxfp4", tmp_path).name, "mlp.experts"
+    assert located(name, dtype="bfloat16").summary.startswith("no operation departs")
+    location = located(name, changed(f"model.layers.1.{module}", lambda result: 2 * result), "bfloat16")
+    assert location.departure == Departure(1, module, "prefill", [0]), location.summary
 
 
 def renamed(module, old, new):

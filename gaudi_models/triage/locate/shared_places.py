@@ -40,7 +40,9 @@ class SharedPlaces:
             return Place(None, "", [f"{_in_words(event, True)} departs at a few tokens", tie])
         agreeing = {each.point for each in comparisons if each.row == worst.row and position in each.errors}
         place = place_of(event, agreeing, self.survey)
-        if all(each.error < _CLEARLY * each.limit for each in here):
+        if self.layout.fp8:
+            place.facts.append("FP8's noise can hide an earlier cause")
+        elif all(each.error < _CLEARLY * each.limit for each in here):
             place.facts.append("that is only just over the limit, so the cause may lie earlier")
         return place
 

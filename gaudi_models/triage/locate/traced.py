@@ -3,6 +3,9 @@
 import itertools
 from dataclasses import dataclass, replace
 
+from gaudi_models.base.options import ROUNDINGS, RunOptions
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.quantization import declared_rounding
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.evidence import NUMBERS, BadRow
 from gaudi_models.suite.gates.outputs.gate import output_case
@@ -27,13 +30,19 @@ class Recorded:
     vanished: bool  # Whether the numbers were wrong without hooks, and are right with them.
 
 
+def _rounds_to_fp8(options: RunOptions, checkpoint: Checkpoint) -> bool:
+    """Whether the noise holds FP8's. With nothing stated, a 16-bit run rounds what the checkpoint declares."""
+    rounds = options.engine_rounds or (() if options.dtype == "float32" else declared_rounding(checkpoint))
+    return bool(options.quantizes or set(rounds) & set(ROUNDINGS))
+
+
 class TracedRun:
     def __init__(self, suite: Suite, scenario: Scenario, outcome: Outcome, folder: str) -> None:
         self.failed, self.world_size = NUMBERS in outcome.evidence.symptoms, scenario.world_size
         scenario, self._evaluates = replace(scenario, options=watchable(scenario.options)), scenario.workload.eval_rows
         self.case = output_case(scenario, suite.references, suite.workers, shows_texts=False)
         self.options, self.reference_model = self.case.setup.options, suite.references.model(scenario)
-        self.fp8 = bool(self.options.quantizes or self.options.engine_rounds)
+        self.fp8 = _rounds_to_fp8(self.options, self.case.checkpoint)
 
         last = len(scenario.requests) - 1
         unsuspected = [BadRow(last, row, 0) for row in range(len(scenario.requests[last].prompts))]
