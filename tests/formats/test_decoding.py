@@ -3,6 +3,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from gaudi_models.errors import CheckpointError
@@ -37,6 +38,9 @@ def test_the_librarys_own_run_passes_and_fails_with_one_wrong_scale(name, tmp_pa
     folder = copy_of(name, tmp_path)
     words = "check", "--model", folder, "--recorded", folder / "float32.jsonl"
     status, output = command(*words)
+    if "llama4" in name and transformers.__version__.startswith("4.55"):
+        assert status == 2, output  # That release gives each token another token's router scores.
+        return
     assert status == 0, output
     edit_tensors(folder, double_one_scale)
     status, output = command(*words)
@@ -106,9 +110,7 @@ def test_short_last_blocks_follow_the_config_even_where_equal_blocks_would_fit(t
     assert_same(weights_of(folder), {"a.weight": expected, "stack": torch.stack([expected, 2 * expected])})
 
 
-def test_gpt2s_weights_are_turned_back_and_keep_a_bias_of_zeros(tmp_path, command):
-    import transformers
-
+def test_gpt2s_weights_are_turned_back_and_keep_a_bias_of_zeros(tmp_path):
     config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=64)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     name = "transformer.h.0.attn.c_proj"  # It is square, so no shape gives it away.
