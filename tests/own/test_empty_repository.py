@@ -19,6 +19,7 @@ LOADER = ("pytest", "-p", "pytest_gaudi_models", "-p", "no:cacheprovider", "-q")
 MODELS = """version: 1
 defaults:
   flags: --bf16 --use_kv_cache --trim_logits --use_flash_attention
+  ranks: 1
 models:
   - checkpoint: models/llama
     prompts: prompts.jsonl
