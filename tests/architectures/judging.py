@@ -45,7 +45,8 @@ def remove_a_mixer(model):
     hooks = [
         module.register_forward_pre_hook(lambda module, _: called.append(module))
         for name, module in model.named_modules()
-        if _MIXER.search(name.rpartition(".")[2]) and any(each.dim() > 1 for each in module.parameters())
+        if _MIXER.search(name.rstrip(".0123456789").rpartition(".")[2])
+        and any(each.dim() > 1 for each in module.parameters())
     ]
     recorded(model, PROMPTS[:1], 1)
     for hook in hooks:

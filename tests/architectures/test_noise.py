@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
@@ -111,3 +112,12 @@ def test_a_model_that_reads_ahead_is_no_reference(tmp_path):
     rows = recorded(opened(build("llama", tmp_path / "llama")))
     with pytest.raises(GaudiModelsError, match="is not causal"):
         judged(build("bert", tmp_path / "bert", is_decoder=False), [rows])
+
+
+@pytest.mark.nightly
+def test_a_window_that_only_the_cache_knows_is_refused(tmp_path, monkeypatch):
+    rows = recorded(opened(build("mistral", tmp_path)))
+    mistral = transformers.models.mistral.modeling_mistral
+    monkeypatch.setattr(mistral, "create_sliding_window_causal_mask", mistral.create_causal_mask)
+    with pytest.raises(GaudiModelsError, match="disagrees with itself past its window"):
+        judged(tmp_path, [rows])

@@ -116,6 +116,18 @@ def score_in_pieces(
             yield logits.float().log_softmax(-1)
 
 
+def last_step_through_the_cache(model: Any, text: list[int]) -> Tensor | None:
+    """Returns the log-probabilities [V] after a text that outgrows a window, if a whole pass is what scores it."""
+    config = model.config.get_text_config()
+    windows = [size for key in ("sliding_window", "attention_chunk_size") if (size := largest_setting(config, key))]
+    is_at_stake = min(windows, default=_LONGEST_WHOLE) < len(text) <= _LONGEST_WHOLE
+    if not is_at_stake or not traits_of(model).steps or rope_threshold(model):
+        return None
+    run = CachedRun(model)
+    run.feed(torch.tensor([text[:-1]]), 1)
+    return run.feed(torch.tensor([text[-1:]]), 1)[0, 0].float().log_softmax(-1)
+
+
 def copies_at_once(model: Any, length: int, steps: int) -> int:
     """Returns how many copies of a text may share a pass."""
     return max(1, _TENSOR_VALUES // _largest_tensor(model, length, steps))

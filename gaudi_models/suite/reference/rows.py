@@ -13,11 +13,12 @@ from tqdm import tqdm
 
 from gaudi_models.base.distance import Distances, distances
 from gaudi_models.engines.protocol import TOP_TOKENS
+from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference
-from gaudi_models.suite.reference.passes import copies_at_once, score_in_pieces
+from gaudi_models.suite.reference.passes import copies_at_once, last_step_through_the_cache, score_in_pieces
 from gaudi_models.suite.reference.precisions import EXACT, PRECISIONS, Precision
 from gaudi_models.suite.reference.routing import Routing
 from gaudi_models.suite.reference.traits import Traits, traits_of
@@ -25,7 +26,7 @@ from gaudi_models.suite.store.formats import Noise, ReferenceRow
 
 _FLIPPED_COPIES = 6
 _WORTH_COLLECTING = 10**7  # weights; collecting the last model takes longer than running a smaller one
-# A log-probability that a shift moves by more than this in fp32 depends on the position itself, and not on rounding.
+# No rounding in fp32 moves a log-probability by more than this.
 _MOVED_BY_ROUNDING = 0.02
 
 Shifts = Mapping[str, Sequence[int]]  # by precision; see `passes.score`
@@ -69,6 +70,19 @@ class Row:
             with self.routing.held(model, 1, ""):
                 moved = (self._logprobs(model, [shift]) - self.top_logprobs).abs().max()
             self.may_shift = bool(moved <= _MOVED_BY_ROUNDING)
+
+    def confirm_window(self, model: Any) -> None:
+        """In some models only the cache knows of the window, and a whole pass sees past it."""
+        if traits_of(model).rounds_to_fp8:
+            return
+        with self.routing.held(model, 1, ""):
+            cached = last_step_through_the_cache(model, self.prompt + self.tokens[:-1])
+        gap = 0.0 if cached is None else float((cached[self.top_ids[-1]] - self.top_logprobs[-1]).abs().max())
+        if gap > _MOVED_BY_ROUNDING:
+            raise GaudiModelsError(
+                f"transformers' {type(model).__name__} disagrees with itself past its window: its cache and its "
+                f"forward pass are {gap:.2g} apart in a log-probability, so it is no reference"
+            )
 
     def measure_rounding(self, model: Any, precision: str, shifts: Sequence[int]) -> None:
         found = []
@@ -160,6 +174,7 @@ class ReferenceModel:
     def measure(self, rows: Sequence[Row], shifts: Shifts) -> None:
         def score(row: Row, model: Any) -> None:
             row.score_exactly(model)
+            row.confirm_window(model)
             row.confirm_shift(model, max((shift for each in shifts.values() for shift in each), default=0))
 
         self.run("scoring", score, rows)
