@@ -20,6 +20,7 @@ from gaudi_models.runtime.parallel.group import join_ranks
 class GenerateEngine(Engine):
     forces_greedy = True  # a draw cannot be both seen and replaced from a logits processor
     takes_padding = True
+    backend: Backend
     package: str  # the distribution under test
 
     def __init__(self, setup: Setup, backend: Backend) -> None:

@@ -174,7 +174,7 @@ def _view(checkpoint: "Checkpoint") -> Path:
     if not fused and ((folder / _WHOLE).is_file() or (folder / _INDEX).is_file()):
         return folder
     if (key := (folder, checkpoint.fingerprint())) not in _views:
-        view, index = Path(tempfile.mkdtemp(prefix="gaudi-models-weights-")), {}
+        view, index = Path(tempfile.mkdtemp(prefix="gaudi-models-weights-")), dict[str, str]()
         atexit.register(shutil.rmtree, view, ignore_errors=True)
         for number, path in enumerate(sorted(set(files.values()))):
             shard = view / f"{number}.safetensors"
