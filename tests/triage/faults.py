@@ -116,7 +116,7 @@ stock_scale_of_layer_1 = partial(_in_stock_layer, 1, "self_attn", _doubled("scal
 fused_qkv_of_layer_1 = partial(_in_stock_layer, 1, "attn.c_attn", lambda linear: linear.weight[:, -16:].neg_())
 key_norm_of_layer_1 = partial(_in_stock_layer, 1, "self_attn.k_norm", lambda norm: norm.weight.sub_(1))
 routed_scale_of_layer_1 = partial(_in_stock_layer, 1, "mlp.gate", _doubled("routed_scaling_factor"))
-no_sinks_in_layer_1 = partial(_in_stock_layer, 1, "self_attn", lambda attention: attention.sinks.fill_(-1e4))
+high_sinks_in_layer_1 = partial(_in_stock_layer, 1, "self_attn", lambda attention: attention.sinks.add_(5))
 state_lost_in_layer_0 = partial(_in_stock_layer, 0, "mamba", _forgets_in_decode)
 
 

@@ -22,7 +22,7 @@ def without(words, fault):
         ("gpt2", "fused_qkv_of_layer_1", "layer 1, attn.c_attn, in prefill"),
         pytest.param("gemma3", "key_norm_of_layer_1", "layer 1, self_attn.k_norm, in prefill", marks=nightly),
         pytest.param("deepseek_v3", "routed_scale_of_layer_1", "layer 1, mlp.gate, in prefill", marks=nightly),
-        pytest.param("gpt_oss", "no_sinks_in_layer_1", "layer 1, self_attn, in prefill", marks=nightly),
+        pytest.param("gpt_oss", "high_sinks_in_layer_1", "layer 1, self_attn, in prefill", marks=nightly),
         pytest.param("bamba", "state_lost_in_layer_0", "layer 0, mamba, in decode", marks=nightly),
     ],
 )
