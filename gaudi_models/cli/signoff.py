@@ -19,7 +19,7 @@ from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.selection import EVAL_ROWS
-from gaudi_models.suite.gates.cost import CostLimits, CostPlan
+from gaudi_models.suite.gates.cost import CostLimits, CostPlan, stated_rounding
 from gaudi_models.suite.results import exit_status
 from gaudi_models.suite.samples.specs import named_spec
 from gaudi_models.suite.store.folder import BaselineStore, Thresholds
@@ -100,7 +100,7 @@ def _contradiction(args: argparse.Namespace, options: RunOptions, packed: str) -
             f"a quantised checkpoint ({packed}) needs --unquantized, the checkpoint that it was made from",
         ),
         (
-            bool(packed or options.quantizes or options.engine_rounds),
+            bool(packed or options.quantizes or stated_rounding(options)),
             'signoff needs either a quantised checkpoint, a QUANT_CONFIG with "mode": "QUANTIZE", or --engine-rounds',
         ),
         (
@@ -124,6 +124,6 @@ def _how(options: RunOptions, packed: str) -> str:
     parts = [f"quantised as {packed}"] if packed else []
     if options.quantizes:
         parts.append(f"FP8, {options.quantizes.scale_method}")
-    if options.engine_rounds:
-        parts.append(f"the engine rounds its {' and '.join(options.engine_rounds)}")
+    if rounded := stated_rounding(options):
+        parts.append(f"the engine rounds its {' and '.join(rounded)}")
     return "; ".join(parts)

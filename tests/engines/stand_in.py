@@ -1,5 +1,6 @@
 """A script for the `serve` fixture that answers as vLLM does, from any model."""
 
+import re
 import threading
 
 import torch
@@ -11,12 +12,20 @@ from tests.helpers import load_engine
 EOS = 2
 
 
-def transformers_model(folder):
+def transformers_model(folder, rounds_activations=False):
     """Returns a function from T tokens to the log-probabilities [T, V] after each."""
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **dtype_argument(torch.float32))
+    for name, module in model.named_modules() if rounds_activations else ():
+        if re.search(r"\.\d+\.", name) and getattr(module, "weight", torch.zeros(0)).dim() == 2:
+            module.register_forward_pre_hook(lambda _, inputs: _in_fp8(inputs[0]))
     return torch.no_grad()(lambda tokens: model(torch.tensor([tokens])).logits[0].log_softmax(-1))
+
+
+def _in_fp8(x):
+    scale = x.abs().amax(-1, keepdim=True) / 448
+    return (x / scale).to(torch.float8_e4m3fn).float() * scale
 
 
 def our_model(folder):

@@ -2,24 +2,30 @@
 
 import contextlib
 import json
+import re
+import shutil
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
 from gaudi_models.engines.protocol import EngineChoice, Server
+from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.evidence import SCORES, SPEED
+from gaudi_models.suite.reference.formats import decoded
 from gaudi_models.suite.results import Status
 from gaudi_models.suite.samples.gptq import Packing, build_gptq
-from gaudi_models.suite.samples.specs import TINY, custom_spec
+from gaudi_models.suite.samples.specs import custom_spec
 from gaudi_models.suite.session import Suite, SuiteSettings
 from gaudi_models.suite.store.thresholds import ThroughputBaseline
 from tests.architectures.building import build
 from tests.engines.faults import PREFILL_SECONDS, STEP_SECONDS
 from tests.engines.stand_in import StandIn, our_model, transformers_model
-from tests.helpers import ROOT, edit_json
+from tests.formats.files import copy_of, edit_tensors
+from tests.helpers import edit_json
 
 FAULTS = "tests.engines.faults"
 nightly = pytest.mark.nightly
@@ -37,9 +43,9 @@ def start(suite, serve, tmp_path, pytestconfig):
     suite.close()
     with contextlib.ExitStack() as stack:
 
-        def start(name, folder, **settings):
+        def start(name, folder, rounds=(), **settings):
             stand_in = StandIn(transformers_model(folder)) if name == "openai" else None
-            engine = EngineChoice(name, server=stand_in and Server(serve(stand_in)[0], dtype="float32"))
+            engine = EngineChoice(name, server=stand_in and Server(serve(stand_in)[0], dtype="float32"), rounds=rounds)
             settings = {"eval_data": pytestconfig.option.eval_data, "workloads": ["mixed"]} | settings
             other = Suite(SuiteSettings(Platform(engine=engine), tmp_path, **settings))
             return stack.enter_context(contextlib.closing(other)), stand_in
@@ -51,22 +57,32 @@ def plain(spec, **axes):
     return replace(Case(spec, dtype="float32").plain(), **axes)
 
 
-@pytest.mark.parametrize(
-    ("engine", "family"),
-    [("openai", "gemma"), pytest.param("transformers", "gpt2", marks=nightly)],
-)
-def test_lm_eval_passes_and_goes_red(start, eval_data, request, engine, family):
-    spec = (
-        TINY[family] if family in TINY else replace(custom_spec(str(request.getfixturevalue(family))), tasks=("piqa",))
-    )
-    suite, stand_in = start(engine, spec.files().folder, baselines=ROOT / "baselines")
-    case = plain(spec, eval_rows=3)
+def piqa_case(folder):
+    return plain(replace(custom_spec(str(folder)), tasks=("piqa",)), eval_rows=4)
+
+
+@pytest.mark.parametrize("engine", ["openai", pytest.param("transformers", marks=nightly)])
+def test_lm_eval_passes_and_goes_red(start, eval_data, gpt2, engine):
+    (suite, stand_in), case = start(engine, gpt2), piqa_case(gpt2)
     healthy = suite.check_scores(case)
     assert healthy.status is Status.PASS, healthy.summary
     if stand_in:
         stand_in.prompt_temperature = 1.1
     faulty = suite.with_fault(None if stand_in else f"{FAULTS}:logits_a_tenth_too_large").check_scores(case)
     assert (faulty.status, faulty.evidence.symptoms) == (Status.REGRESSION, [SCORES]), faulty.summary
+
+
+@nightly
+def test_lm_eval_allows_for_the_rounding_that_the_user_states(start, eval_data, gpt2):
+    (suite, stand_in), case = start("openai", gpt2, rounds=("activations",)), piqa_case(gpt2)
+    stand_in.model = transformers_model(gpt2, rounds_activations=True)
+    healthy = suite.check_scores(case)
+    assert healthy.status is Status.PASS, healthy.summary
+    stored = suite.references.stored.scores(case.spec, case.spec.files(), suite.settings.eval_data)
+    drift = float(re.search(r"mean drift ([\d.]+)", healthy.details)[1])
+    assert drift > 3 * fmean(each.bf16_drift for each in stored.tasks["piqa"][:4]), "bf16's limit would have done"
+    stand_in.prompt_temperature = 1.1
+    assert suite.check_scores(case).status is Status.REGRESSION
 
 
 @pytest.mark.parametrize("engine", ["openai", pytest.param("transformers", marks=nightly)])
@@ -140,3 +156,18 @@ def test_signoff_on_a_server(command, serve, make_tiny, eval_data, tmp_path):
     stand_in.model = our_model(original)
     status, output = command(*words)
     assert (status, "the cost was not measured" in output) == (1, True), output
+
+
+@nightly
+def test_signoff_of_a_family_and_format_that_only_transformers_runs(command, eval_data, tmp_path):
+    packed = copy_of("mxfp4", tmp_path)
+    original = shutil.copytree(decoded(Checkpoint(packed)).folder, tmp_path / "original")
+    words = ["signoff", "--model", packed, "--unquantized", original, "--windows", 2, "--rows", 0, *eval_data]
+    words += ["--device", "cpu", "--max_kl", 0.001]
+    status, output = command(*words)
+    assert (status, "--engine transformers" in output) == (2, True), output
+    status, output = command(*words, "--engine", "transformers")
+    assert (status, "| KL from bf16" in output) == (0, True), output
+    edit_tensors(packed, lambda tensors: tensors["model.layers.0.mlp.experts.down_proj_scales"].add_(1))
+    status, output = command(*words, "--engine", "transformers")
+    assert (status, "REGRESSION: KL" in output) == (1, True), output

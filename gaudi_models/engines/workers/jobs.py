@@ -133,9 +133,11 @@ def name_the_card(options: RunOptions) -> str:
     return open_backend(options).fp8_card
 
 
-def render_prompts(folder: str, conversations: list[list[dict[str, str]]]) -> list[list[int]]:
+def render_prompts(
+    folder: str, conversations: list[list[dict[str, str]]], trusts_code: bool = False
+) -> list[list[int]]:
     """Prompt ids as `generate --chat_template` makes them."""
-    tokenizer = load_tokenizer(Checkpoint(Path(folder)))
+    tokenizer = load_tokenizer(Checkpoint(Path(folder), trusts_code))
     return [encode(tokenizer, render_chat(tokenizer, messages), templated=True) for messages in conversations]
 
 

@@ -11,6 +11,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from gaudi_models.base.distance import NOT_FINITE
+from gaudi_models.base.options import ROUNDINGS, RunOptions
 from gaudi_models.engines.measures import WINDOW, Answer, Answers, Cost, Window
 from gaudi_models.engines.protocol import ScoredRow
 from gaudi_models.engines.workers.cost import CostOrder, compare_window, measure_cost, measure_one_side, text_windows
@@ -182,7 +183,7 @@ def cost_gate(
     store = None if record_in else thresholds.store
     stored = store.find(CostBaseline, checkpoint, name) if store else None
     # An engine that rounds by itself would round the unquantised side too.
-    has_both = engine.loads_checkpoints and not scenario.options.engine_rounds
+    has_both = engine.loads_checkpoints and not stated_rounding(scenario.options)
     if has_both and not capabilities_for(plain, references, workers).cannot:
         bf16, _ = ranks_for(plain, references, workers)
         basis, (device, software, cost) = BF16, call(measure_cost, bf16, setup, order)[0]
@@ -207,10 +208,15 @@ def cost_gate(
     return replace(outcome, summary=f"{outcome.summary}; no earlier cost is stored")
 
 
+def stated_rounding(options: RunOptions) -> list[str]:
+    """Returns what the user says that the engine rounds by itself."""
+    return [each for each in ROUNDINGS if each in options.engine_rounds]
+
+
 def cost_name(scenario: Scenario, references: References, identity: str) -> str:
     """Another engine's cost, or another server's, is never held to this one's."""
     rounding, packed = references.rounding(scenario), quantization_of(references.checkpoint(scenario.spec))
-    words = [rounding.label if rounding else packed, *sorted(scenario.options.engine_rounds)]
+    words = [rounding.label if rounding else packed, *stated_rounding(scenario.options)]
     if identity:
         words.append(f"{identity.split()[0]}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
     return "-".join([scenario.spec.name, *(re.sub(r"\W+", "_", word) for word in words if word)])

@@ -6,13 +6,14 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from gaudi_models.base.distance import NOT_FINITE, brief
-from gaudi_models.base.options import RunOptions
+from gaudi_models.base.options import NOTHING, RunOptions
 from gaudi_models.engines.measures import Answer, Answers, answers_from, drift
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.crew import Workers
 from gaudi_models.errors import GaudiModelsError, require_extra
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.fingerprint import is_partial
+from gaudi_models.inputs.quantization import declared_rounding
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.evidence import SCORES, Evidence, Judged, Score
 from gaudi_models.suite.gates.ranks import ranks_for, require_able
@@ -31,6 +32,7 @@ CRITERION = (
     f"drift by more than {DRIFT_FACTORS['bfloat16']:g} times what bf16 costs the reference "
     f"({DRIFT_FACTORS['float32']:g} times in fp32)."
 )
+_ROUNDED = " Here that cost includes rounding activations or the cache as the engine does."
 _RECORD = "`gaudi-models baselines record --gate lm-eval --model M` records one"
 
 
@@ -41,19 +43,27 @@ def scores_gate(scenario: Scenario, references: References, workers: Workers) ->
         return Outcome(Status.NOT_RUN, "the stored lm-eval answers are of the checkpoint without an adapter")
     if options.quantizes:
         return Outcome(Status.NOT_RUN, "FP8's lm-eval scores are judged by the cost gate")
-    if options.engine_rounds:
-        return Outcome(
-            Status.NOT_RUN, "the engine's own rounding moves the scores, so `gaudi-models signoff` judges them"
-        )
     references.stored.require(ScoreBaseline, spec)
     require_able(scenario, references, workers)
     setup, call = ranks_for(scenario, references, workers)
     stored = references.stored.scores(spec, references.checkpoint(spec), references.eval_data)
     device, answers = call(jobs.evaluate, setup, list(spec.tasks), rows, references.eval_data)[0]
-    outcome = judge_scores(stored, answers, options.precision, rows)
+    precision, rounded = options.precision.partition("+")[0], None
+    if _engine_rounds(options, references.checkpoint(spec)):
+        from gaudi_models.suite.reference.rounded_scores import rounded_answers
+
+        precision, rounded = "bfloat16", rounded_answers(scenario, references)
+    outcome = judge_scores(stored, answers, precision, rows, rounded)
     return replace(
         outcome, summary=f"{outcome.summary}, on {device}", evidence=replace(outcome.evidence, device=device)
     )
+
+
+def _engine_rounds(options: RunOptions, checkpoint: Checkpoint) -> bool:
+    """Whether the engine rounds activations or its cache, as the user states or the checkpoint declares."""
+    if NOTHING in options.engine_rounds or options.precision == "float32":
+        return False
+    return bool(options.engine_rounds or declared_rounding(checkpoint))
 
 
 def shared_with(stored: ScoreBaseline, found: Answers) -> Answers:
@@ -90,8 +100,13 @@ def within(figure: float, limit: float, line: str) -> Check:
     return Check(figure <= limit, line, brief(figure / max(limit, 1e-12)))
 
 
-def judge_scores(stored: ScoreBaseline, found: Answers, precision: str, rows: int = 0) -> Outcome:
-    """`rows` is how many questions of each stored task were asked for, if the run was meant to cover them all."""
+def judge_scores(
+    stored: ScoreBaseline, found: Answers, precision: str, rows: int = 0, rounded: Answers | None = None
+) -> Outcome:
+    """`rows` is how many questions of each stored task were asked for, if the run was meant to cover them all.
+
+    `rounded` has some of the reference's answers under the engine's own rounding, whose drift then counts as noise.
+    """
     checks, scores, reasons = [], [], []
     for task, answers in found.items():
         pairs = paired(task, stored.tasks, answers)
@@ -107,13 +122,16 @@ def judge_scores(stored: ScoreBaseline, found: Answers, precision: str, rows: in
         elif precision not in DRIFT_FACTORS:
             reasons.append(f"{task} log-likelihoods: not judged, since the reference has no noise in {precision}")
         elif pairs[0][0].loglikelihoods:
-            limit = DRIFT_FACTORS[precision] * fmean(reference.bf16_drift for reference, _ in pairs)
+            noise = fmean(drift(*pair) for pair in paired(task, stored.tasks, rounded[task])) if rounded else 0.0
+            if not math.isfinite(noise):
+                raise GaudiModelsError(f"under the engine's rounding, the reference's {task} answers hold NaN or Inf")
+            limit = DRIFT_FACTORS[precision] * max(noise, fmean(reference.bf16_drift for reference, _ in pairs))
             checks.append(within(moved, limit, f"{task} log-likelihoods: mean drift {moved:.2g}, limit {limit:.2g}"))
     lacking = {task: min(rows, len(answers)) - len(found.get(task, [])) for task, answers in stored.tasks.items()}
     short = [f"{count} of the {task} questions were not asked" for task, count in lacking.items() if count > 0]
     left = sum(count for count in lacking.values() if count > 0)
     evidence = Evidence(scores=scores, judged=Judged(*counted(found), left, left, reasons + short))
-    details = "\n".join([CRITERION, *map(str, checks), *reasons])
+    details = "\n".join([CRITERION + (_ROUNDED if rounded else ""), *map(str, checks), *reasons])
     if failures := [check for check in checks if not check.ok]:
         evidence = replace(evidence, symptoms=[SCORES], sizes={SCORES: max(check.size for check in failures)})
         return Outcome(Status.REGRESSION, failures[0].line, details, evidence)
@@ -170,7 +188,7 @@ def judge_evaluation(
 
     if options.adapter:
         return only_scored("the stored references are of models without adapters")
-    if options.quantizes or options.engine_rounds:
+    if options.quantizes:
         return only_scored("FP8 moves the scores, and `gaudi-models signoff` pairs them with bf16's")
     if not (stored := store.find(ScoreBaseline, checkpoint)):
         return only_scored(
