@@ -13,7 +13,6 @@ from gaudi_models.errors import GaudiModelsError
 
 if TYPE_CHECKING:
     from gaudi_models.inputs.checkpoint import Checkpoint
-    from gaudi_models.runtime.backends.base import Backend
 
 NATIVE = "gaudi-models"
 TOP_TOKENS = 20
@@ -167,7 +166,7 @@ class Engine(ABC):
     can_segment = False  # whether this package's CLIPSeg is its own
     loads_checkpoints = True  # If not, it serves one checkpoint, and a cost's unquantised side is the reference.
 
-    backend: "Backend | None" = None  # This package's handle on the device, if the engine runs on one.
+    backend: Any = None  # This package's `Backend`, if the engine runs on one.
 
     @classmethod
     def cannot(cls, setup: Setup) -> str | None:

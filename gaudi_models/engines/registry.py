@@ -3,6 +3,7 @@
 import pkgutil
 from dataclasses import dataclass, fields, replace
 from importlib.metadata import entry_points
+from typing import Any
 
 from gaudi_models.engines.protocol import NATIVE, Engine, EngineChoice, Setup
 from gaudi_models.errors import OptionError, first_line
@@ -65,7 +66,7 @@ def abilities_of(choice: EngineChoice) -> Capabilities:
     """Returns what holds for every case, so no checkpoint is needed."""
     kind = engine_class(choice.name)
     name = "" if choice.name == NATIVE else choice.name
-    derived = {
+    derived: dict[str, Any] = {
         "cannot": None,
         "can_score": kind.forces_greedy or kind.score is not Engine.score,
         "times_itself": kind.time is not Engine.time,

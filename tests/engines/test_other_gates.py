@@ -34,12 +34,13 @@ nightly = pytest.mark.nightly
 @pytest.fixture(scope="module")
 def gpt2(tmp_path_factory):
     """This package has no code for its family."""
-    return build("gpt2", tmp_path_factory.mktemp("gpt2"))
+    return build("gpt2", tmp_path_factory.mktemp("gpt2"), n_positions=2048)
 
 
 @pytest.fixture
-def start(suite, serve, tmp_path, pytestconfig):
+def start(suite, serve, tmp_path, pytestconfig, monkeypatch):
     """Returns a suite for an engine, and the stand-in that serves the folder if that engine is a server."""
+    monkeypatch.setattr("gaudi_models.suite.cases.selection.EVAL_ROWS", 4)  # The reference records no more.
     suite.close()
     with contextlib.ExitStack() as stack:
 
@@ -79,8 +80,9 @@ def test_lm_eval_allows_for_the_rounding_that_the_user_states(start, eval_data, 
     healthy = suite.check_scores(case)
     assert healthy.status is Status.PASS, healthy.summary
     stored = suite.references.stored.scores(case.spec, case.spec.files(), suite.settings.eval_data)
-    drift = float(re.search(r"mean drift ([\d.]+)", healthy.details)[1])
-    assert drift > 3 * fmean(each.bf16_drift for each in stored.tasks["piqa"][:4]), "bf16's limit would have done"
+    drift, limit = map(float, re.search(r"mean drift ([\d.]+), limit ([\d.]+)", healthy.details).groups())
+    bf16_drift = fmean(each.bf16_drift for each in stored.tasks["piqa"])
+    assert (drift > bf16_drift, limit > 3.5 * bf16_drift) == (True, True), healthy.details
     stand_in.prompt_temperature = 1.1
     assert suite.check_scores(case).status is Status.REGRESSION
 

@@ -21,6 +21,7 @@ from gaudi_models.engines.registry import abilities_of, engine_class
 from gaudi_models.errors import require_extra
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import encode, load_tokenizer, render_chat
+from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.opening import open_backend
 
 _EVAL_BATCH_SIZE = 8
@@ -171,7 +172,10 @@ def evaluate(setup: Setup, names: list[str], rows: int, data_folder: str | None)
 
 def software_of(engine: Engine, setup: Setup) -> dict[str, str]:
     """Returns the versions and the engine's identity, which key its thresholds together with the device."""
-    versions, identity = engine.backend.software() if engine.backend else {}, abilities_of(setup.engine).identity
+    versions, identity = (
+        engine.backend.software() if isinstance(engine.backend, Backend) else {},
+        abilities_of(setup.engine).identity,
+    )
     return versions | ({"engine": identity} if identity else {})
 
 

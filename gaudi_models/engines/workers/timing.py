@@ -19,7 +19,7 @@ from gaudi_models.runtime.opening import open_backend
 
 def time_runs(setup: Setup, request: Request, count: int) -> Timed:
     engine = loaded.warm_engine(setup)
-    probe = machine_probe(engine.backend or _host())
+    probe = machine_probe(engine.backend if isinstance(engine.backend, Backend) else _host())
     runs = []
     for _ in range(count + 1):
         if (pace := engine.time(request)).steps < 2:

@@ -176,6 +176,8 @@ def cost_gate(
     plain = replace(plain, spec=plan.unquantized)
     if quantization_of(original) or original.vocab_size != checkpoint.vocab_size:
         raise OptionError(f"{shlex.quote(str(original.folder))} is not an unquantised checkpoint of this model")
+    if (checkpoint.max_positions or WINDOW) < WINDOW:
+        return Outcome(Status.NOT_RUN, f"a window has {WINDOW} tokens, and this model reads {checkpoint.max_positions}")
     name = cost_name(scenario, references, engine.identity)
     texts = text_windows(checkpoint, plan.windows, references.eval_data)
     order = CostOrder(texts, list(scenario.spec.tasks), plan.rows, references.eval_data)

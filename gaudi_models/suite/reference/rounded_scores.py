@@ -22,7 +22,7 @@ def rounded_answers(scenario: Scenario, references: References) -> Answers:
 
     def answer(name: str, model: Any) -> Answers:
         tasks, manager = load_tasks([name], references.eval_data)
-        scorer = HFLM(model, tokenizer=load_tokenizer(checkpoint), softmax_dtype="float32")
+        scorer = HFLM(model, backend="causal", tokenizer=load_tokenizer(checkpoint), softmax_dtype="float32")
         results = simple_evaluate(scorer, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
         return answers_from(results["samples"])
 
