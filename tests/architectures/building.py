@@ -50,7 +50,6 @@ _DERIVED = re.compile(r"qk_head_dim|attention_layers|per_layer_config|transforme
 _LATENT = {"num_key_value_heads": _HEADS}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _ANEW = {"layer_types": None}  # The config then lists them itself.
-_INDEXED = {"indexer_budget": 64, "indexer_compress_ratio": 2}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 # What the rules above cannot know of a type.
 _OWN = {
@@ -60,18 +59,13 @@ _OWN = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, **_ANEW},
     "dots1": {"n_shared_experts": 1},
-    "dots3_note_text": {"per_layer_config": {}, "sliding_window": 16},
-    "dots3_note_vision_encoder": {"adapter_in_dim": _HIDDEN, "adapter_out_dim": _HIDDEN},
-    "emu3": {"vocabulary_map": {"<image>": 260, "<|extra_200|>": 261}},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "hrm_text": {"num_layers_per_stack": None},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
-    "kolibri1_1": {"index_layers": None, **_ANEW},
     "longcat_flash": {"num_layers": 1, "num_hidden_layers": 2, "zero_expert_num": 2},
-    "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, **_INDEXED},
     "mamba2": {"num_heads": 8},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
