@@ -9,7 +9,7 @@ from gaudi_models.suite.results import Status
 from tests.architectures.building import build, causal_types
 from tests.architectures.judging import judged, runs
 
-_PARTS = 4  # Each must reach the share by itself, so that xdist can run them apart.
+_PARTS = 3  # Each must reach the share by itself, so that xdist can run them apart.
 
 
 def outcome(model_type, folder):
