@@ -1,4 +1,4 @@
-"""The smallest engine that the suite can judge: greedy decoding with no cache. docs/engines.md explains it."""
+"""The smallest engine that the suite can judge: greedy decoding with no cache. See docs/judging-an-engine.md."""
 
 from gaudi_models.engines import Engine, GeneratedRow, Request, RunOptions, Setup
 

@@ -19,7 +19,11 @@ class GaudiModelsError(Exception):
 
 
 class CheckpointError(GaudiModelsError):
-    """A checkpoint is missing, broken, or asks for something that is not supported."""
+    """A checkpoint is missing, broken, or cannot be used."""
+
+
+class LackingError(CheckpointError):
+    """A checkpoint may be sound, and asks for something that its reader has no code for."""
 
 
 class OptionError(GaudiModelsError):
@@ -85,4 +89,4 @@ def first_broken(*rules: Rule) -> str | None:
 
 def require_extra(extra: str, needed_by: str) -> None:
     if not all(map(find_spec, EXTRAS[extra])):
-        raise UnavailableError(f"{needed_by} needs the extra {extra}; in the checkout, run: pip install '.[{extra}]'")
+        raise UnavailableError(f"{needed_by} needs the extra {extra}; run: pip install 'gaudi-models[{extra}]'")

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def from_pretrained(name_or_path: str | os.PathLike[str], **keywords: Any) -> "CausalLM":
-    """A decoder from a folder or the hub, on its device and in eval mode. docs/python-api.md lists the keywords."""
+    """Loads a decoder from a folder or the hub, in eval mode. docs/running-our-models.md has the keywords."""
     from gaudi_models.api.opening import open_model
 
     return open_model(os.fspath(name_or_path), keywords)

@@ -146,7 +146,7 @@ class CausalLM(nn.Module):
         return output.to_tuple() if return_dict is False else output
 
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, **keywords: Any) -> Any:
-        """As transformers' `generate`, on static shapes. docs/python-api.md lists the keywords."""
+        """As transformers' `generate`, on static shapes. docs/running-our-models.md has the keywords."""
         if self._sequence_ranks.size > 1:
             raise OptionError("generate does not run under sequence parallelism; save the model, and load it again")
         stored, training = generating.merged_settings(self.generation_config, generation_config), self.training

@@ -12,7 +12,7 @@ from gaudi_models.errors import first_broken, first_line
 from gaudi_models.inputs.architecture import blocks_of, quietly
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.placement import load_model
-from gaudi_models.inputs.quantization import quantization_of
+from gaudi_models.inputs.quantization import declared_rounding, quantization_of
 from gaudi_models.inputs.transformers_compat import is_version_4, loading_arguments
 from gaudi_models.runtime.opening import open_backend
 
@@ -65,7 +65,12 @@ def _lacks_for_this_model(setup: Setup) -> str | None:
     model, is_eager = checkpoint.architecture.skeleton, options.attention == "eager"
     # Version 4 drops the cap unasked, which is a fault to report.
     refuses_cap = getattr(checkpoint.architecture.text_config, "attn_logit_softcapping", None) and not is_version_4()
+    rounds_unasked = method == "compressed-tensors" and declared_rounding(checkpoint) and not options.engine_rounds
     return first_broken(
+        (
+            options.dtype != "float32" or not rounds_unasked,
+            "it rounds as the checkpoint declares, which float32's limits do not allow for; pass --engine-rounds",
+        ),
         (model.can_generate(), f"its {type(model).__name__} has no generate"),
         (is_eager or model._supports_sdpa, "it has no SDPA for this model"),
         (is_eager or not refuses_cap, "its SDPA has no soft cap"),

@@ -16,7 +16,7 @@ from gaudi_models.base.files import read_json, read_with_plain_newlines, write_a
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.hub import cache_folder
 
-_MODEL_FILES = ("quantize_config.json",)
+_MODEL_FILES = ("quantize_config.json", "hf_quant_config.json", "quant_config.json")
 _TEXT_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "*.tiktoken", "chat_template.jinja", "chat_template.json"),

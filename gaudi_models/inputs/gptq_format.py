@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gaudi_models.errors import CheckpointError
+from gaudi_models.errors import CheckpointError, LackingError
 from gaudi_models.inputs.quantization import declarations, quantization_of
 from gaudi_models.inputs.settings import Settings
 
@@ -67,7 +67,7 @@ def layer_bits(checkpoint: "Checkpoint", name: str) -> tuple[int, int]:
         bits, rest = divmod(32 * zero_words, outputs)
         if scales == (groups, outputs) and not rest:
             if bits not in BITS:
-                raise CheckpointError(f"{checkpoint.folder}: {name} has {bits} bits; GPTQ is supported with 4 and 8")
+                raise LackingError(f"{checkpoint.folder}: {name} has {bits} bits; GPTQ is supported with 4 and 8")
             return bits, words * 32 // bits
     found = ", ".join(str(list(shape)) for shape in shapes)
     raise CheckpointError(

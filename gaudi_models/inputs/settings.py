@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from gaudi_models.errors import CheckpointError
+from gaudi_models.errors import CheckpointError, LackingError
 
 
 class Settings:
@@ -52,10 +52,15 @@ class Settings:
             raise self.error(key, "must be true or false")
         return value
 
+    def lacking(self, key: str, reason: str) -> CheckpointError:
+        """A key that is missing leaves the file broken."""
+        error = self.error(key, reason)
+        return LackingError(str(error)) if self.has(key) else error
+
     def choice(self, key: str, supported: Collection[str], default: str | None = None) -> str:
         value = self._get(key, default)
         if not isinstance(value, str) or value not in supported:
-            raise self.error(key, f"is not supported (supported: {', '.join(supported)})")
+            raise self.lacking(key, f"is not supported (supported: {', '.join(supported)})")
         return value
 
     def integers(self, key: str) -> list[int]:
@@ -70,7 +75,7 @@ class Settings:
 
     def refuse(self, key: str, harmless: Any = None) -> None:
         if self.has(key) and self.values[key] != harmless:
-            raise self.error(key, "is not supported")
+            raise self.lacking(key, "is not supported")
 
     def _get(self, key: str, default: Any) -> Any:
         return self.values[key] if self.has(key) else default

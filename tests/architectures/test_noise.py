@@ -1,5 +1,7 @@
 """The noise is rounding and nothing else, whatever the model does with positions and experts."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import transformers
@@ -10,6 +12,7 @@ from gaudi_models.suite.reference import passes, spill
 from gaudi_models.suite.reference.choices import steered
 from gaudi_models.suite.reference.limits import limits_for
 from gaudi_models.suite.reference.model import load_reference
+from gaudi_models.suite.reference.routing import FLIPS, Routing
 from gaudi_models.suite.reference.rows import ReferenceModel, Row, usual_shifts
 from gaudi_models.suite.reference.traits import traits_of
 from gaudi_models.suite.store.formats import Noise, ReferenceRow
@@ -121,3 +124,15 @@ def test_a_window_that_only_the_cache_knows_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(mistral, "create_sliding_window_causal_mask", mistral.create_causal_mask)
     with pytest.raises(GaudiModelsError, match="disagrees with itself past its window"):
         judged(tmp_path, [rows])
+
+
+def test_each_outcome_of_a_tie_among_four_experts_is_tried(tmp_path):
+    model = load_reference(Checkpoint(build("mixtral", tmp_path, num_local_experts=6, num_experts_per_tok=2)))
+    routing, tried = Routing(), set()
+    scores = torch.tensor([0.2003, 0.2002, 0.2001, 0.2, 0.1, 0.1]).expand(len(FLIPS), 1, 1, -1)
+    for choice in traits_of(model).choices:
+        routing._errors["bfloat16", choice] += torch.tensor([1e-6, 1])
+        with patch("gaudi_models.suite.reference.routing._routed", lambda _, steer: steer):
+            winners = routing.flipped(model, range(len(FLIPS)), "bfloat16")(choice, None, scores)
+        tried |= {frozenset(each.flatten().tolist()) for each in winners}
+    assert tried - {frozenset({0, 1})} == {frozenset({kept, gainer}) for kept in (0, 1) for gainer in (2, 3)}

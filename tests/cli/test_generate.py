@@ -145,7 +145,8 @@ def test_defaults_are_optimum_habanas():
 
 
 def test_the_manual_has_one_row_for_each_of_optimum_habanas_81_flags():
-    rows = re.findall(r"^\| (`--.*?) \| (yes|no|no effect) \|", (ROOT / "docs/flags.md").read_text(), re.MULTILINE)
+    manual = (ROOT / "docs/commands.md").read_text()
+    rows = re.findall(r"^\| (`--.*?) \| (yes|no|no effect) \|", manual, re.MULTILINE)
     listed = [(name, verdict) for flags, verdict in rows for name in re.findall(r"`--(\w+)`", flags)]
     assert len(listed) == len(dict(listed)) == 81
     assert dict(listed).keys() <= vars(build_parser().parse_args(["generate", "--model", "M"])).keys()

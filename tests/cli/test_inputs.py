@@ -149,4 +149,4 @@ def test_a_missing_extra_is_named(command, monkeypatch, words, extra):
     monkeypatch.setattr("gaudi_models.errors.find_spec", lambda name: None)
     status, printed = command(*words)
     assert status == 2
-    assert_one_line(printed, f"pip install '.[{extra}]'")
+    assert_one_line(printed, f"pip install 'gaudi-models[{extra}]'")

@@ -1,4 +1,4 @@
-"""Thirty faults that shipped. docs/detection.md names the source of each."""
+"""Thirty faults that shipped. docs/results.md names the source of each."""
 
 import functools
 import re

@@ -124,7 +124,7 @@ def test_a_servers_draws_are_judged_under_every_filter(serve, honest, ignored):
     assert outcome.status is (Status.REGRESSION if ignored else Status.PASS)
 
 
-def test_check_judges_the_one_cell_that_a_server_has(serve, capsys, make_tiny):
+def test_check_judges_the_cases_that_a_server_has(serve, capsys, make_tiny):
     folder = make_tiny("llama")
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')  # no chat case
     engine, lock = load_engine(folder), threading.Lock()
@@ -139,9 +139,9 @@ def test_check_judges_the_one_cell_that_a_server_has(serve, capsys, make_tiny):
     )
     output = capsys.readouterr().out
     assert status == 0, output
-    [passed] = [line for line in output.splitlines() if "% of the limit" in line]
-    assert "flash-no_reuse-bucket_none-tp1-fp32" in passed
-    assert "a client cannot set" in output
+    passed = [line.split()[1] for line in output.splitlines() if "% of the limit" in line]
+    assert passed == [f"flash-no_reuse-bucket_none-tp1-fp32{workload}" for workload in ("", "-long")]
+    assert "not run" not in output
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from gaudi_models.runtime.models import FAMILIES
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.parallel.plan import deal, deal_heads
 from gaudi_models.runtime.quant.gptq import GptqLinear
-from gaudi_models.suite.reference.gptq import dequantized
+from gaudi_models.suite.reference.formats.gptq import dequantized
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import score
 from gaudi_models.suite.samples.gptq import Packing, build_gptq

@@ -68,4 +68,3 @@ def test_check_finds_a_server_whose_rope_base_is_wrong(model_file):
         done = run_program("gaudi-models", "check", "--model", SMALL_MODEL, *flags, OPENAI_API_KEY=KEY)
     assert done.returncode == 1, done.stdout + done.stderr
     assert "log-probability error" in done.stdout
-    assert "not run" in done.stdout

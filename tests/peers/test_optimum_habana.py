@@ -1,6 +1,6 @@
 """What the suite finds in optimum-habana on the emulated card, each beside a neighbour that passes.
 
-docs/optimum-habana.md lists the findings. A test here fails when a new release mends one.
+docs/results.md lists the findings. A test here fails when a new release mends one.
 """
 
 import contextlib

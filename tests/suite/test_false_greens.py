@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gaudi_models.base.distance import NOT_FINITE
-from gaudi_models.engines.measures import Answer, Cost, Window
+from gaudi_models.engines.measures import Answer, Batch, Cost, Recipe, Window
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.evidence import COST, GRADIENTS, NUMBERS, SCORES, SPEED, Judged
 from gaudi_models.suite.gates import training
@@ -79,7 +79,7 @@ def test_nan_masks_have_no_finite_size():
 def test_a_missing_gradient_fails():
     exact, recipe = (
         {"a": torch.ones(2), "b": torch.ones(2)},
-        training.Recipe([training.Batch([[1]], [[1]], [[1]])], 2, 1),
+        Recipe([Batch([[1]], [[1]], [[1]])], 2, 1),
     )
     errors = list(training.gradient_errors({"a": exact["a"]}, exact, dict.fromkeys(exact, 0.0), "float32"))
     evidence = training.judge_training(errors, recipe, "cpu").evidence

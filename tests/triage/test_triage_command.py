@@ -102,7 +102,7 @@ def test_a_case_that_passes_exits_with_0(command):
     ("words", "message"),
     [
         (["llama-tiny-nonsense"], "is not a case id"),
-        (["qwen2-full_7b-flash-reuse-bucket_internal-tp1-bf16", "--device", "cpu"], "make baselines"),
+        (["qwen2-full_7b-flash-reuse-bucket_internal-tp1-bf16", "--device", "cpu"], "gaudi-models baselines record"),
         ([], "either a case id"),
         ([HEALTHY, "--no-such-flag"], "unrecognized"),
         ([HEALTHY, "--plant", "tests.faults:misspelt"], "cannot import"),

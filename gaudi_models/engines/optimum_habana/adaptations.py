@@ -1,4 +1,4 @@
-"""What stands between optimum-habana and a host with no card. docs/optimum-habana.md lists each point."""
+"""What stands between optimum-habana and a host with no card. docs/judging-an-engine.md lists each point."""
 
 import contextlib
 import functools

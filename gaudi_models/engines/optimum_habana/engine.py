@@ -28,8 +28,8 @@ class OptimumHabanaEngine(GenerateEngine):
     def cannot(cls, setup: Setup) -> str | None:
         if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana")):
             raise OptionError(
-                f"optimum-habana is not installed for {sys.executable}; `make optimum_habana_environment` "
-                "builds an environment, and --engine-python names its interpreter"
+                f"optimum-habana is not installed for {sys.executable}; install it beside gaudi-models "
+                "in an environment of its own, and name that interpreter with --engine-python"
             )
         options, method = setup.options, quantization_of(setup.checkpoint())
         return first_broken(

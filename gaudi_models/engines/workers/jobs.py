@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from gaudi_models.base.options import RunOptions
@@ -19,7 +18,6 @@ from gaudi_models.engines.measures import Answers, answers_from
 from gaudi_models.engines.protocol import Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation
 from gaudi_models.engines.registry import abilities_of, engine_class
 from gaudi_models.errors import require_extra
-from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import encode, load_tokenizer, render_chat
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.opening import open_backend
@@ -134,11 +132,9 @@ def name_the_card(options: RunOptions) -> str:
     return open_backend(options).fp8_card
 
 
-def render_prompts(
-    folder: str, conversations: list[list[dict[str, str]]], trusts_code: bool = False
-) -> list[list[int]]:
+def render_prompts(setup: Setup, conversations: list[list[dict[str, str]]]) -> list[list[int]]:
     """Prompt ids as `generate --chat_template` makes them."""
-    tokenizer = load_tokenizer(Checkpoint(Path(folder), trusts_code))
+    tokenizer = load_tokenizer(setup.checkpoint())
     return [encode(tokenizer, render_chat(tokenizer, messages), templated=True) for messages in conversations]
 
 

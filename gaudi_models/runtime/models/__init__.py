@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from gaudi_models.errors import CheckpointError
+from gaudi_models.errors import CheckpointError, LackingError
 from gaudi_models.inputs.settings import Settings
 from gaudi_models.runtime.models import gemma, gemma2, llama, mistral, mixtral, qwen2, qwen2_moe, qwen3, qwen3_moe
 from gaudi_models.runtime.models.config import ModelConfig
@@ -29,8 +29,6 @@ FAMILIES: dict[str, ModuleType] = {
 OTHER_ENGINES = (
     "`gaudi-models check` can judge it with --engine transformers, --engine openai, a plug-in engine or --recorded FILE"
 )
-# The readers' words for a setting that is sound, and that these models have no code for.
-_LACKING = ("is not supported", "may hold only", "is supported with")
 
 
 class UnsupportedError(CheckpointError):
@@ -45,9 +43,7 @@ def naming_other_engines() -> Iterator[None]:
     """Tells what these models lack from what is broken, whose error stays as it is."""
     try:
         yield
-    except CheckpointError as error:
-        if isinstance(error, UnsupportedError) or not any(words in str(error) for words in _LACKING):
-            raise
+    except LackingError as error:
         raise UnsupportedError(str(error)) from error
 
 

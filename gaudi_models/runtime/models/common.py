@@ -93,7 +93,7 @@ def read_windows(settings: Settings, enabled: bool, slides: Callable[[int], bool
     if not isinstance(kinds, list) or len(kinds) != num_layers:
         raise settings.error("layer_types", f"must have one entry for each of the {num_layers} layers")
     if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        raise settings.error("layer_types", "may hold only full_attention and sliding_attention")
+        raise settings.lacking("layer_types", "may hold only full_attention and sliding_attention")
     if window is None and "sliding_attention" in kinds:
         raise settings.error("layer_types", "has sliding layers, but no sliding window is switched on")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)

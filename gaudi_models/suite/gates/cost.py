@@ -43,7 +43,7 @@ _REFERENCE_NOTE = (
 
 @dataclass(frozen=True)
 class CostLimits:
-    """A ceiling, whatever is stored. docs/baselines.md has the figures that the defaults rest on."""
+    """A ceiling, whatever is stored. docs/results.md has the figures that the defaults rest on."""
 
     kl: float = 1.0
     perplexity_increase: float = 100.0  # in percent

@@ -154,4 +154,4 @@ def _around(module: nn.Module, context: Callable[[], contextlib.AbstractContextM
         with context():
             return forward(*args, **kwargs)
 
-    module.forward = run  # type: ignore[method-assign]
+    module.forward = run

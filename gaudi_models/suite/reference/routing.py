@@ -1,6 +1,6 @@
 """Watching and steering the reference's expert routers.
 
-A near tie between two experts may fall either way under rounding, and then the output jumps. To keep that
+A near tie between experts may fall either way under rounding, and then the output jumps. To keep that
 apart from ordinary rounding, noise is measured with the routing held to the fp32 run's, and the cost of near
 ties is measured by flipping them on purpose.
 
@@ -21,6 +21,9 @@ from gaudi_models.suite.reference.forward import Span
 from gaudi_models.suite.reference.traits import traits_of
 
 _TIE_WIDTH = 5.0  # standard deviations of the rounding error in a gap between two scores
+# For each copy of a text: how far above the last winner the expert that loses its place stands, how far below the
+# runner-up the one that takes it stands, and the share of such near ties that flip. More than two experts may tie.
+FLIPS = ((0, 0, 1.0), *[(0, 0, 0.5)] * 5, (1, 0, 1.0), (0, 1, 1.0), (1, 1, 1.0))
 
 
 class Routing:
@@ -72,17 +75,20 @@ class Routing:
         return _routed(model, hold)
 
     def flipped(self, model: Any, copies: range, precision: str) -> contextlib.AbstractContextManager[None]:
-        """Near ties fall the other way: all of them in copy 0, and a random half in each other."""
+        """Near ties fall the other way, in each of the `copies` as `FLIPS` says."""
         generator = torch.Generator().manual_seed(copies.start)
 
         def flip(choice: Choice, _: Span, scores: Tensor) -> Tensor:
             squares, number = self._errors[precision, choice].tolist()
-            values, experts = scores.topk(choice.count + 1)
-            coin = torch.rand(values.shape[:-1], generator=generator) < 0.5
-            coin[0] |= copies.start == 0
-            is_near = self._gap(choice, values) < _TIE_WIDTH * (squares / max(number, 1)) ** 0.5
-            last = torch.where(coin & is_near, experts[..., -1], experts[..., -2])
-            return torch.cat([experts[..., :-2], last[..., None]], -1)
+            width = _TIE_WIDTH * (squares / max(number, 1)) ** 0.5
+            values, experts = scores.topk(min(choice.count + 2, scores.shape[-1]))
+            coins, winners = torch.rand(values.shape[:-1], generator=generator), experts[..., : choice.count].clone()
+            for copy, (above, below, share) in enumerate(FLIPS[copies.start : copies.stop]):
+                loser, gainer = choice.count - 1 - above, choice.count + below
+                if loser >= 0 and gainer < values.shape[-1]:
+                    swaps = (self._gap(choice, values[copy][..., [loser, gainer]]) < width) & (coins[copy] < share)
+                    winners[copy, ..., loser] = experts[copy, ..., gainer].where(swaps, experts[copy, ..., loser])
+            return winners
 
         return _routed(model, flip)
 

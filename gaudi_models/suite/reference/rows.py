@@ -20,11 +20,10 @@ from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference
 from gaudi_models.suite.reference.passes import copies_at_once, last_step_through_the_cache, score_in_pieces
 from gaudi_models.suite.reference.precisions import EXACT, PRECISIONS, Precision
-from gaudi_models.suite.reference.routing import Routing
+from gaudi_models.suite.reference.routing import FLIPS, Routing
 from gaudi_models.suite.reference.traits import Traits, traits_of
 from gaudi_models.suite.store.formats import Noise, ReferenceRow
 
-_FLIPPED_COPIES = 6
 _WORTH_COLLECTING = 10**7  # weights; collecting the last model takes longer than running a smaller one
 # No rounding in fp32 moves a log-probability by more than this.
 _MOVED_BY_ROUNDING = 0.02
@@ -94,7 +93,7 @@ class Row:
     def measure_flips(self, model: Any) -> None:
         for precision, rounding in self.rounding.items():
             found = []
-            for copies in self._batches(model, _FLIPPED_COPIES):
+            for copies in self._batches(model, len(FLIPS)):
                 with self.routing.flipped(model, copies, precision):
                     found.append(self._distances(model, [0] * len(copies), precision))
             costs = numpy.concatenate(found).max(0)[self.lead :]

@@ -39,6 +39,12 @@ def reference_answers(
     gc.collect()
     tasks, manager = load_tasks(task_names, data_folder)
     reference = load_reference(checkpoint, dtype, by_layer=not fits_in_memory(checkpoint))
-    model = HFLM(reference, tokenizer=load_tokenizer(checkpoint), batch_size=_BATCH_SIZE, softmax_dtype="float32")
+    model = HFLM(
+        reference,
+        backend="causal",
+        tokenizer=load_tokenizer(checkpoint),
+        batch_size=_BATCH_SIZE,
+        softmax_dtype="float32",
+    )
     results = simple_evaluate(model, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
     return answers_from(results["samples"])

@@ -243,7 +243,7 @@ class OutputCase:
 
     def _check_prompts(self, findings: Findings) -> None:
         for request in (request for request in self.stored if request.conversations):
-            found = self.call(render_steadily, self.setup.folder, request.conversations)[0]
+            found = self.call(render_steadily, self.setup, request.conversations)[0]
             # The stored prompts may hold the date of their recording.
             wanted = rendered(findings.tokenizer, request.conversations)
             problems = (

@@ -63,7 +63,7 @@ def portions(requests: Sequence[Request]) -> Iterator[tuple[Request, ...]]:
     yield tuple(portion)
 
 
-def render_steadily(folder: str, conversations: list[list[dict[str, str]]]) -> list[list[int]]:
+def render_steadily(setup: jobs.Setup, conversations: list[list[dict[str, str]]]) -> list[list[int]]:
     """Runs in a rank, whose clock may have moved on since the reference rendered the same chats."""
     with steady_templates():
-        return jobs.render_prompts(folder, conversations)
+        return jobs.render_prompts(setup, conversations)
