@@ -52,7 +52,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     several: dict[str, Any] = {"action": "extend", "default": []}
     add("--device", choices=DEVICES, default="auto", help="where the models run (default: auto)")
     for flag, settings in ENGINE_FLAGS.items():
-        add(flag.replace("_", "-"), **settings)
+        add(*dict.fromkeys([flag.replace("_", "-"), flag]), **settings)
     add("--hpu-mode", choices=HPU_MODES, default="", help="on a Gaudi, this mode alone (default: both)")
     add("--emulated-card", choices=EMULATED_CARDS, default=Platform.emulated_card, help="default: %(default)s")
     add("--emulated-release", metavar="X.Y.Z", default=Platform.emulated_release, help="default: %(default)s")

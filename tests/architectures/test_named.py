@@ -33,7 +33,7 @@ def test_a_healthy_run_in_bf16_passes_and_a_damaged_one_fails(model_type, tmp_pa
 def test_check_passes_transformers_itself(model_type, command, tmp_path):
     status, printed = command("check", "--model", build(model_type, tmp_path / "model"), *CHECK)
     assert status == 0, printed
-    assert all(re.search(rf"{dtype}\S* +pass", printed) for dtype in ("fp32", "bf16")), printed
+    assert all(re.search(rf"{dtype}\S* +pass", printed) for dtype in ("fp32", "bf16", "chat")), printed
 
 
 @pytest.mark.parametrize(

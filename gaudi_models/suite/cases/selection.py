@@ -9,6 +9,7 @@ from gaudi_models.suite.cases import lists
 from gaudi_models.suite.cases.case import WORLD_SIZES, Case
 from gaudi_models.suite.cases.matrix import in_running_order, vary
 from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.workloads import PROMPTS
 from gaudi_models.suite.samples.specs import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, ModelSpec
 
 EVAL_ROWS = 200
@@ -204,5 +205,10 @@ def check_cases(
 def _for_engine(cases: list[Case], platform: Platform) -> list[Case]:
     """The matrix's axes are our own engine's options. Another may lack them, so it gets each case's plain form too."""
     if platform.engine.name != NATIVE and not platform.engine.server:
-        cases = cases + [case.plain() for case in cases]
+        plain = [case.plain() for case in cases]
+        # Some architectures have no flash attention, and their chats and prompts must still be judged.
+        eager = vary(
+            (case for case in plain if case.workload in ("chat", PROMPTS)), attention=["eager"], dtype=["float32"]
+        )
+        cases = cases + plain + eager
     return in_running_order(cases)

@@ -79,9 +79,20 @@ def load_reference(
     model = _adapted((_offloaded if by_layer else load_model)(plain, **loading_arguments(dtype, chosen)), adapter)
     if config.model_type == "mixtral":
         _respell(model)
+    if dtype != torch.float32 and not by_layer:
+        _lay_out_as_linears(model)
     model.generation_config = transformers.GenerationConfig()
     model.max_positions = plain.max_positions
     return model.eval().requires_grad_(False)
+
+
+def _lay_out_as_linears(model: Any) -> None:
+    """GPT-2's kind holds its weights as [in, out], which a CPU without 16-bit products multiplies ten times slower."""
+    from transformers.pytorch_utils import Conv1D
+
+    for module in model.modules():
+        if isinstance(module, Conv1D):
+            module.weight.data = module.weight.data.T.contiguous().T
 
 
 def _offloaded(checkpoint: Checkpoint, **arguments: Any) -> Any:
