@@ -52,6 +52,7 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
     checkpoint = DecoderCheckpoint.find(
         args.model_name_or_path, args.model_revision, args.token, code=trusts_remote_code(args)
     )
+    checkpoint.trusts_code = False  # Our own models run no code of the checkpoint's, and its tokenizer is told apart.
     if options.fp8 and options.fp8.measures:
         prepare_file(measurements_path(options.fp8), "dump_stats_path")
         measurements_to_extend(options.fp8, checkpoint.fingerprint(), adapter_fingerprint(options.adapter))

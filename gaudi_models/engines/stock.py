@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gaudi_models.engines.huggingface import GenerateEngine
 from gaudi_models.engines.protocol import Setup
 from gaudi_models.errors import first_broken, first_line
-from gaudi_models.inputs.architecture import blocks_of, quietly
+from gaudi_models.inputs.architecture import blocks_of, is_recurrent, quietly
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.placement import load_model
 from gaudi_models.inputs.quantization import declared_rounding, quantization_of
@@ -110,7 +110,7 @@ def _takes_padding(checkpoint: Checkpoint) -> bool:
 def _has_a_static_cache(model: Any) -> bool:
     takes = inspect.signature(model.forward).parameters.keys()
     is_declared = model._can_compile_fullgraph or any(".experts" in name for name, _ in model.named_modules())
-    return bool(is_declared and not model._is_stateful and {"cache", "past_key_values"} & takes)
+    return bool(is_declared and not is_recurrent(model) and {"cache", "past_key_values"} & takes)
 
 
 def _can_be_split(checkpoint: Checkpoint) -> bool:

@@ -115,6 +115,12 @@ def largest_setting(config: Any, key: str) -> int:
     return max((each for each in values if isinstance(each, int)), default=0)
 
 
+def is_recurrent(model: Any) -> bool:
+    """Tells whether the model carries a state from token to token. Releases of transformers mark that differently."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return getattr(model, "_is_stateful", False) or "linear_attention" in kinds
+
+
 def blocks_of(model: Any) -> dict[str, Any]:
     """Returns the layers by name: the members of each outermost list of modules."""
     from torch import nn

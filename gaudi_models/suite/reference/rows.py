@@ -96,9 +96,11 @@ class Row:
             for copies in self._batches(model, len(FLIPS)):
                 with self.routing.flipped(model, copies, precision):
                     found.append(self._distances(model, [0] * len(copies), precision))
-            costs = numpy.concatenate(found).max(0)[self.lead :]
-            # Costs within ordinary rounding are left out, so that only the steps at stake are excused.
-            self.flips[precision] = [_brief(cost) if cost > rounding.mean() else 0.0 for cost in costs]
+            # Costs within ordinary rounding are left out, so that only the steps at stake are excused. A wider tie
+            # falls the other way too seldom to move a row's mean, so only its large costs count.
+            least = numpy.array([[rounding.max() if above or below else rounding.mean()] for above, below, _ in FLIPS])
+            costs = numpy.concatenate(found)[:, self.lead :]
+            self.flips[precision] = list(map(_brief, numpy.where(costs > least, costs, 0.0).max(0)))
 
     def finish(self, text: str, finish_reason: str) -> ReferenceRow:
         noise = {

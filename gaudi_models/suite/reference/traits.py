@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.inputs.architecture import quietly
+from gaudi_models.inputs.architecture import is_recurrent, quietly
 from gaudi_models.suite.reference.choices import Choice, steered
 from gaudi_models.suite.reference.forward import CachedRun, dithered, has_a_prefix, whole
 from gaudi_models.suite.reference.rope import reset_rope, rope_threshold
@@ -77,13 +77,12 @@ def _probe(model: Any) -> Traits:
         )
     moved = _attempt(lambda: whole(model, text, length, torch.tensor([[_SHIFT]])))
     caches, last = not has_a_prefix(model), exact[:, -_STEPS:]
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return Traits(
         shifts=moved is not None and agrees(moved, exact) and not torch.equal(moved, exact),
         pieces=caches and agrees(_attempt(lambda: through_the_cache(_STEPS)), last),
         steps=caches and agrees(_attempt(lambda: through_the_cache(1)), last),
         generates=generated is not None,
-        recurrent=getattr(model, "_is_stateful", False) or "linear_attention" in kinds,
+        recurrent=is_recurrent(model),
         choices=choices & early_choices,  # A choice among the keys widens with the text, and is no router's.
     )
 
