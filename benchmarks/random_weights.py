@@ -3,6 +3,7 @@
 import json
 
 import torch
+from safetensors.torch import save_file
 
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.models.decoder import Decoder
@@ -31,7 +32,8 @@ class RandomCheckpoint(DecoderCheckpoint):
                 self._shapes[f"{module}.scales"] = groups, outputs
             elif name != HEAD or not self.config.tie_embeddings:
                 self._shapes[name] = shape
-        self.tensor_files = dict.fromkeys(self._shapes, folder)
+        save_file({}, empty := folder / "model.safetensors")
+        self.tensor_files = dict.fromkeys(self._shapes, empty)
 
     def shape(self, name):
         return self._shapes[name]

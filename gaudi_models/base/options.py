@@ -136,3 +136,8 @@ class RunOptions:
             (self.emulated_card in EMULATED_CARDS, f"--emulated_card must be {' or '.join(EMULATED_CARDS)}"),
             (bool(re.fullmatch(r"\d+(\.\d+)+", self.emulated_release)), "--emulated_release must be like 1.22.0"),
         ]
+
+
+def stated_rounding(options: RunOptions) -> list[str]:
+    """Returns what the user says that the engine rounds by itself."""
+    return [each for each in ROUNDINGS if each in options.engine_rounds]

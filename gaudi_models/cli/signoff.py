@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaudi_models.base.files import prepare_folder, printable
-from gaudi_models.base.options import RunOptions
+from gaudi_models.base.options import RunOptions, stated_rounding
 from gaudi_models.cli.gating import add_gate_flag, print_verdict, require_baselines
 from gaudi_models.cli.model_flags import add_model_flags, flagged_spec, run_options
 from gaudi_models.cli.parsing import add_eval_data, add_flag, add_switch, at_least, positive
@@ -18,8 +18,7 @@ from gaudi_models.errors import OptionError, first_broken, require_extra
 from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.scenario import Scenario
-from gaudi_models.suite.cases.selection import EVAL_ROWS
-from gaudi_models.suite.gates.cost import CostLimits, CostPlan, stated_rounding
+from gaudi_models.suite.cases.selection import EVAL_ROWS, CostLimits
 from gaudi_models.suite.results import exit_status
 from gaudi_models.suite.samples.specs import named_spec
 from gaudi_models.suite.store.folder import BaselineStore, Thresholds
@@ -69,6 +68,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         prepare_folder(Path(args.baselines))
     require_baselines(args)
 
+    from gaudi_models.suite.gates.cost import CostPlan
     from gaudi_models.suite.session import temporary_suite
 
     store = BaselineStore(Path(args.baselines))

@@ -15,7 +15,7 @@ from gaudi_models.runtime.models.decoder import Decoder
 from gaudi_models.runtime.parallel.group import RankGroup
 from gaudi_models.runtime.parallel.plan import shard
 from gaudi_models.runtime.quant.base import held_tensors
-from gaudi_models.runtime.quant.passes import choose_pass
+from gaudi_models.runtime.quant.passes import choose_pass, require_known_format
 from gaudi_models.runtime.weights import WeightReader, stored_name
 
 
@@ -23,6 +23,7 @@ def load_decoder(
     checkpoint: DecoderCheckpoint, backend: Backend, group: RankGroup, see: Callable[[str, Tensor], None] | None = None
 ) -> Decoder:
     """`see` gets each weight once it is on the device. Quantising happens on the way, one module at a time."""
+    require_known_format(checkpoint)
     checkpoint.require_places()
     model, options = Decoder(checkpoint.config), backend.options
     adapter = Adapter(Path(options.adapter)) if options.adapter else None

@@ -7,7 +7,7 @@ from gaudi_models.devices.choosing import card_memories
 # Loads the emulator under the real package's name, so that `--device hpu` runs as it would on a Gaudi host.
 _PACKAGE = """
 import importlib, os, sys
-from gaudi_models import emulator
+from gaudi_models.runtime import emulator
 del sys.modules[__name__]
 emulator.install("gaudi3", "1.22.0")
 importlib.import_module(__name__)

@@ -8,8 +8,9 @@ import pytest
 
 from gaudi_models.engines.measures import Answer, Cost, Window
 from gaudi_models.suite.cases.case import Case, parse_case
+from gaudi_models.suite.cases.selection import CostLimits
 from gaudi_models.suite.evidence import NUMBERS
-from gaudi_models.suite.gates.cost import CostLimits, judge_cost
+from gaudi_models.suite.gates.cost import judge_cost
 from gaudi_models.suite.results import NotRun, Status
 from gaudi_models.suite.samples.specs import NAMED, TINY, TINY_GPTQ
 from tests.quant import faults

@@ -8,9 +8,10 @@ import torch
 from gaudi_models.base.distance import NOT_FINITE
 from gaudi_models.engines.measures import Answer, Batch, Cost, Recipe, Window
 from gaudi_models.errors import GaudiModelsError
+from gaudi_models.suite.cases.selection import CostLimits
 from gaudi_models.suite.evidence import COST, GRADIENTS, NUMBERS, SCORES, SPEED, Judged
 from gaudi_models.suite.gates import training
-from gaudi_models.suite.gates.cost import CostLimits, judge_cost
+from gaudi_models.suite.gates.cost import judge_cost
 from gaudi_models.suite.gates.scores import judge_scores
 from gaudi_models.suite.gates.segmentation import judge_masks
 from gaudi_models.suite.gates.throughput import rounds as throughput

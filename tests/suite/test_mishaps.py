@@ -48,7 +48,7 @@ def test_a_lost_rank_costs_one_case_and_is_no_regression(suite, mishap, reason):
     with contextlib.closing(Suite(suite.settings)) as own:
         assert own.check_outputs(case).status is Status.PASS
         own.settings = replace(suite.settings, deadline=5 if mishap == "hung" else None)
-        lost = own.check_outputs(case, f"{MISHAPS}:{mishap}")
+        lost = own.with_fault(f"{MISHAPS}:{mishap}").check_outputs(case)
         own.settings = suite.settings
         assert (lost.status, bool(re.search(reason, lost.summary))) == (Status.ERROR, True), lost.summary
         assert own.check_outputs(case).status is Status.PASS

@@ -21,27 +21,19 @@ from gaudi_models.engines.protocol import (
     Setup,
 )
 from gaudi_models.engines.steps import generated_rows, observed_rows, scored_row
-from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.generation.generator import Generator
 from gaudi_models.runtime.generation.scoring import continuation_logprobs, score_pairs
 from gaudi_models.runtime.loading import load_decoder
-from gaudi_models.runtime.models import UnsupportedError, naming_other_engines
+from gaudi_models.runtime.models import UnsupportedError
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.models.decoder import Decoder
 from gaudi_models.runtime.opening import open_backend
 from gaudi_models.runtime.parallel.group import RankGroup, join_ranks
+from gaudi_models.runtime.quant.passes import require_known_format
 
 # Is told of the device and the ranks, and returns what is to see each weight as it loads.
 LoadWatcher = Callable[[Backend, RankGroup], Callable[[str, Tensor], None]]
-
-
-def _require_known_format(checkpoint: DecoderCheckpoint) -> None:
-    """Some formats are declared in a file of their own, which the family's reader does not see."""
-    with naming_other_engines():
-        name = quantization_of(checkpoint)
-    if name not in ("", "gptq"):
-        raise UnsupportedError(f"{checkpoint.folder} is quantised as {name}, which is not supported (supported: gptq)")
 
 
 class NativeEngine(Engine):
@@ -58,7 +50,6 @@ class NativeEngine(Engine):
         watcher: LoadWatcher | None = None,
     ) -> None:
         """`model` spares loading: one that an earlier engine loaded for this checkpoint, dtype and device."""
-        _require_known_format(checkpoint)
         self.checkpoint = checkpoint
         self.backend = open_backend(options.with_plain_ops(checkpoint.config.plain_ops))
         self.group = join_ranks(self.backend, deepspeed)
@@ -69,7 +60,7 @@ class NativeEngine(Engine):
     @classmethod
     def cannot(cls, setup: Setup) -> str | None:
         try:
-            _require_known_format(DecoderCheckpoint(Path(setup.folder)))
+            require_known_format(DecoderCheckpoint(Path(setup.folder)))
         except UnsupportedError as error:
             return str(error)
         return None

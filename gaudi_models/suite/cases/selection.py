@@ -212,3 +212,11 @@ def _for_engine(cases: list[Case], platform: Platform) -> list[Case]:
         )
         cases = cases + plain + eager
     return in_running_order(cases)
+
+
+@dataclass(frozen=True)
+class CostLimits:
+    """A ceiling, whatever is stored. docs/results.md has the figures that the defaults rest on."""
+
+    kl: float = 1.0
+    perplexity_increase: float = 100.0  # in percent

@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from gaudi_models.base.distance import NOT_FINITE
-from gaudi_models.base.options import ROUNDINGS, RunOptions
+from gaudi_models.base.options import stated_rounding
 from gaudi_models.engines.measures import WINDOW, Answer, Answers, Cost, Window
 from gaudi_models.engines.protocol import ScoredRow
 from gaudi_models.engines.workers.cost import CostOrder, compare_window, measure_cost, measure_one_side, text_windows
@@ -20,6 +20,7 @@ from gaudi_models.errors import GaudiModelsError, OptionError, require_extra
 from gaudi_models.inputs.fingerprint import is_partial
 from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.cases.selection import CostLimits
 from gaudi_models.suite.evidence import COST, Evidence, Judged, Score
 from gaudi_models.suite.gates.ranks import capabilities_for, ranks_for
 from gaudi_models.suite.gates.scores import Check, counted, judge_metric, paired, within
@@ -39,14 +40,6 @@ _REFERENCE_NOTE = (
     "The unquantised side is the reference: transformers in fp32. The cost thus includes the engine's own rounding. "
     "KL is taken over the tokens that the engine lists, so it is a lower bound."
 )
-
-
-@dataclass(frozen=True)
-class CostLimits:
-    """A ceiling, whatever is stored. docs/results.md has the figures that the defaults rest on."""
-
-    kl: float = 1.0
-    perplexity_increase: float = 100.0  # in percent
 
 
 def judge_cost(cost: Cost, stored: Cost | None, limits: CostLimits, device: str, basis: str = BF16) -> Outcome:
@@ -163,7 +156,7 @@ class CostPlan:
     unquantized: ModelSpec
     windows: int
     rows: int
-    limits: CostLimits = CostLimits()
+    limits: CostLimits = CostLimits()  # noqa: RUF009
 
 
 def cost_gate(
@@ -208,11 +201,6 @@ def cost_gate(
     if missing:
         return replace(outcome, status=Status.ERROR, summary=f"no cost is stored as {name}; {missing}")
     return replace(outcome, summary=f"{outcome.summary}; no earlier cost is stored")
-
-
-def stated_rounding(options: RunOptions) -> list[str]:
-    """Returns what the user says that the engine rounds by itself."""
-    return [each for each in ROUNDINGS if each in options.engine_rounds]
 
 
 def cost_name(scenario: Scenario, references: References, identity: str) -> str:
