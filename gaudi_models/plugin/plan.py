@@ -151,7 +151,7 @@ def _models_file(option: argparse.Namespace, engine: str) -> Path | None:
         return Path(option.models).expanduser().absolute()
     if option.model or option.tier or engine != NATIVE:
         return None
-    places = [Path(word.partition("::")[0]) for word in option.file_or_dir] or [Path()]
+    places = [Path(word.partition("::")[0]) for word in getattr(option, "file_or_dir", ())] or [Path()]
     files = (place if place.name == name else place / name for place in places for name in FILE_NAMES)
     if len(found := list(dict.fromkeys(path.absolute() for path in files if os.path.isfile(path)))) > 1:
         raise OptionError(f"{found[0]} and {found[1]} both list models; choose one with --models")

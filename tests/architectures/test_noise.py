@@ -15,6 +15,7 @@ from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.routing import FLIPS, Routing
 from gaudi_models.suite.reference.rows import ReferenceModel, Row, usual_shifts
 from gaudi_models.suite.reference.traits import traits_of
+from gaudi_models.suite.samples.specs import TINY
 from gaudi_models.suite.store.formats import Noise, ReferenceRow
 from tests.architectures.building import build
 from tests.architectures.judging import PROMPTS, judged, opened, recorded
@@ -38,6 +39,12 @@ def test_each_sample_is_another_rounding(model_type, tmp_path):
     model = load_reference(Checkpoint(build(model_type, tmp_path)))
     exact, one, other = passes.score(model, PROMPT, TOKENS, shifts=(0, 1, 7))
     assert all(0 < (a - b).abs().max() < 1e-3 for a, b in ((exact, one), (one, other)))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen2_moe"])
+def test_large_scores_are_not_taken_for_a_dependence_on_positions(family):
+    traits = traits_of(load_reference(TINY[family].files()))
+    assert (traits.shifts, traits.pieces) == (True, True)
 
 
 def test_a_shift_is_confirmed_on_each_row(tmp_path, monkeypatch):

@@ -149,7 +149,7 @@ def test_so_does_a_process_that_is_killed_halfway_through_a_file(stores):
     script = f"""
 import os, pathlib
 from gaudi_models.suite.store.formats import OutputBaseline
-from gaudi_models.suite.store import BaselineStore
+from gaudi_models.suite.store.folder import BaselineStore
 from gaudi_models.suite.upkeep.updating import commit_baselines
 old, new = (BaselineStore(pathlib.Path(folder)) for folder in {[str(old.folder), str(new.folder)]})
 for line in commit_baselines(new, old, new.names(OutputBaseline)):

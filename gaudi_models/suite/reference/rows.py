@@ -21,12 +21,10 @@ from gaudi_models.suite.reference.model import fits_in_memory, load_reference
 from gaudi_models.suite.reference.passes import copies_at_once, last_step_through_the_cache, score_in_pieces
 from gaudi_models.suite.reference.precisions import EXACT, PRECISIONS, Precision
 from gaudi_models.suite.reference.routing import FLIPS, Routing
-from gaudi_models.suite.reference.traits import Traits, traits_of
+from gaudi_models.suite.reference.traits import MOVED_BY_ROUNDING, Traits, traits_of
 from gaudi_models.suite.store.formats import Noise, ReferenceRow
 
 _WORTH_COLLECTING = 10**7  # weights; collecting the last model takes longer than running a smaller one
-# No rounding in fp32 moves a log-probability by more than this.
-_MOVED_BY_ROUNDING = 0.02
 
 Shifts = Mapping[str, Sequence[int]]  # by precision; see `passes.score`
 
@@ -68,7 +66,7 @@ class Row:
         if traits_of(model).shifts and not traits_of(model).rounds_to_fp8:
             with self.routing.held(model, 1, ""):
                 moved = (self._logprobs(model, [shift]) - self.top_logprobs).abs().max()
-            self.may_shift = bool(moved <= _MOVED_BY_ROUNDING)
+            self.may_shift = bool(moved <= MOVED_BY_ROUNDING)
 
     def confirm_window(self, model: Any) -> None:
         """In some models only the cache knows of the window, and a whole pass sees past it."""
@@ -77,7 +75,7 @@ class Row:
         with self.routing.held(model, 1, ""):
             cached = last_step_through_the_cache(model, self.prompt + self.tokens[:-1])
         gap = 0.0 if cached is None else float((cached[self.top_ids[-1]] - self.top_logprobs[-1]).abs().max())
-        if gap > _MOVED_BY_ROUNDING:
+        if gap > MOVED_BY_ROUNDING:
             raise GaudiModelsError(
                 f"transformers' {type(model).__name__} disagrees with itself past its window: its cache and its "
                 f"forward pass are {gap:.2g} apart in a log-probability, so it is no reference"

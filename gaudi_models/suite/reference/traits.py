@@ -17,6 +17,7 @@ _LENGTH, _STEPS, _SHIFT = 14, 3, 7
 _SAMPLES = (1, 2, 3, 4)
 _SAME = 30  # Two ways to one result differ by at most this many times what another rounding does.
 _CLEARLY_APART = 2e-3  # No model is refused for less.
+MOVED_BY_ROUNDING = 0.02  # No rounding in fp32 moves a log-probability by more than this.
 _LEAST_ROUNDING = 2e-6  # a few steps of fp32 in a log-probability
 
 
@@ -51,6 +52,12 @@ def _probe(model: Any) -> Traits:
     with dithered(model, _SAMPLES):
         samples = whole(model, text.expand(len(_SAMPLES), -1), length)
     rounding = max(_gap(samples, exact.expand_as(samples)), _LEAST_ROUNDING)
+    moved = _attempt(lambda: whole(model, text, length, torch.tensor([[_SHIFT]])))
+    by_shift = torch.inf if moved is None else _gap(moved, exact)
+    # Rotating large keys costs far more than dithering shows. A model with a table of positions gets no such benefit.
+    credible = max(_SAME * rounding, 0 if getattr(model, "max_positions", None) else MOVED_BY_ROUNDING)
+    if shifts := 0 < by_shift <= credible:
+        rounding = max(rounding, by_shift)
 
     def agrees(logits: Tensor | None, expected: Tensor) -> bool:
         return logits is not None and _gap(logits, expected) <= _SAME * rounding
@@ -75,10 +82,9 @@ def _probe(model: Any) -> Traits:
             f"transformers' {type(model).__name__} disagrees with itself: its generate and its forward pass are "
             f"{_gap(generated[1], expected):.2g} apart in a log-probability, so it is no reference"
         )
-    moved = _attempt(lambda: whole(model, text, length, torch.tensor([[_SHIFT]])))
     caches, last = not has_a_prefix(model), exact[:, -_STEPS:]
     return Traits(
-        shifts=moved is not None and agrees(moved, exact) and not torch.equal(moved, exact),
+        shifts=shifts,
         pieces=caches and agrees(_attempt(lambda: through_the_cache(_STEPS)), last),
         steps=caches and agrees(_attempt(lambda: through_the_cache(1)), last),
         generates=generated is not None,
