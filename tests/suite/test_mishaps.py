@@ -47,9 +47,9 @@ def test_a_lost_rank_costs_one_case_and_is_no_regression(suite, mishap, reason):
     case = Case(TINY["llama"], world_size=2)
     with contextlib.closing(Suite(suite.settings)) as own:
         assert own.check_outputs(case).status is Status.PASS
-        own.settings = replace(suite.settings, deadline=5 if mishap == "hung" else None)
-        lost = own.with_fault(f"{MISHAPS}:{mishap}").check_outputs(case)
-        own.settings = suite.settings
+        faulty = own.with_fault(f"{MISHAPS}:{mishap}")
+        faulty.workers = replace(faulty.workers, deadline=5 if mishap == "hung" else None)
+        lost = faulty.check_outputs(case)
         assert (lost.status, bool(re.search(reason, lost.summary))) == (Status.ERROR, True), lost.summary
         assert own.check_outputs(case).status is Status.PASS
 
