@@ -40,11 +40,12 @@ def note_our_attention(taps: Taps, model: nn.Module, rows: RequestRows) -> None:
     taps.hooks.before_attention(model, see)
 
 
-def note_inside_the_reference(taps: Taps, config: Any) -> None:
+def note_inside_the_reference(taps: Taps, config: Any, preferences: dict[int, Tensor]) -> None:
+    """The routers are held to the `preferences`; see `Routing`."""
     for layer in taps.layers:
         _note_rotation(taps, layer)
         if isinstance(taps.module(layer, "mlp.experts"), nn.ModuleList):
-            _note_listed_experts(taps, layer, config)
+            _note_listed_experts(taps, layer, config, preferences.get(layer))
 
 
 def _note_rotation(taps: Taps, layer: int) -> None:
@@ -73,13 +74,17 @@ def _note_rotation(taps: Taps, layer: int) -> None:
     taps.after(layer, "self_attn.v_proj", see)
 
 
-def _note_listed_experts(taps: Taps, layer: int, config: Any) -> None:
+def _note_listed_experts(taps: Taps, layer: int, config: Any, preferred: Tensor | None) -> None:
     """transformers 4 loops over its experts inside the block, so their weights and their sum are worked out here."""
     seen: dict[str, Tensor] = {}
+    done = 0
 
     def see(total: Tensor) -> None:
-        shares = on_host(seen.pop("gate")).softmax(-1)
-        weights = shares.where(shares >= shares.topk(config.num_experts_per_tok).values[:, -1:], 0)
+        nonlocal done
+        shares, (copies, tokens, _) = on_host(seen.pop("gate")).softmax(-1), total.shape
+        scores = shares if preferred is None else preferred[0, done : done + tokens].repeat(copies, 1)
+        done += tokens
+        weights = shares.where(scores >= scores.sort().values[:, -config.num_experts_per_tok, None], 0)
         routed = on_host(total).flatten(0, 1)
         if seen:
             routed -= on_host(seen.pop("shared_expert")) * on_host(seen.pop("shared_expert_gate")).sigmoid()

@@ -58,13 +58,13 @@ def _run(text: Text, model: Any, shifts: Sequence[int], what: Query | Survey | N
         if isinstance(what, Survey):
             SharedTaps(model, what, recorder, hooks, followed=text.engine)
         else:
-            taps = Taps(model, recorder, hooks)
+            taps, preferences = Taps(model, recorder, hooks), _preferences(text, model)
             if what:
                 read_weights(what, taps)
             else:
                 taps.note_everything()
-                note_inside_the_reference(taps, model.config)
-            hooks.enter_context(Routing(_preferences(text, model)).held(model, len(shifts), ""))
+                note_inside_the_reference(taps, model.config, preferences)
+            hooks.enter_context(Routing(preferences).held(model, len(shifts), ""))
         score(model, text.prompt, text.tokens, shifts)
     return list(recorder.rows.values())
 
