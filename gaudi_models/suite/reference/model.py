@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,7 @@ def _offloaded(checkpoint: Checkpoint, **arguments: Any) -> Any:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
+    _unmap(weight for weight in model.parameters() if not weight.is_meta)
     for block in blocks_of(model).values():
         _read_as_one(block)
     return model
@@ -134,6 +135,7 @@ def _read_as_one(block: torch.nn.Module) -> None:
     def read(*_: Any) -> None:
         for module, hook in hooks.items():
             hook.pre_forward(module)
+            _unmap(module.parameters(recurse=False))
 
     def drop(*_: Any) -> None:
         for module, hook in hooks.items():
@@ -141,6 +143,12 @@ def _read_as_one(block: torch.nn.Module) -> None:
 
     block.register_forward_pre_hook(read)
     block.register_forward_hook(drop)
+
+
+def _unmap(weights: Iterable[torch.nn.Parameter]) -> None:
+    """A weight that needs no conversion is a view, which keeps its whole file mapped."""
+    for weight in weights:
+        weight.data = weight.data.clone()
 
 
 def _capped_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **keywords: Any) -> tuple[torch.Tensor, None]:
