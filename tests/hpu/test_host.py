@@ -80,11 +80,11 @@ def test_a_killed_run_frees_its_card(gaudi_host):
 def test_a_model_too_large_for_the_cards_is_named(gaudi_host):
     gaudi_host(FOUR_CARDS)
     big = TINY["llama"].checkpoint()
-    big.override({"hidden_size": 8196, "intermediate_size": 28672, "num_hidden_layers": 80})
+    big.override({"hidden_size": 8184, "intermediate_size": 28672, "num_hidden_layers": 80})
     options = RunOptions("hpu", "bfloat16")
     require_memory("big", big, options, ranks=2)
     require_memory("big", big, replace(options, fp8=Fp8Config()), ranks=1)
-    with pytest.raises(DeviceError, match="big needs about 116 GB in bfloat16, and 1 of these cards hold 96"):
+    with pytest.raises(DeviceError, match="big needs about 143 GB in bfloat16, and 1 of these cards hold 96"):
         require_memory("big", big, options, ranks=1)
 
 

@@ -131,6 +131,8 @@ def _read_as_one(block: torch.nn.Module) -> None:
 
     hooks: dict[Any, Any] = {module: module._hf_hook for module in block.modules() if has_offloaded_params(module)}
     remove_hook_from_module(block, recurse=True)
+    for hook in hooks.values():
+        hook.tied_params_map = {}  # It knows tied weights by their address, which another weight may come to have.
 
     def read(*_: Any) -> None:
         for module, hook in hooks.items():
