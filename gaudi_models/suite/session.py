@@ -119,7 +119,7 @@ class Suite:
         """Runs `test`, named as `module:function`, in the ranks. `parameters` is a JSON object."""
 
         def check() -> Outcome:
-            replies = self.with_fault(None).workers.caller(options, ranks)(jobs.run_contract, options, test, parameters)
+            replies = self._on_the_card(options, ranks, jobs.run_contract, test, parameters)
             device, failure = max(replies, key=lambda reply: reply[1])
             if failure:
                 return Outcome(Status.REGRESSION, f"the contract does not hold on {device}", failure)
@@ -167,7 +167,11 @@ class Suite:
 
     def _name_the_card(self, scenario: Scenario) -> str:
         options = self.settings.platform.bare_options(scenario.options.hpu_mode)
-        return self.with_fault(None).workers.caller(options, scenario.world_size)(jobs.name_the_card, options)[0]
+        return self._on_the_card(options, scenario.world_size, jobs.name_the_card)[0]
+
+    def _on_the_card(self, options: RunOptions, ranks: int, job: Callable[..., Any], *more: Any) -> list[Any]:
+        """Runs a job that asks about the device and not about a model, so no fault is planted in it."""
+        return replace(self.workers, fault=None).caller(options, ranks)(job, options, *more)
 
 
 def outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None], engine: str = "the engine") -> Outcome:
