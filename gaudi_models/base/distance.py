@@ -13,6 +13,7 @@ Distances = NDArray[numpy.float64]
 
 # Stored log-probabilities have five decimals, so a smaller remainder is rounding and not signal.
 _REMAINDER_FLOOR = 1e-4
+GARBAGE_KL = 1.0  # A row whose mean is over this is ruined.
 NOT_FINITE = 1e30  # stands for NaN and infinity, which JSON cannot hold
 
 

@@ -17,6 +17,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 27
+    min_p: float = 0.0  # Tokens below this share of the likeliest one's probability are ruled out.
 
     @property
     def reshapes(self) -> bool:
@@ -30,6 +31,8 @@ class Sampling:
             raise OptionError("--top_k must be at least 1")
         if not 0 < self.top_p <= 1:
             raise OptionError("--top_p must be above 0 and at most 1")
+        if not 0 <= self.min_p <= 1:
+            raise OptionError("min_p must be from 0 to 1")
 
 
 _Count = Annotated[int, Field(ge=0)]
@@ -53,7 +56,6 @@ class Processors:
     exponential_decay_length_penalty: tuple[int, _Factor] | None = None
     begin_suppress_tokens: tuple[int, ...] = ()
     top_h: Annotated[float, Field(gt=0, le=1)] | None = None
-    min_p: _Share = 0.0
     typical_p: Annotated[float, Field(gt=0)] = 1.0
     epsilon_cutoff: _Share = 0.0
     eta_cutoff: _Share = 0.0

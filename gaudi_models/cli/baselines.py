@@ -13,6 +13,7 @@ from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.report.folder import RUN_FILE
 from gaudi_models.report.run_file import read_run
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS, specs_from
+from gaudi_models.suite.cases.platform import PLATFORM_FLAGS
 from gaudi_models.suite.samples.specs import NAMED, TIERS, TINY, ModelSpec
 from gaudi_models.suite.store.folder import BaselineStore
 from gaudi_models.suite.upkeep import importing
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(record, "--gate", choices=_GATES, help="default: each gate that has a case for the checkpoint")
     for flag in ("--trust_remote_code", "--label", "--tasks"):
         add_flag(record, flag, **SPEC_FLAGS[flag])
+    add_flag(record, "--eval_drop", **PLATFORM_FLAGS["--eval_drop"])
     add_eval_data(record)
 
     add(actions, "list", _list, "everything that is stored, and what of it is stale")
@@ -107,7 +109,7 @@ def _record(args: argparse.Namespace, store: BaselineStore) -> int:
             if args.gate in (None, "outputs"):
                 print(f"wrote {store.keep(spec.name, record_outputs(spec, checkpoint))}", flush=True)
             if args.gate == "lm-eval" or (args.gate is None and has_eval_case(spec)):
-                scores = record_scores(spec, checkpoint, args.eval_data)
+                scores = record_scores(spec, checkpoint, args.eval_data, args.eval_drop or 0.0)
                 print(f"wrote {store.keep(spec.name, scores)}", flush=True)
             if args.gate == "training" or (args.gate is None and spec in TINY.values()):
                 if quantization_of(checkpoint):
@@ -125,7 +127,9 @@ def _specs(args: argparse.Namespace) -> list[ModelSpec]:
         raise OptionError("--only chooses within a --tier")
     if custom := specs_from(args):
         return custom
-    named = {spec.name: spec for spec in NAMED.values() if spec.tier == args.tier and not spec.segments}
+    named = {
+        spec.name: spec for spec in NAMED.values() if spec.tier == args.tier and not (spec.segments or spec.is_odd)
+    }
     if unknown := [name for name in args.only or () if name not in named]:
         raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(named)}")
     return [named[name] for name in args.only or named]

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from gaudi_models.base.files import printable
@@ -13,7 +14,7 @@ from gaudi_models.engines.flags import engine_device
 from gaudi_models.engines.protocol import EngineChoice
 from gaudi_models.errors import OptionError, without_secrets
 from gaudi_models.inputs import DATA_VARIABLE
-from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.platform import Platform, seed_or_today
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,7 +54,8 @@ def emulation(args: argparse.Namespace, device: str) -> dict[str, Any]:
 
 def read_platform(args: argparse.Namespace, engine: EngineChoice = Platform.engine) -> Platform:
     device = engine_device(engine, args.device)
-    return Platform(device, args.hpu_mode or "", engine=engine, **emulation(args, device))
+    platform = Platform(device, args.hpu_mode or "", engine=engine, **emulation(args, device))
+    return replace(platform, seed=seed_or_today(vars(args).get("seed")), eval_drop=vars(args).get("eval_drop") or 0.0)
 
 
 def add_eval_data(group: Any) -> None:

@@ -23,6 +23,7 @@ from gaudi_models.engines.measures import EVAL_TASKS
 from gaudi_models.engines.workers.faults import FAULT_FLAG, checked_fault
 from gaudi_models.errors import OptionError
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS
+from gaudi_models.suite.cases.platform import PLATFORM_FLAGS
 from gaudi_models.suite.evidence import COUNTS, PROMPT, SPEED
 from gaudi_models.suite.results import Outcome, Status, exit_status
 
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "--rows", type=at_least(1), metavar="N", help="for lm-eval, the questions of each task")
     add_flag(parser, "--requests", metavar="JSON", help="token ids in place of the prompt flags, as triage prints them")
     add_flag(parser, "--model", metavar="M", help="the checkpoint of a custom case")
-    for flag, settings in (SPEC_FLAGS | ENGINE_FLAGS).items():
+    for flag, settings in (SPEC_FLAGS | ENGINE_FLAGS | PLATFORM_FLAGS).items():
         add_flag(parser, flag, **settings)
     add_device(parser)
     add_gaudi_flags(parser, default_mode="the case's")

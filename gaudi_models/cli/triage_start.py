@@ -30,7 +30,7 @@ from gaudi_models.suite.samples.specs import NAMED
 if TYPE_CHECKING:
     from gaudi_models.suite.session import Suite
 
-_OF_CASES = ("model", "hpu_mode", "emulated_card", "emulated_release", "device")
+_OF_CASES = ("seed", "model", "hpu_mode", "emulated_card", "emulated_release", "device")
 _OPENING_STEPS = 16
 _NOT_REPLAYED = ("sdp_on_bf16", "clear_hpu_graphs_cache")
 
@@ -50,7 +50,11 @@ class FromCase:
         if not self.generates and self.gate not in (self._case.gate, "throughput"):
             raise OptionError(f"{case_id} is a case of the {self._case.gate} gate")
         self.spec, self.workloads = self._case.spec, sorted({"mixed", self._case.workload} & WORKLOADS.keys())
-        self._rows = (args.rows or int(rows or 0) or recorded_rows(self.spec)) if self.gate == "lm-eval" else 0
+        self._rows = (
+            (args.rows or int(rows or 0) or recorded_rows(self.spec, self.platform.eval_drop))
+            if self.gate == "lm-eval"
+            else 0
+        )
 
     def judge(self, suite: "Suite") -> Outcome:
         print(f"{self._case.id}, gate {self.gate}", flush=True)
@@ -61,7 +65,7 @@ class FromCase:
     def scenario(self, suite: "Suite") -> Scenario:
         from gaudi_models.suite.gates.outputs.gate import spelt_out
 
-        return spelt_out(suite.scenario(replace(self._case, eval_rows=self._rows)), suite.references)
+        return spelt_out(suite.scenario(replace(self._case, eval_rows=self._rows)), suite.references, suite.workers)
 
 
 class FromFlags:
@@ -83,15 +87,17 @@ class FromFlags:
             print(f"--{name} is left out: the suite's ranks do not take it")
         self.gate, self.spec = args.gate or "outputs", flagged_spec(flags)
         self.spec = replace(self.spec, tasks=flags.tasks or self.spec.tasks)
-        self.platform = Platform.of(options, engine)
+        self.platform = replace(Platform.of(options, engine), eval_drop=args.eval_drop or 0.0)
         self._shrinks = not (args.replay or args.bisect)
         self._scenario, self._given = Scenario(self.spec, options, flags.world_size or 1), args.requests
-        self._rows = (args.rows or recorded_rows(self.spec)) if self.gate == "lm-eval" else 0
+        self._rows = (args.rows or recorded_rows(self.spec, self.platform.eval_drop)) if self.gate == "lm-eval" else 0
 
     def judge(self, suite: "Suite") -> Outcome:
         scenario = _as_the_engine_runs(self._scenario, suite)
         requests = self._requests(scenario, suite)
-        whole = scenario.with_workload(requests=tuple(requests), eval_rows=self._rows)
+        whole = scenario.with_workload(
+            requests=tuple(requests), eval_rows=self._rows, eval_drop=self.platform.eval_drop
+        )
         # Most faults show at once, and every later run is then short too.
         if self._shrinks and not self._rows and requests[0].max_new_tokens > 2 * _OPENING_STEPS:
             print(f"Trying the first {_OPENING_STEPS} new tokens", flush=True)

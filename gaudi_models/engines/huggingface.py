@@ -19,7 +19,7 @@ from gaudi_models.runtime.parallel.group import join_ranks
 
 class GenerateEngine(Engine):
     forces_greedy = True  # a draw cannot be both seen and replaced from a logits processor
-    takes_padding = True
+    takes_padding = takes_min_p = True
     backend: Backend
     package: str  # the distribution under test
 
@@ -116,4 +116,5 @@ def _generation_settings(request: Request) -> dict[str, Any]:
     }
     if sampling := request.sampling:
         settings |= {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
+        settings["min_p"] = sampling.min_p or None
     return settings

@@ -12,6 +12,8 @@ from gaudi_models.base.request import Envelope, Request, Sampling
 from gaudi_models.errors import GaudiModelsError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from gaudi_models.inputs.checkpoint import Checkpoint
 
 NATIVE = "gaudi-models"
@@ -156,6 +158,8 @@ class Engine(ABC):
     reports_raw_logprobs = True  # if not, they may follow temperature and filters, and then only the draws are judged
     # These abilities are optional. A case that needs a missing one is not run.
     can_search = False  # whether it follows a request's `search` and `penalties`
+    takes_min_p = False  # whether it follows `Sampling.min_p`
+    shows_draws = False  # whether it has `draws`, so that its sampler is compared exactly
     takes_adapters = False  # whether it follows `RunOptions.adapter`
     takes_embeddings = False  # whether it follows `RunOptions.input_embeds`
     splits_batches = False  # whether it follows `RunOptions.batch_split` and `decode_batch_split`
@@ -192,6 +196,14 @@ class Engine(ABC):
 
     def observe(self, forced: ForcedRequest) -> Observation:
         raise NotImplementedError(f"{type(self).__name__} cannot be given tokens")
+
+    def draws(self, request: Request) -> list[tuple["Tensor", list[int]]]:
+        """Returns each step's logits [rows, V] and drawn tokens.
+
+        A draw is the first token, by id, at which the cumulative probability reaches `randint(1, 2**24) / 2**24`.
+        Those numbers come from Python's `random.Random(seed)`, row by row and then step by step.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not show its draws")
 
     def score(self, request: ScoreRequest) -> list[ScoredRow]:
         """Returns one row for each pair. An engine that can be given tokens needs no code of its own for this."""

@@ -115,6 +115,6 @@ def _read_row(values: Any, vocab_size: int) -> RecordedRow:
 
 
 def _has_other_filters(sampling: dict[str, Any]) -> bool:
-    """Such as min_p. The draws then follow no distribution that is known here, as under a penalty."""
+    """Such as typical_p. The draws then follow no distribution that is known here, as under a penalty."""
     known = {field.name for field in fields(Sampling)}
     return any(value and value != 1 for name, value in sampling.items() if name not in known)

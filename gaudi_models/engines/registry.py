@@ -29,6 +29,8 @@ class Capabilities:
     takes_stop_tokens: bool = True
     reports_raw_logprobs: bool = True
     can_search: bool = True
+    takes_min_p: bool = True
+    shows_draws: bool = True
     takes_adapters: bool = True
     takes_embeddings: bool = True
     splits_batches: bool = True

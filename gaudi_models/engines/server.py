@@ -48,6 +48,7 @@ class _Refused(GaudiModelsError):
 
 class ServerEngine(Engine):
     loads_checkpoints = False
+    takes_min_p = True
     takes_stop_tokens = False  # the API has stop strings only
     reports_raw_logprobs = False  # vLLM's first engine reports them after temperature and filters
 
@@ -178,4 +179,4 @@ def _sampling_fields(sampling: Sampling | None, row: int) -> dict[str, Any]:
     if sampling is None:
         return neutral | {"temperature": 0.0}
     chosen = {"temperature": sampling.temperature, "top_k": sampling.top_k or -1, "top_p": sampling.top_p}
-    return neutral | chosen | {"seed": 1000 * sampling.seed + row}
+    return neutral | chosen | {"min_p": sampling.min_p, "seed": 1000 * sampling.seed + row}

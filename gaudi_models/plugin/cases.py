@@ -36,7 +36,11 @@ def _cases(plan: RunPlan, fixture: str) -> Sequence[Case]:
     kind = "segmentation" if fixture.startswith("segmentation") else "training" if gate == "training" else "outputs"
     if plan.named_cases:
         named = [case for case in plan.named_cases if case.gate == kind]
-        return [replace(case, eval_rows=recorded_rows(case.spec)) for case in named] if gate == "lm-eval" else named
+        return (
+            [replace(case, eval_rows=recorded_rows(case.spec, selection.platform.eval_drop)) for case in named]
+            if gate == "lm-eval"
+            else named
+        )
     if plan.listed:
         opened = [model for model in plan.listed if not model.trouble and kind != "segmentation"]
         return [case for model in opened for case in model.cases.get(gate, ())]

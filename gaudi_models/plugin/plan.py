@@ -24,7 +24,7 @@ from gaudi_models.suite.cases.case import WORLD_SIZES, Case, parse_case
 from gaudi_models.suite.cases.chosen import specs_from
 from gaudi_models.suite.cases.listed import ListedModel
 from gaudi_models.suite.cases.models_file import FILE_NAMES, read_models
-from gaudi_models.suite.cases.platform import Platform, refuse_quant_config
+from gaudi_models.suite.cases.platform import Platform, refuse_quant_config, seed_or_today
 from gaudi_models.suite.cases.selection import Selection
 from gaudi_models.suite.samples.specs import NAMED, ModelSpec
 
@@ -90,7 +90,10 @@ def read_plan(config: pytest.Config) -> RunPlan:
         folder = tempfile.TemporaryDirectory(prefix="gaudi-models-run-")
         config.add_cleanup(folder.cleanup)
         scratch = folder.name
-    platform = Platform(device, option.hpu_mode, option.emulated_card, option.emulated_release, engine)
+    seed = shared["seed"] if shared else seed_or_today(option.seed)
+    platform = Platform(
+        device, option.hpu_mode, option.emulated_card, option.emulated_release, engine, seed, option.eval_drop or 0.0
+    )
     models_file = _models_file(option, engine.name)
     listed = _listed(models_file, option, platform) if models_file else ()
     listed_gates = tuple(dict.fromkeys(gate for model in listed for gate in model.gates))
@@ -188,9 +191,8 @@ def _expected_cards(option: argparse.Namespace, device: str, named: Sequence[Cas
 
 def for_a_worker(plan: RunPlan) -> dict[str, Any]:
     """What xdist's workers take from the controller."""
-    return {
-        _SHARED: {"device": plan.device, "scratch": str(plan.scratch), "cards": plan.cards, "settled": plan.settled}
-    }
+    place = {"device": plan.device, "scratch": str(plan.scratch), "cards": plan.cards}
+    return {_SHARED: place | {"settled": plan.settled, "seed": plan.selection.platform.seed}}
 
 
 def _from_the_controller(config: pytest.Config) -> dict[str, Any] | None:

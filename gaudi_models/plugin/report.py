@@ -1,6 +1,7 @@
 """A run from its first moment to its last: its record, its report and its exit status."""
 
 import contextlib
+import shlex
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -22,6 +23,7 @@ from gaudi_models.report.folder import PAGE, mark_unfinished
 from gaudi_models.report.judged import closing_lines
 from gaudi_models.report.run_file import read_run
 from gaudi_models.report.writing import finish_report, opened_report, save_progress
+from gaudi_models.suite.cases.workloads import FRESH
 from gaudi_models.suite.results import RED, TROUBLED, Result, Run, Status
 from gaudi_models.suite.store.folder import BaselineStore
 from gaudi_models.suite.upkeep.updating import commit_baselines
@@ -133,7 +135,7 @@ class _Report:
         yield
         terminalreporter.section("gaudi-models")
         page = [] if self._run.troubles else [f"Report: {self._folder / PAGE}"]
-        for line in (*self._figures(), *self._notes, *page, *closing_lines(self._run)):
+        for line in (*self._figures(), *self._seed(), *self._notes, *page, *closing_lines(self._run)):
             terminalreporter.line(printable(line))
 
     def _so_far(self) -> Run:
@@ -154,6 +156,12 @@ class _Report:
         except GaudiModelsError as error:
             return [str(error)]
         return []
+
+    def _seed(self) -> Iterator[str]:
+        if any(result.axes.get("workload") == FRESH for result in self._results.values()):
+            seed, given = self._plan.selection.platform.seed, self._config.invocation_params.args
+            words = [*given, *([f"--seed={seed}"] if self._config.option.seed is None else [])]
+            yield f"The seed of the {FRESH} cases is {seed}. Repeat the run: pytest {shlex.join(map(str, words))}"
 
     def _figures(self) -> Iterator[str]:
         """Scores and timings are worth reading when they pass, too."""

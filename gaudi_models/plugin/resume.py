@@ -41,6 +41,8 @@ def _inputs(config: pytest.Config) -> dict[str, str]:
     options = (
         (selection.tiers, selection.world_sizes, [model.name for model in selection.models], selection.nightly),
         (
+            option.seed,  # The date's own may change, since each result's command names its seed.
+            platform.eval_drop,
             platform.hpu_mode,
             platform.emulated_card,
             platform.emulated_release,

@@ -144,7 +144,7 @@ def _first_wrong_prompts(suite: "Suite", scenario: Scenario, outcome: Outcome) -
 
     if not (scenario.workload.prompts and (bad := outcome.evidence.bad_rows)):
         return scenario, outcome
-    request = spelt_out(scenario, suite.references).requests[bad[0].request]
+    request = spelt_out(scenario, suite.references, suite.workers).requests[bad[0].request]
     rows = [replace(row, request=0) for row in bad if row.request == bad[0].request]
     return scenario.with_workload(requests=(request,)), replace(
         outcome, evidence=replace(outcome.evidence, bad_rows=rows)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from gaudi_models.report.edges import edge_lines
 from gaudi_models.suite.results import Result, Run, Status
 
 _REASONS_SHOWN = 20
@@ -21,6 +22,7 @@ def closing_lines(run: Run) -> list[str]:
     unreached = f"; {_some(run.unreached, 'test')} not reached" if run.unreached else ""
     return [
         *run.problems,
+        *(["Edges reached:", *edges] if (edges := [f"- {line}" for line in edge_lines(run)]) else []),
         f"Judged: {_amounts(judged, rows, steps)}.",
         f"Not judged: {_amounts(left, rows_left, steps_left)}{unreached}.",
         *(f"- {reason}" for reason in reasons),

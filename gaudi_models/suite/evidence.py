@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from gaudi_models.suite.cases.edges import Edges
+
 # What kind of thing is wrong. A crash's symptom is CRASH followed by the exception's name.
 NUMBERS = "wrong numbers"
 ENDING = "a wrong ending"
@@ -98,6 +100,8 @@ class Evidence:
     scores: list[Score] = field(default_factory=list)
     findings: dict[str, str] = field(default_factory=dict)  # by symptom, the words of its first problem
     gate: str = ""  # the one that found it, since throughput and cost check the outputs first
+    visible: str = ""  # the smallest fault that a pass would have seen
+    edges: Edges = field(default_factory=Edges)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.reference import passes, spill
 from gaudi_models.suite.reference.choices import steered
-from gaudi_models.suite.reference.limits import limits_for
+from gaudi_models.suite.reference.limits import Noises
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.routing import FLIPS, Routing
 from gaudi_models.suite.reference.rows import ReferenceModel, Row, usual_shifts
@@ -115,7 +115,7 @@ def test_held_routers_take_the_recorded_experts_whatever_their_scores(tmp_path):
 def test_implausible_noise_gets_no_limit(precision, noise):
     row = ReferenceRow([1], [2], "", "length", {precision: Noise(noise, noise, [])}, [{2: 0.0}])
     with pytest.raises(GaudiModelsError, match=f"noise in {precision} is implausibly large"):
-        limits_for(row, [row], precision)
+        Noises([row], precision).limits(row)
 
 
 def test_a_model_that_reads_ahead_is_no_reference(tmp_path):

@@ -66,7 +66,10 @@ def test_every_prompt_is_judged_and_a_wrong_one_is_named_by_its_line(suite, fold
     assert (wrong.status, wrong.evidence.judged.rows) == (Status.REGRESSION, 11), wrong.summary
     assert "the prompt of line 11, first bad step 1" in wrong.details
     assert "the prompt of line 9," not in wrong.details
-    last, requests = wrong.evidence.bad_rows[-1], spelt_out(suite.scenario(again), suite.references).requests
+    last, requests = (
+        wrong.evidence.bad_rows[-1],
+        spelt_out(suite.scenario(again), suite.references, suite.workers).requests,
+    )
     assert requests[last.request].prompts[last.row] == load_tokenizer(Checkpoint(folder)).encode(LONG)
 
 

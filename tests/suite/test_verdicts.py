@@ -11,7 +11,7 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.gates.outputs.rows import judge_row
 from gaudi_models.suite.gates.scores import judge_scores
 from gaudi_models.suite.gates.throughput import rounds as throughput
-from gaudi_models.suite.reference.limits import Limits, limits_for
+from gaudi_models.suite.reference.limits import Limits, Noises
 from gaudi_models.suite.results import Status, exit_status
 from gaudi_models.suite.store.formats import Noise, Origin, ReferenceRow, ScoreBaseline
 
@@ -60,7 +60,7 @@ def test_a_near_tie_may_fall_either_way_and_a_clear_lead_may_not():
 def test_a_reference_that_overflows_sets_no_limit():
     reference = replace(REFERENCE, noise={"float16": Noise(float("inf"), float("inf"), [])})
     with pytest.raises(GaudiModelsError, match="NaN or Inf in float16"):
-        limits_for(reference, [reference], "float16")
+        Noises([reference], "float16").limits(reference)
 
 
 def test_a_wrong_stop_reason_fails():

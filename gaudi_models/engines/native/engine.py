@@ -38,7 +38,7 @@ LoadWatcher = Callable[[Backend, RankGroup], Callable[[str, Tensor], None]]
 
 class NativeEngine(Engine):
     forces_greedy = forces_sampled = can_search = takes_adapters = takes_embeddings = splits_batches = True
-    rounds_to_fp8 = renders_prompts = keeps_counts = can_train = can_segment = True
+    rounds_to_fp8 = renders_prompts = keeps_counts = can_train = can_segment = takes_min_p = shows_draws = True
     backend: Backend
 
     def __init__(
@@ -135,6 +135,16 @@ class NativeEngine(Engine):
         generation = self.generator.generate(forced.request, steer)
         counts = self._counts().since(before)
         return Observation(observed_rows(forced, seen, choices, generation.endings), generation.steps, counts)
+
+    def draws(self, request: Request) -> list[tuple[Tensor, list[int]]]:
+        steps: list[tuple[Tensor, Tensor]] = []
+
+        def watch(logits: Tensor, chosen: Tensor) -> Tensor:
+            steps.append((logits, chosen))
+            return chosen
+
+        self.generator.generate(request, watch)
+        return [(logits.cpu(), chosen.tolist()) for logits, chosen in steps]
 
     def _spoil_kept_caches(self) -> None:
         """As an earlier request that overflowed would leave them. A mask hides any other stale value."""

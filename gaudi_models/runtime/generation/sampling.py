@@ -51,8 +51,8 @@ def warpers(sampling: Sampling, settings: Processors) -> Iterator[Any]:
         yield transformers.TopKLogitsWarper(sampling.top_k)
     if sampling.top_p < 1:
         yield transformers.TopPLogitsWarper(sampling.top_p)
-    if settings.min_p:
-        yield transformers.MinPLogitsWarper(settings.min_p)
+    if sampling.min_p:
+        yield transformers.MinPLogitsWarper(sampling.min_p)
     if settings.typical_p < 1:
         yield transformers.TypicalLogitsWarper(settings.typical_p)
     if 0 < settings.epsilon_cutoff < 1:

@@ -16,7 +16,7 @@ WAYS = ("do_sample", "num_beams", "num_return_sequences", "penalty_alpha")
 LENGTHS = ("max_new_tokens", "max_length")
 TOKEN_IDS = ("eos_token_id", "pad_token_id", "bos_token_id")
 _CHOICES = (
-    *("temperature", "top_k", "top_p", "length_penalty", "early_stopping", "stop_strings"),
+    *("temperature", "top_k", "top_p", "min_p", "length_penalty", "early_stopping", "stop_strings"),
     *("repetition_penalty", "bad_words_ids", "suppress_tokens", "min_new_tokens"),
     *(field.name for field in fields(Processors)),
 )

@@ -21,7 +21,7 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.settings import Settings
 from gaudi_models.runtime.generation.settings import custom_entries, refuse_unsupported, stored_settings, unsupported
 
-_OF_SAMPLING = ("top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_OF_SAMPLING = ("top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def _read_way(settings: Settings, seed: int) -> Strategy:
     if settings.flag("do_sample"):
         if beams > 1:
             raise OptionError("do_sample with num_beams above 1 is not supported; pass do_sample=False or num_beams=1")
-        sampling = Sampling(settings.number("temperature", 1), top_k or None, settings.share("top_p", 1), seed)
+        top_p, min_p = settings.share("top_p", 1), settings.share("min_p", 0)
+        sampling = Sampling(settings.number("temperature", 1), top_k or None, top_p, seed, min_p)
         return Strategy(sampling, None, penalties, returned)
     if beams > 1:
         never = settings.values.get("early_stopping") == "never"

@@ -7,7 +7,7 @@ from typing import Any
 from gaudi_models.base.fp8_config import Fp8Config
 from gaudi_models.base.options import EMULATED, EMULATED_CARDS, FUSED_OPS, HPU_MODES, RunOptions
 from gaudi_models.errors import OptionError
-from gaudi_models.suite.cases.workloads import FINETUNE, PROMPTS, SEARCHES
+from gaudi_models.suite.cases.workloads import FINETUNE, GENERATED, PROMPTS, SEARCHES
 from gaudi_models.suite.samples.specs import NAMED, ModelSpec, is_custom
 
 BUCKET_SIZE = 32
@@ -15,6 +15,7 @@ WORLD_SIZES = (1, 2, 4, 8)
 SEEDED_ADAPTERS = ("lora", "prefix")
 SEEDED = "seeded:"  # starts the options' name for one, until its folder has been built
 _PARALLEL_TRAINING = ("zero1", "zero2", "zero3", "ulysses", "ulysses_zero3")
+_WORKLOADS = ("long", "chat", "tiled", "32k", *GENERATED, *SEARCHES, FINETUNE, PROMPTS)
 _OF_SEGMENTATION = ("dtype", "fast_path", "hpu_mode", "emulated_card")
 
 # Each axis, with the word that each of its values puts in an id. An axis added later must
@@ -35,7 +36,7 @@ AXES: dict[str, dict[Any, str]] = {
     "flash_fp8": {False: "", True: "flash_fp8"},
     "fast_path": {"": "", "graphs": "graphs", "decode_graphs": "decode_graphs", "compile": "compile"},
     "trim_logits": {True: "", False: "all_logits"},
-    "workload": {"mixed": ""} | {name: name for name in ("long", "chat", "tiled", "32k", *SEARCHES, FINETUNE, PROMPTS)},
+    "workload": {"mixed": ""} | {name: name for name in _WORKLOADS},
     "adapter": {"": ""} | {kind: kind for kind in SEEDED_ADAPTERS},
     "input_embeds": {False: "", True: "embeds"},
     "batch_split": {False: "", True: "batch_split"},

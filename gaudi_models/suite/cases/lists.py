@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gaudi_models.base.options import EMULATED_CARDS, HPU_MODES
+from gaudi_models.base.options import EMULATED, EMULATED_CARDS, HPU_MODES
 from gaudi_models.suite.cases.case import AXES, SEEDED_ADAPTERS, WORLD_SIZES, Case
 from gaudi_models.suite.cases.matrix import cells, cover, one_each, vary
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.run_flags import flagged_case
-from gaudi_models.suite.cases.workloads import FINETUNE, PROMPTS, SEARCHES
-from gaudi_models.suite.samples.specs import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, TINY_GPTQ, ModelSpec
+from gaudi_models.suite.cases.workloads import FINETUNE, FRESH, PROMPTS, SEARCHES
+from gaudi_models.suite.samples.specs import FULL, ODD, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, TINY_GPTQ, ModelSpec
 
 _FAST_PATHS = ("graphs", "decode_graphs", "compile")
 _COMPILED_ON_A_CPU = {
@@ -21,6 +21,8 @@ _COMPILED_ON_A_CPU = {
 }
 _METHODS = [method for method in AXES["fp8"] if method]
 _USUAL, _PER_CHANNEL = _METHODS[0], _METHODS[-1]
+_CELLS = 15  # attention paths times cache modes
+_ODD_HEADS = 6
 _ALL_DTYPES = list(AXES["dtype"])
 
 
@@ -35,7 +37,8 @@ def tiny(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list[
         compiled = specs if world_sizes else _worth_compiling(size, nightly, platform)
         cases += platform.in_turns([case for case in _fast_paths(specs, size) if case.spec in compiled])
         cases += platform.in_turns(_chats(specs, size))
-        cases += cover(vary(layer, workload=["long"], trim_logits=[True, False]), strength)
+        long = vary(layer, workload=["long"], trim_logits=[True, False])
+        cases += cover(long, strength if nightly or world_sizes else 1)
         if platform.on_gaudi:
             cases += cover(_kernel_choices(layer), strength)
             cases += cover(vary(layer, fast_path=["graphs", "decode_graphs"]), strength)
@@ -49,6 +52,44 @@ def tiny(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list[
     return cases
 
 
+def edges(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list[Case]:
+    """On one rank, each attention path meets each cache mode in each dtype. On more, the checkpoints take turns."""
+    every, cases = [*ODD.values(), *TINY.values()], []
+    for size in world_sizes or (WORLD_SIZES if nightly else (1, 2, 4)):
+        if size == 1:
+            exact, rounded = (_dealt(specs, dtype) for specs, dtype in ((every, "float32"), (every[::-1], "bfloat16")))
+            far = [replace(case, workload=_reach(case, "far_edges", platform)) for case in exact]
+            cases += far + vary(rounded[:_CELLS], workload=["edges"])
+            fresh = vary(one_each(every, 1) if nightly else [], workload=[FRESH])
+            cases += [case for case in fresh if _reach(case, FRESH, platform) == FRESH]
+        else:
+            specs = list((TINY if size > _ODD_HEADS else ODD).values())
+            cases += vary(
+                one_each(specs if world_sizes or nightly else specs[size - 2 :: 5], size, size), workload=["edges"]
+            )
+    return platform.in_turns(cases)
+
+
+def _dealt(specs: Sequence[ModelSpec], dtype: str) -> list[Case]:
+    """Three paths and five cache modes come round together only after every pair has been dealt."""
+    return [replace(case, dtype=dtype, trim_logits=bool(turn % 4)) for turn, case in enumerate(one_each(specs, 1), 1)]
+
+
+def _reach(case: Case, wanted: str, platform: Platform) -> str:
+    """A vocabulary of real size, or the emulator, would make the far edges take minutes."""
+    return "edges" if case.spec == ODD["llama"] or platform.device == EMULATED else wanted
+
+
+def features_at_the_edges(quantized: bool) -> list[Case]:
+    if quantized:
+        cases = [Case(TINY["qwen3_moe"], fp8=_USUAL, flash_fp8=True), Case(TINY_GPTQ["mixtral"], dtype="float32")]
+        return vary(cases, workload=["edges"])
+    cases = [Case(TINY["qwen2"], dtype="float32", adapter=kind) for kind in SEEDED_ADAPTERS]
+    cases.append(Case(TINY["gemma"], dtype="float32", input_embeds=True, batch_split=True))
+    # Only a row of its own takes dynamic rope past its trained length.
+    return [*vary(cases, workload=["edges"]), Case(ODD["gemma"], dtype="float32", workload="long")]
+
+
 def small(world_sizes: Sequence[int], thorough: bool, platform: Platform) -> list[Case]:
     specs = SPECS["small"]
     if thorough:
@@ -56,6 +97,7 @@ def small(world_sizes: Sequence[int], thorough: bool, platform: Platform) -> lis
         # The fault that this suite starts from: large scores, bf16, four ranks.
         large_scores = vary([Case(SMALL["qwen2_moe"], world_size=4)], attention=["eager", "flash"])
         cases = platform.in_turns(_chats(specs, sizes[0]) + (large_scores if 4 in sizes else []))
+        cases += platform.in_turns([Case(SMALL["llama"], world_size=sizes[0], workload="edges")])
         return cases + cover(_cells(specs, sizes, platform)) + as_served([SMALL["llama"]], sizes[:1], platform)
     if world_sizes:
         return platform.in_turns(vary(map(Case, specs), world_size=world_sizes))
@@ -68,7 +110,10 @@ def real(spec: ModelSpec, world_sizes: Sequence[int], platform: Platform) -> lis
     cases = cover(_cells([spec], world_sizes, platform))
     for size in world_sizes:
         long = Case(spec, "flash_causal", world_size=size, workload="long")
-        cases += platform.in_turns([*_fast_paths([spec], size), *_chats([spec], size), long])
+        generated = Case(
+            spec, world_size=size, workload=FRESH if spec.tier == "full" and platform.device == "hpu" else "edges"
+        )
+        cases += platform.in_turns([*_fast_paths([spec], size), *_chats([spec], size), long, generated])
     return cases + (as_served([spec], world_sizes, platform) if platform.on_gaudi else [])
 
 
@@ -79,10 +124,10 @@ def as_served(specs: Iterable[ModelSpec], world_sizes: Sequence[int], platform: 
 
 
 def for_a_check(spec: ModelSpec, ranks: int, chat: bool, platform: Platform) -> list[Case]:
-    """Each attention path in each dtype, each cache mode, graphs and several ranks."""
+    """Each attention path in each dtype, each cache mode, graphs, several ranks and the edges."""
     fast_paths = ["decode_graphs", "compile"] if platform.on_gaudi else ["decode_graphs"]
     cases = [*one_each([spec] * 6, 1), *vary([Case(spec)], fast_path=fast_paths), Case(spec, world_size=ranks)]
-    return platform.in_turns(cases + (_chats([spec], 1) if chat else []))
+    return platform.in_turns([*cases, Case(spec, workload="edges"), *(_chats([spec], 1) if chat else [])])
 
 
 def own_prompts(spec: ModelSpec, world_sizes: Sequence[int], platform: Platform) -> list[Case]:
@@ -100,7 +145,7 @@ def as_configured(spec: ModelSpec, platform: Platform) -> Case | None:
 
 def each_workload(case: Case, world_sizes: Sequence[int], chat: bool, platform: Platform) -> list[Case]:
     """This is the whole list of a model that runs in one way, as a server does."""
-    workloads = ["mixed", "long", *(["chat"] if chat else []), *([PROMPTS] if case.spec.prompts else [])]
+    workloads = ["mixed", "long", "edges", *(["chat"] if chat else []), *([PROMPTS] if case.spec.prompts else [])]
     return platform.in_each_mode(vary([case], world_size=world_sizes, workload=workloads))
 
 
@@ -115,6 +160,8 @@ def on_the_emulator() -> list[Case]:
     cases += cover(vary(on_emulator(4), fast_path=["", "graphs"]), strength=1)
     lazy, eager = (Platform.emulated(mode) for mode in HPU_MODES)
     cases += lazy.in_turns([Case(TINY["gemma"], fast_path="graphs", workload="chat")])
+    cases += lazy.in_turns([Case(ODD["qwen3_moe"], "flash_causal", fast_path="graphs", workload="edges")])
+    cases += eager.in_turns([Case(ODD["qwen2"], dtype="float32", workload="edges")])
     return cases + eager.in_turns([Case(TINY["qwen2_moe"], "flash_causal", fast_path="compile")])
 
 

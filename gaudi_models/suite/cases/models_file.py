@@ -19,7 +19,7 @@ from gaudi_models.inputs.yaml_nodes import Node
 from gaudi_models.suite.cases.case import WORLD_SIZES
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS, asked_spec
 from gaudi_models.suite.cases.listed import ListedModel
-from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.platform import PLATFORM_FLAGS, Platform
 from gaudi_models.suite.cases.run_flags import RUN_FLAGS, FlagParser, flag_in
 from gaudi_models.suite.samples.specs import usual_label
 
@@ -31,6 +31,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     **ENGINE_FLAGS,
     **{flag: settings for flag, settings in SPEC_FLAGS.items() if flag != "--run_flags"},
     **RUN_FLAGS,
+    "--eval_drop": PLATFORM_FLAGS["--eval_drop"],
     "--device": {"choices": DEVICES},
     "--hpu_mode": {"choices": HPU_MODES},
     "--emulated_card": {"choices": EMULATED_CARDS},
@@ -198,4 +199,4 @@ def _platform(args: argparse.Namespace, usual: Platform) -> Platform:
         raise OptionError(f"the emulator's flags need --device {EMULATED}")
     mode = args.hpu_mode or (usual.hpu_mode if device in GAUDI_DEVICES else "")
     card, release = args.emulated_card or usual.emulated_card, args.emulated_release or usual.emulated_release
-    return Platform(device, mode, card, release, engine)
+    return Platform(device, mode, card, release, engine, usual.seed, args.eval_drop or usual.eval_drop)

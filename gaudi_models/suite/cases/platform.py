@@ -1,10 +1,14 @@
 """Where a run's cases go. On a Gaudi the mode is one more axis, and so is the card if it is emulated."""
 
+import argparse
 import itertools
 import os
+import re
 import shlex
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gaudi_models.base.fp8_config import CONFIG_VARIABLE
 from gaudi_models.base.options import EMULATED, GAUDI_DEVICES, HPU_MODES, RunOptions
@@ -16,7 +20,7 @@ from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.chosen import spec_words
 from gaudi_models.suite.cases.run_flags import flagged_options, options_for
 from gaudi_models.suite.cases.scenario import Scenario, Workload
-from gaudi_models.suite.cases.workloads import PROMPTS
+from gaudi_models.suite.cases.workloads import FRESH, PROMPTS
 
 
 def refuse_quant_config(command: str) -> None:
@@ -28,6 +32,23 @@ def refuse_quant_config(command: str) -> None:
         )
 
 
+def _points(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]*\.?[0-9]+", text) and 0.1 <= float(text) <= 50):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of points from 0.1 to 50, such as 4")
+    return float(text)
+
+
+PLATFORM_FLAGS: dict[str, dict[str, Any]] = {
+    "--seed": {"type": int, "metavar": "N", "help": f"of the inputs of {FRESH} cases (default: today, as YYYYMMDD)"},
+    "--eval_drop": {"type": _points, "metavar": "POINTS", "help": "the fall of an lm-eval score that must be seen"},
+}
+
+
+def seed_or_today(seed: int | None) -> int:
+    """The shards of one night agree on the date."""
+    return int(time.strftime("%Y%m%d", time.gmtime())) if seed is None else seed
+
+
 @dataclass(frozen=True)
 class Platform:
     device: str = "cpu"
@@ -35,6 +56,8 @@ class Platform:
     emulated_card: str = RunOptions.emulated_card
     emulated_release: str = RunOptions.emulated_release
     engine: EngineChoice = EngineChoice()  # noqa: RUF009
+    seed: int = 0  # of the cases whose inputs are fresh each night
+    eval_drop: float = 0.0  # the fall of an lm-eval score that matters, in points; 0 if the user has named none
 
     def __post_init__(self) -> None:
         self.bare_options(self.hpu_mode)  # refuses what contradicts
@@ -103,7 +126,13 @@ class Platform:
 
     def scenario(self, case: Case) -> Scenario:
         prompts = case.spec.prompts if case.workload == PROMPTS else None
-        workload = Workload(case.workload, eval_rows=case.eval_rows, prompts=prompts)
+        workload = Workload(
+            case.workload,
+            eval_rows=case.eval_rows,
+            eval_drop=self.eval_drop,
+            prompts=prompts,
+            seed=self.seed if case.workload == FRESH else 0,
+        )
         return Scenario(case.spec, self.options(case), case.world_size, workload)
 
     def selector(self, case: Case, more: Sequence[str] = ()) -> str:
@@ -121,6 +150,10 @@ class Platform:
         words = ["--device", case.device(self.device), *engine_words(self.engine)]
         if self.emulated_release != RunOptions.emulated_release:
             words += ["--emulated-release", self.emulated_release]
+        if case.workload == FRESH:
+            words += ["--seed", str(self.seed)]
+        if self.eval_drop and case.eval_rows:
+            words += ["--eval-drop", f"{self.eval_drop:g}"]
         return words + spec_words(case.spec)
 
     def _placements(self, case: Case) -> list[Case]:

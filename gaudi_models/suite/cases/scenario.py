@@ -18,7 +18,9 @@ class Workload:
     # Exact requests take the place of the built-in ones, whose stored rows still serve where their prompts match.
     requests: tuple[Request, ...] = ()
     eval_rows: int = 0  # If set, this many questions of each lm-eval task are judged.
+    eval_drop: float = 0.0  # in points. If set, fewer questions are judged once they show or rule out this drop.
     prompts: PromptFile | None = None  # the user's own
+    seed: int = 0  # of a generated workload
 
     @property
     def searches(self) -> bool:

@@ -9,7 +9,7 @@ from gaudi_models.suite.cases import lists
 from gaudi_models.suite.cases.case import WORLD_SIZES, Case
 from gaudi_models.suite.cases.matrix import in_running_order, vary
 from gaudi_models.suite.cases.platform import Platform
-from gaudi_models.suite.cases.workloads import PROMPTS
+from gaudi_models.suite.cases.workloads import PROMPTS, eval_looks
 from gaudi_models.suite.samples.specs import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, ModelSpec
 
 EVAL_ROWS = 200
@@ -47,6 +47,7 @@ class Selection:
             cases += lists.own_prompts(spec, self.world_sizes or (1,), self.platform)
         if self._wants("tiny"):
             cases += lists.tiny(self.world_sizes, self.nightly, self.platform)
+            cases += lists.edges(self.world_sizes, self.nightly, self.platform)
         if self._wants("small"):
             cases += lists.small(self.world_sizes, self._in_earnest, self.platform)
         for spec in FULL if self._wants("full") else ():
@@ -70,9 +71,11 @@ class Selection:
             for family, size in (("gemma", sizes[0]), ("qwen2_moe", max(self.world_sizes, default=2))):
                 cases.append(Case(TINY[family], world_size=size, dtype="float32"))
 
+        drop = self.platform.eval_drop
+
         def rows(case: Case) -> int:
-            quick = case.spec.tier == "small" and not self._in_earnest
-            return QUICK_EVAL_ROWS if quick else recorded_rows(case.spec)
+            quick = case.spec.tier == "small" and not (self._in_earnest or drop)
+            return QUICK_EVAL_ROWS if quick else recorded_rows(case.spec, drop)
 
         return [
             replace(case, eval_rows=rows(case)) for case in _for_engine(self.platform.in_turns(cases), self.platform)
@@ -156,7 +159,7 @@ class Selection:
             for size in self.world_sizes or ((1, 2, 4) if self.nightly else (1, 2)):
                 cases += lists.generation(size, thorough=bool(self.world_sizes) or (self.nightly and size < 4))
             if self._wants_one_rank:
-                cases += lists.beams_in_each_cache_mode()
+                cases += lists.beams_in_each_cache_mode() + lists.features_at_the_edges(quantized=False)
                 cases += lists.on_fast_paths() if self.platform.on_gaudi else []
         if self._wants("small") and self._in_earnest and self._wants_one_rank:
             cases += vary([Case(SMALL["llama"], dtype="float32")], workload=["beams"])
@@ -168,6 +171,7 @@ class Selection:
         cases = lists.quantized_real(self._in_the_matrix, self.world_sizes or (1,))
         if self._wants("tiny"):
             cases += lists.quantized_tiny(sizes, self.nightly) if thorough else lists.quantized_quick()
+            cases += lists.features_at_the_edges(quantized=True) if self._wants_one_rank else []
         if self._wants("small") and self._in_earnest:
             cases += lists.quantized_small(sizes)
         if self._wants("full"):
@@ -178,8 +182,9 @@ class Selection:
         return tier in (self.tiers or (() if self.models else ("tiny", "small")))
 
 
-def recorded_rows(spec: ModelSpec) -> int:
-    return QUICK_EVAL_ROWS if spec.tier == "tiny" else EVAL_ROWS
+def recorded_rows(spec: ModelSpec, drop: float = 0.0) -> int:
+    """Scores on random weights mean nothing, so a tiny checkpoint's drop is never sought."""
+    return QUICK_EVAL_ROWS if spec.tier == "tiny" else eval_looks(drop)[-1] if drop else EVAL_ROWS
 
 
 def has_eval_case(spec: ModelSpec) -> bool:
@@ -208,7 +213,9 @@ def _for_engine(cases: list[Case], platform: Platform) -> list[Case]:
         plain = [case.plain() for case in cases]
         # Some architectures have no flash attention, and their chats and prompts must still be judged.
         eager = vary(
-            (case for case in plain if case.workload in ("chat", PROMPTS)), attention=["eager"], dtype=["float32"]
+            (case for case in plain if case.workload in ("chat", "edges", PROMPTS)),
+            attention=["eager"],
+            dtype=["float32"],
         )
         cases = cases + plain + eager
     return in_running_order(cases)

@@ -1,5 +1,6 @@
 """What the cases ask of a model. A baseline stores the resulting token ids, so it outlives a change here."""
 
+import math
 from dataclasses import dataclass, replace
 
 from gaudi_models.base.request import BeamSearch, ContrastiveSearch, Sampling, Search
@@ -33,6 +34,9 @@ CONVERSATIONS = (
 )
 CHAT_SAMPLINGS = (Sampling(seed=1), Sampling(temperature=0.7, top_k=8, top_p=0.9, seed=2))
 CHAT_REPEATS = 8  # rows per conversation: each step of each row is one draw
+# A sampler that is not compared exactly gets each filter alone, and a temperature at which draws tell much of it.
+FILTERS_ALONE = (Sampling(top_k=3, seed=3), Sampling(top_p=0.6, seed=4), Sampling(min_p=0.3, seed=5))
+WARM_SAMPLING = Sampling(temperature=1.2, seed=6)
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,23 @@ WORKLOADS = {
 }
 # Prompts that are run in tiles, each beside a short one that is nearly all padding. Their references are variants.
 LONG_WORKLOADS = {"tiled": (RequestPlan((2500, 21), 32),), "32k": (RequestPlan((32000, 21), 32),)}
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The largest sizes of a generated workload."""
+
+    rows: int
+    steps: int
+    length: int  # of a prompt
+
+
+FRESH = "fresh_edges"  # The others always have the seed 0.
+GENERATED = {"edges": Reach(33, 129, 257), "far_edges": Reach(129, 257, 1025), FRESH: Reach(257, 1025, 4097)}
 FINETUNE = "finetune"
 PROMPTS = "prompts"  # the user's own
 _FEWEST_TOKENS_A_PASSAGE = 60
+_LOOKS_FOR_ONE_POINT = 800, 1600, 4400  # The first lets a run that loses one answer stop.
 
 
 @dataclass(frozen=True)
@@ -87,6 +105,11 @@ SEARCHES = {
         SearchPlan(1, 16, BeamSearch(2, early_stopping=True), penalized=True),
     ),
 }
+
+
+def eval_looks(drop: float) -> list[int]:
+    """Returns after how many questions the lm-eval gate looks, to see a drop of so many points nine times in ten."""
+    return [math.ceil(each / drop) for each in _LOOKS_FOR_ONE_POINT]
 
 
 def prompt_text(index: int, tokens: int = 0) -> str:

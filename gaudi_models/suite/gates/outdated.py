@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from gaudi_models.base.distance import beyond_routing, distances
+from gaudi_models.base.distance import distances
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.gates.scores import scores_hold
 from gaudi_models.suite.gates.training import loss_errors
-from gaudi_models.suite.reference.limits import ROUTING_FACTOR, limits_for
+from gaudi_models.suite.reference.limits import Noises, beyond_flips
 from gaudi_models.suite.reference.outputs import Workloads
 from gaudi_models.suite.reference.passes import score
 from gaudi_models.suite.reference.rows import ReferenceModel
@@ -29,16 +29,15 @@ def still_holds(found: Unconfirmed) -> bool:
 def _logprobs_hold(workloads: Workloads, reference_model: ReferenceModel, precision: str) -> bool:
     """One pass over the stored rows, held to the limits that an engine has in this precision."""
 
-    def row_holds(model: Any, row: ReferenceRow, workload: list[ReferenceRow]) -> bool:
+    def row_holds(model: Any, row: ReferenceRow, noises: Noises) -> bool:
         logprobs = score(model, row.prompt_token_ids, row.token_ids)[0]
         found = [step[list(top)].tolist() for step, top in zip(logprobs, row.top_logprobs, strict=True)]
         errors = distances([list(top.values()) for top in row.top_logprobs], found, precision)
-        routing = [ROUTING_FACTOR * each for each in row.noise[precision].routing or [0.0]]
-        errors, limits = beyond_routing(errors, routing, precision), limits_for(row, workload, precision)
+        errors, limits = beyond_flips(errors.tolist(), row.noise[precision].routing, precision), noises.limits(row)
         return bool(errors.max() <= limits.step and errors.mean() <= limits.mean)
 
     def all_hold(groups: list[list[ReferenceRow]], model: Any) -> bool:
-        return all(row_holds(model, row, rows) for rows in groups for row in rows)
+        return all(row_holds(model, row, Noises(rows, precision)) for rows in groups for row in rows)
 
     groups = [[row for request in requests for row in request.rows] for requests in workloads.values()]
     return all(reference_model.run("checking the stored reference", all_hold, [groups]))

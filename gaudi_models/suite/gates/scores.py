@@ -15,15 +15,17 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.fingerprint import is_partial
 from gaudi_models.inputs.quantization import declared_rounding
 from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.cases.workloads import eval_looks
 from gaudi_models.suite.evidence import SCORES, Evidence, Judged, Score
 from gaudi_models.suite.gates.ranks import ranks_for, require_able
+from gaudi_models.suite.gates.sign_test import SIGNIFICANCE, losses_to_fail, power, rules_out
 from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.suite.store.folder import BaselineStore
 from gaudi_models.suite.store.formats import ScoreBaseline
 
-SIGNIFICANCE = 0.005
+_USUAL_DROP = 4.0  # in points; the power is given for this one unless the user names another
 # Multiples of what bf16 costs the reference.
 DRIFT_FACTORS = {"bfloat16": 3.0, "float16": 3.0, "float32": 0.05}
 CRITERION = (
@@ -36,9 +38,15 @@ _ROUNDED = " Here that cost includes rounding activations or the cache as the en
 _RECORD = "`gaudi-models baselines record --gate lm-eval --model M` records one"
 
 
+class Sought(NamedTuple):
+    drop: float = _USUAL_DROP
+    looks: int = 1  # They share the chance of a false alarm.
+
+
 def scores_gate(scenario: Scenario, references: References, workers: Workers) -> Outcome:
     require_extra("eval", "lm-eval")
     spec, options, rows = scenario.spec, scenario.options, scenario.workload.eval_rows
+    drop = 0.0 if spec.tier == "tiny" else scenario.workload.eval_drop
     if options.adapter:
         return Outcome(Status.NOT_RUN, "the stored lm-eval answers are of the checkpoint without an adapter")
     if options.quantizes:
@@ -46,17 +54,39 @@ def scores_gate(scenario: Scenario, references: References, workers: Workers) ->
     references.stored.require(ScoreBaseline, spec)
     require_able(scenario, references, workers)
     setup, call = ranks_for(scenario, references, workers)
-    stored = references.stored.scores(spec, references.checkpoint(spec), references.eval_data)
-    device, answers = call(jobs.evaluate, setup, list(spec.tasks), rows, references.eval_data)[0]
+    stored = references.stored.scores(spec, references.checkpoint(spec), references.eval_data, drop)
     precision, rounded = options.precision.partition("+")[0], None
     if _engine_rounds(options, references.checkpoint(spec)):
         from gaudi_models.suite.reference.rounded_scores import rounded_answers
 
         precision, rounded = "bfloat16", rounded_answers(scenario, references)
-    outcome = judge_scores(stored, answers, precision, rows, rounded)
+    most = min(rows, max(map(len, stored.tasks.values()))) if drop else rows
+    looks = [*(each for each in (eval_looks(drop)[:-1] if drop else ()) if each < most), most]
+    answers: Answers = {}
+    for look in looks:
+        unclear = {task for task in answers if _is_unclear(paired(task, stored.tasks, answers[task]), drop)}
+        if answers and not unclear:
+            break
+        # lm-eval names a group's tasks after the group.
+        names = [name for name in spec.tasks if any(task.startswith(name) for task in unclear)] or list(spec.tasks)
+        device, more = call(jobs.evaluate, setup, names, look, references.eval_data)[0]
+        answers |= more
+        outcome = judge_scores(stored, answers, precision, looks[0], rounded, Sought(drop or _USUAL_DROP, len(looks)))
+        if outcome.status is not Status.PASS:
+            break
     return replace(
         outcome, summary=f"{outcome.summary}, on {device}", evidence=replace(outcome.evidence, device=device)
     )
+
+
+def _is_unclear(pairs: list[tuple[Answer, Answer]], drop: float) -> bool:
+    return not all(rules_out(drop, *_changes(metric, pairs), len(pairs)) for metric in pairs[0][0].correct)
+
+
+def _changes(metric: str, pairs: list[tuple[Answer, Answer]]) -> tuple[int, int]:
+    """Returns how many answers were lost, and how many gained."""
+    marks = [(reference.correct[metric], answer.correct[metric]) for reference, answer in pairs]
+    return marks.count((True, False)), marks.count((False, True))
 
 
 def _engine_rounds(options: RunOptions, checkpoint: Checkpoint) -> bool:
@@ -101,7 +131,12 @@ def within(figure: float, limit: float, line: str) -> Check:
 
 
 def judge_scores(
-    stored: ScoreBaseline, found: Answers, precision: str, rows: int = 0, rounded: Answers | None = None
+    stored: ScoreBaseline,
+    found: Answers,
+    precision: str,
+    rows: int = 0,
+    rounded: Answers | None = None,
+    sought: Sought = Sought(),  # noqa: B008
 ) -> Outcome:
     """`rows` is how many questions of each stored task were asked for, if the run was meant to cover them all.
 
@@ -111,7 +146,7 @@ def judge_scores(
     for task, answers in found.items():
         pairs = paired(task, stored.tasks, answers)
         for metric in pairs[0][0].correct:
-            checks.append(judge_metric(task, metric, pairs))
+            checks.append(judge_metric(task, metric, pairs, sought))
             expected, right = (sum(answer.correct[metric] for answer in side) for side in zip(*pairs, strict=True))
             scores.append(Score(task, metric, len(pairs), right, expected))
         if not all(math.isfinite(each) for old, _ in pairs for each in (*old.loglikelihoods, old.bf16_drift)):
@@ -138,8 +173,23 @@ def judge_scores(
     if short or not checks:
         summary = f"{short[0]}: is the data whole?" if short else "no question was judged"
         return Outcome(Status.ERROR, summary, details, evidence)
+    unclear = [len(each) for task, each in found.items() if _is_unclear(paired(task, stored.tasks, each), sought.drop)]
+    visible = f"a drop of {sought.drop:g} points is ruled out"
+    if unclear:
+        chance = power(sought.drop, min(unclear), sought.looks)
+        visible = f"it would see a drop of {sought.drop:g} points {chance:.0%} of the time"
+    if unclear and min(unclear) < (enough := eval_looks(sought.drop)[-1]):
+        details += (
+            f"\nNine times in ten takes up to {enough:,} questions a task. "
+            f"Give --eval-drop {sought.drop:g} to `gaudi-models baselines record`, and to this run."
+        )
     how = " in their answers alone" if reasons else ""
-    return Outcome(Status.PASS, f"{len(found)} tasks agree with the reference{how}", details, evidence)
+    return Outcome(
+        Status.PASS,
+        f"{len(found)} tasks agree with the reference{how}; {visible}",
+        details,
+        replace(evidence, visible=visible),
+    )
 
 
 def counted(answers: Answers) -> tuple[int, int]:
@@ -148,27 +198,16 @@ def counted(answers: Answers) -> tuple[int, int]:
     return len(questions), sum(len(answer.loglikelihoods) or 1 for answer in questions)
 
 
-def judge_metric(task: str, metric: str, pairs: list[tuple[Answer, Answer]]) -> Check:
-    marks = [(reference.correct[metric], answer.correct[metric]) for reference, answer in pairs]
-    lost, gained, count = marks.count((True, False)), marks.count((False, True)), len(marks)
-    expected, score = (100 * fmean(column) for column in zip(*marks, strict=True))
-    needed = _losses_to_fail(gained)
-    right = sum(was_right for was_right, _ in marks)
-    power = f"{100 * (needed - gained) / count:.1f} points" if needed <= right else "none at this size"
+def judge_metric(task: str, metric: str, pairs: list[tuple[Answer, Answer]], sought: Sought = Sought()) -> Check:  # noqa: B008
+    (lost, gained), count = _changes(metric, pairs), len(pairs)
+    right, needed = sum(reference.correct[metric] for reference, _ in pairs), losses_to_fail(gained, sought.looks)
+    least = f"{100 * (needed - gained) / count:.1f} points" if needed <= right else "none at this size"
     line = (
-        f"{task} {metric}: {score:.1f} against {expected:.1f} on {count} questions, {lost} lost and {gained} gained; "
-        f"smallest detectable drop: {power}"
+        f"{task} {metric}: {100 * (right - lost + gained) / count:.1f} against {100 * right / count:.1f} on {count} "
+        f"questions, {lost} lost and {gained} gained; smallest detectable drop: {least}; "
+        f"power against {sought.drop:g} points: {power(sought.drop, count, sought.looks):.0%}"
     )
     return within(lost, needed - 1, line)
-
-
-def _losses_to_fail(gained: int) -> int:
-    from scipy.stats import binom
-
-    lost = gained + 1
-    while binom.cdf(gained, lost + gained, 0.5) >= SIGNIFICANCE:
-        lost += 1
-    return lost
 
 
 def judge_evaluation(

@@ -36,6 +36,7 @@ _FLAG = "--engine-rounds (in a recording, engine_rounds)"
 def install(stated: tuple[str, ...], model: Any, checkpoint: Checkpoint) -> None:
     """Rounds what the user has stated, and what the checkpoint declares."""
     stored, declared = StoredRounding(checkpoint), declared_rounding(checkpoint)
+    model.rounds_coarsely = bool(stated or declared)
     if not stated and declared:
         _say(checkpoint.folder, declared, f"so the limits allow for that. To tighten them, set {_FLAG} to nothing")
     if "activations" in (*stated, *declared):

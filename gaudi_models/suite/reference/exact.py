@@ -1,6 +1,6 @@
 """The reference's rows for any requests. Stored rows serve where they can, and the others are computed once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -56,35 +56,38 @@ class ExactRows:
         if sum(len(prompt) + _TOKENS_A_STEP * len(row.token_ids) for prompt, row in self._new.items()) > _MOST_KEPT:
             self._new = {}
 
-        def rows_of(workload: list[ReferenceRequest]) -> dict[tuple[int, ...], ReferenceRow]:
-            return {tuple(row.prompt_token_ids): row for stored in workload for row in stored.rows}
+        def rows_of(workload: list[ReferenceRequest]) -> list[ReferenceRow]:
+            return [row for stored in workload for row in stored.rows]
 
-        home = max(workloads, key=lambda each: len(prompts & rows_of(each).keys()))
+        def served_by(workload: list[ReferenceRequest]) -> set[tuple[int, ...]]:
+            return {prompt for prompt in prompts if any(_follows(row, list(prompt)) for row in rows_of(workload))}
+
+        home = max(workloads, key=lambda each: len(served_by(each)))
         stored = rows_of(home)
 
         def known(prompt: list[int], request: Request) -> ReferenceRow | None:
-            rows = filter(None, (stored.get(tuple(prompt)), self._new.get(tuple(prompt))))
-            return next(filter(None, (_as_asked(row, request) for row in rows)), None)
+            return row_for(prompt, request, filter(None, [*stored, self._new.get(tuple(prompt))]))
 
         missing = {tuple(prompt) for each in requests for prompt in each.prompts if not known(prompt, each)}
         if missing:
             rows = self._measure(sorted(map(list, missing)), max(each.max_new_tokens for each in requests))
             self._new |= {tuple(row.prompt_token_ids): row for row in rows}
         asked = [[row for prompt in each.prompts if (row := known(prompt, each))] for each in requests]
-        new = [row for prompt in sorted(prompts - stored.keys()) if (row := self._new.get(prompt))]
-        return replace(home[0], conversations=[], rows=[*stored.values(), *new]), asked
+        new = [row for prompt in sorted(prompts - served_by(home)) if (row := self._new.get(prompt))]
+        return replace(home[0], conversations=[], rows=[*stored, *new]), asked
 
 
-def _as_asked(row: ReferenceRow, request: Request) -> ReferenceRow | None:
-    """The row as it ends under this request's budget and stop tokens, if enough of it is known."""
-    tokens, reason = ending_of(row.token_ids[: request.max_new_tokens], request.stop_token_ids)
-    if reason == "length" and len(tokens) < request.max_new_tokens:
-        return None
-    steps = len(tokens)
-    return replace(
-        row,
-        token_ids=tokens,
-        top_logprobs=row.top_logprobs[:steps],
-        finish_reason=reason,
-        noise={name: replace(noise, routing=noise.routing[:steps]) for name, noise in row.noise.items()},
-    )
+def row_for(prompt: list[int], request: Request, rows: Iterable[ReferenceRow]) -> ReferenceRow | None:
+    """Returns what follows the prompt in one of the rows, as it ends under this request's budget and stop tokens."""
+    for row in (row for row in rows if _follows(row, prompt)):
+        start = len(prompt) - len(row.prompt_token_ids)
+        tokens, reason = ending_of(row.token_ids[start : start + request.max_new_tokens], request.stop_token_ids)
+        if reason == "stop" or len(tokens) == request.max_new_tokens:
+            return row.part(start, start + len(tokens), reason)
+    return None
+
+
+def _follows(row: ReferenceRow, prompt: list[int]) -> bool:
+    """A generated text serves any start of it. Any other row serves its own prompt, since its rope may hang on that."""
+    own = row.prompt_token_ids
+    return prompt == own or (len(own) == 1 and (own + row.token_ids[: len(prompt) - 1]) == prompt)

@@ -13,7 +13,7 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.measurements import measurements_path, read_measurements, write_measurements
 from gaudi_models.suite.cases.case import SEEDED
 from gaudi_models.suite.cases.scenario import Scenario
-from gaudi_models.suite.cases.workloads import LONG_WORKLOADS, PROMPTS, SEARCHES
+from gaudi_models.suite.cases.workloads import GENERATED, LONG_WORKLOADS, PROMPTS, SEARCHES
 from gaudi_models.suite.reference.exact import ExactRows
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.rows import ReferenceModel
@@ -64,8 +64,9 @@ class References:
 
     def exact_rows(self, scenario: Scenario) -> tuple[ReferenceRequest, list[list[ReferenceRow]]]:
         """Returns the rows whose noise is pooled, and the rows of each of the scenario's exact requests."""
-        names = dict.fromkeys(["mixed", scenario.workload.name])
-        workloads = [self.requests(scenario.with_workload(name=name))[0] for name in names]
+        name = scenario.workload.name
+        names = [name] if name in GENERATED else dict.fromkeys(["mixed", name])
+        workloads = [self.requests(scenario.with_workload(name=each))[0] for each in names]
         options, fp8 = scenario.options, self.rounding(scenario)
         kind = options.precision + (fp8.key if fp8 else "") + options.adapter
         how = options.precision, fp8, self.with_files(scenario).options.adapter
@@ -112,4 +113,5 @@ class References:
 def _needs_variant(scenario: Scenario) -> bool:
     options = scenario.options
     changed = bool(options.quantizes or options.adapter)
-    return changed or scenario.workload.name in LONG_WORKLOADS or options.precision not in STORED_PRECISIONS
+    is_unusual = scenario.spec.is_odd or scenario.workload.name in (*LONG_WORKLOADS, *GENERATED)
+    return changed or is_unusual or options.precision not in STORED_PRECISIONS

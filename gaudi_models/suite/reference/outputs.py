@@ -1,6 +1,7 @@
 """Recording an outputs baseline."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,13 +12,22 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.measurements import Measurements
 from gaudi_models.inputs.text import load_tokenizer, pad_token_id, positions_of, steady_templates
-from gaudi_models.suite.cases.workloads import CONVERSATIONS, LONG_WORKLOADS, WORKLOADS, RequestPlan, prompt_text
+from gaudi_models.suite.cases.generated import seeded_texts
+from gaudi_models.suite.cases.workloads import (
+    CONVERSATIONS,
+    GENERATED,
+    LONG_WORKLOADS,
+    WORKLOADS,
+    Reach,
+    RequestPlan,
+    prompt_text,
+)
 from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.exact import measure_rows
 from gaudi_models.suite.reference.fp8 import Fp8Rounding, measure_activations
 from gaudi_models.suite.reference.model import origin
 from gaudi_models.suite.reference.passes import greedy_tokens
-from gaudi_models.suite.reference.rows import ReferenceModel, Row, usual_shifts
+from gaudi_models.suite.reference.rows import DIRECTIONS_BUDGET, ReferenceModel, Row, usual_shifts
 from gaudi_models.suite.results import NotRun
 from gaudi_models.suite.samples.specs import ModelSpec
 from gaudi_models.suite.store.formats import (
@@ -52,9 +62,15 @@ class _Batch:
 
 
 def record_outputs(
-    spec: ModelSpec, checkpoint: Checkpoint, workloads: Iterable[str], by_layer: bool | None = None
+    spec: ModelSpec,
+    checkpoint: Checkpoint,
+    workloads: Iterable[str],
+    by_layer: bool | None = None,
+    is_kept: bool = False,
 ) -> OutputBaseline:
-    reference_model = ReferenceModel(checkpoint, f"Reference for {spec.name}", by_layer)
+    """A baseline that `is_kept` serves many nights, so it gets a direction for each layer at any cost."""
+    budget = math.inf if is_kept else DIRECTIONS_BUDGET
+    reference_model = ReferenceModel(checkpoint, f"Reference for {spec.name}", by_layer, budget=budget)
     plans = {name: WORKLOADS[name] for name in workloads}
     recorded = record_requests(checkpoint, plans, reference_model, positions=_positions(spec, checkpoint))
     method = "transformers in float32 on the CPU: greedy tokens, scored with no cache and no padding"
@@ -70,13 +86,29 @@ def record_variant(
     adapter: str = "",
 ) -> VariantBaseline:
     reference_model = ReferenceModel(checkpoint, f"Reference for {spec.name}, {workload}", fp8=fp8, adapter=adapter)
+    how = (", rounding to FP8" if fp8 else "") + (", with an adapter through PEFT" if adapter else "")
+    if workload in GENERATED:
+        method = f"transformers in float32 on the CPU{how}: seeded texts, scored with no padding"
+        texts = _scored_texts(spec, checkpoint, GENERATED[workload], reference_model, precision)
+        return VariantBaseline(origin(spec, checkpoint, method), [texts], fp8.scales if fp8 else {})
     plans, positions = (WORKLOADS | LONG_WORKLOADS)[workload], _positions(spec, checkpoint)
     if workload in LONG_WORKLOADS and any(plan.within(positions) != plan for plan in plans):
         raise NotRun(f"its prompts are past this model's {positions:,} positions")
     recorded = record_requests(checkpoint, {workload: plans}, reference_model, [precision], positions)
-    how = (", rounding to FP8" if fp8 else "") + (", with an adapter through PEFT" if adapter else "")
     method = f"transformers in float32 on the CPU{how}: greedy tokens, with no padding"
     return VariantBaseline(origin(spec, checkpoint, method), recorded.get(workload, []), fp8.scales if fp8 else {})
+
+
+def _scored_texts(
+    spec: ModelSpec, checkpoint: Checkpoint, reach: Reach, reference_model: ReferenceModel, precision: str
+) -> ReferenceRequest:
+    """Each text is a row, whose prompt is its first token."""
+    tokenizer = load_tokenizer(checkpoint)
+    texts = seeded_texts(checkpoint, tokenizer, reach, _positions(spec, checkpoint), spec.tier == "tiny")
+    rows = [Row(text[:1], text[1:]) for text in texts]
+    reference_model.measure(rows, {precision: usual_shifts(precision)}, by_band=rows)
+    finished = [row.finish("", "length") for row in rows]
+    return ReferenceRequest(len(texts[0]) - 1, 0, pad_token_id(tokenizer, checkpoint), (), [], finished)
 
 
 def record_rows(
@@ -123,9 +155,8 @@ def record_requests(
     if not batches:
         return {}
     stops = reference_model.run("generating", _Batch.choose_tokens, batches)
-    reference_model.measure(
-        [row for batch in batches for row in batch.rows], {each: usual_shifts(each) for each in precisions}
-    )
+    rows, shifts = [row for batch in batches for row in batch.rows], {each: usual_shifts(each) for each in precisions}
+    reference_model.measure(rows, shifts, [row for batch in batches if batch.workload != "mixed" for row in batch.rows])
 
     recorded: dict[str, list[ReferenceRequest]] = {}
     for batch, stop_ids in zip(batches, stops, strict=True):

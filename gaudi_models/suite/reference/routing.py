@@ -45,6 +45,17 @@ class Routing:
     def has_experts(self) -> bool:
         return bool(self._ranked or self._preferences)
 
+    def experts_from(self) -> list[int]:
+        """Returns for each expert the first position at which it wins in any layer, or -1."""
+        firsts = [-1] * max((choice.width for choice, _ in self._ranked), default=0)
+        for (choice, _), (experts, _) in self._ranked.items():
+            for position, winners in enumerate(
+                experts[..., :-1].flatten(1).tolist() if choice.width == len(firsts) else ()
+            ):
+                for expert in (each for each in winners if not 0 <= firsts[each] <= position):
+                    firsts[expert] = position
+        return firsts
+
     def recorded(self, model: Any) -> contextlib.AbstractContextManager[None]:
         def keep(choice: Choice, span: Span, scores: Tensor) -> Tensor:
             values, experts = scores[0].topk(choice.count + 1)

@@ -1,9 +1,10 @@
 """Scoring rows with the reference, and measuring what each precision costs on them."""
 
+import contextlib
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy
@@ -11,20 +12,26 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from gaudi_models.base.distance import Distances, distances
+from gaudi_models.base.distance import Distances, brief, distances
 from gaudi_models.engines.protocol import TOP_TOKENS
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.reference import blamed_on_the_reference
+from gaudi_models.suite.reference.directions import Direction, directions_of, moves
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference
 from gaudi_models.suite.reference.passes import copies_at_once, last_step_through_the_cache, score_in_pieces
 from gaudi_models.suite.reference.precisions import EXACT, PRECISIONS, Precision
+from gaudi_models.suite.reference.products import SplitProducts, is_slow
 from gaudi_models.suite.reference.routing import FLIPS, Routing
 from gaudi_models.suite.reference.traits import MOVED_BY_ROUNDING, Traits, traits_of
-from gaudi_models.suite.store.formats import Noise, ReferenceRow
+from gaudi_models.suite.store.formats import Noise, ReferenceRow, Rerun
+from gaudi_models.suite.store.tables import packed
 
 _WORTH_COLLECTING = 10**7  # weights; collecting the last model takes longer than running a smaller one
+_DIRECTED_STEPS, _LONGEST_DIRECTED = 1024, 2048  # Directions are taken on this many steps, of rows up to this length.
+_PASS_TOKENS = 32  # Reading the weights takes a pass about as long as this many more tokens.
+DIRECTIONS_BUDGET = 2e13  # in weights times tokens; two cores get through it in a few minutes
 
 Shifts = Mapping[str, Sequence[int]]  # by precision; see `passes.score`
 
@@ -33,7 +40,7 @@ def usual_shifts(precision: str) -> tuple[int, ...]:
     return (1, 7) if precision == "float32" else (0, 1, 7, 20)
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
     """A reference row in the making."""
 
@@ -47,8 +54,14 @@ class Row:
     routing: Routing = field(default_factory=Routing)
     rounding: dict[str, Distances] = field(default_factory=dict)  # by precision: [shifts, lead + steps]
     flips: dict[str, list[float]] = field(default_factory=dict)
+    reruns: dict[str, Rerun] = field(default_factory=dict)
+    directions: dict[str, bytes] = field(default_factory=dict)
     worst_error: float = 0.0  # in any one of the likely tokens' log-probabilities
     may_shift: bool = True
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
 
     def score_exactly(self, model: Any) -> None:
         tops, step = [], -self.lead
@@ -87,6 +100,20 @@ class Row:
             with self.routing.held(model, len(copies), precision):
                 found.append(self._distances(model, shifts[copies.start : copies.stop], precision))
         self.rounding[precision] = numpy.concatenate(found)
+        if precision != "float32" and not traits_of(model).rounds_to_fp8:
+            is_coarse = "_scores" in precision or getattr(model, "rounds_coarsely", False)
+            with SplitProducts():
+                logprobs, exact = self._logprobs(model, [0])[0, self.lead :], self.top_logprobs[self.lead :]
+            gaps = list(map(brief, distances(exact, logprobs, precision)))
+            self.reruns[precision] = Rerun(gaps, packed(logprobs - exact), is_coarse)
+
+    def measure_directions(self, model: Any, directions: Sequence[Direction]) -> None:
+        def score() -> Tensor:
+            with self.routing.held(model, 1, ""):
+                return self._logprobs(model, [0])[0]
+
+        found = moves(model, directions, score, self.top_logprobs)
+        self.directions = {name: packed(move[self.lead :]) for name, move in found}
 
     def measure_flips(self, model: Any) -> None:
         for precision, rounding in self.rounding.items():
@@ -102,17 +129,31 @@ class Row:
 
     def finish(self, text: str, finish_reason: str) -> ReferenceRow:
         noise = {
-            precision: Noise(_brief(found[:, self.lead :].mean()), _brief(found.max()), self.flips.get(precision, []))
+            precision: Noise(
+                _brief(found[:, self.lead :].mean()),
+                _brief(found.max()),
+                self.flips.get(precision, []),
+                self.reruns.get(precision),
+            )
             for precision, found in self.rounding.items()
         }
         top = [
             {token: round(logprob, 5) for token, logprob in zip(ids, logprobs, strict=True)}
             for ids, logprobs in zip(self.top_ids.tolist(), self.top_logprobs.tolist(), strict=True)
         ]
-        return ReferenceRow(self.prompt, self.tokens, text, finish_reason, noise, top[self.lead :])
+        return ReferenceRow(
+            self.prompt,
+            self.tokens,
+            text,
+            finish_reason,
+            noise,
+            top[self.lead :],
+            self.directions,
+            self.routing.experts_from(),
+        )
 
     def _batches(self, model: Any, copies: int) -> Iterator[range]:
-        size = copies_at_once(model, len(self.prompt) + len(self.tokens), self.lead + len(self.tokens))
+        size = copies_at_once(model, self.length, self.lead + len(self.tokens))
         return (range(copies)[start : start + size] for start in range(0, copies, size))
 
     def _logprobs(self, model: Any, shifts: Sequence[int]) -> Tensor:
@@ -139,8 +180,13 @@ class ReferenceModel:
         by_layer: bool | None = None,
         fp8: Fp8Rounding | None = None,
         adapter: str = "",
+        budget: float = DIRECTIONS_BUDGET,
     ) -> None:
-        """`by_layer` holds one layer at a time; left out, it is used when the model does not fit."""
+        """`by_layer` holds one layer at a time; left out, it is used when the model does not fit.
+
+        Past the `budget`, neighbouring layers share a direction.
+        """
+        self._budget = budget
         self._checkpoint, self._fp8, self._adapter = checkpoint, fp8, adapter
         self._label, self._asked_by_layer = label, by_layer
         self._traits: Traits | None = None
@@ -157,7 +203,9 @@ class ReferenceModel:
         label = self._label + (", layer by layer" if self._by_layer else "")
         with blamed_on_the_reference(f"run {self._checkpoint.folder}"):
             model = self._load(how)
-            return [work(item, model) for item in tqdm(items, f"{label}: {what}", leave=False)]
+            is_large = self._checkpoint.architecture.weight_count > _WORTH_COLLECTING
+            with SplitProducts(1) if is_large and is_slow(how.dtype) else contextlib.nullcontext():
+                return [work(item, model) for item in tqdm(items, f"{label}: {what}", leave=False)]
 
     def _load(self, how: Precision) -> Any:
         if self._checkpoint.architecture.weight_count > _WORTH_COLLECTING:
@@ -170,21 +218,42 @@ class ReferenceModel:
             self._fp8.install(model, rounds_scores=how.attention == "eager")
         return model
 
-    def measure(self, rows: Sequence[Row], shifts: Shifts) -> None:
+    def measure(self, rows: Sequence[Row], shifts: Shifts, by_band: Sequence[Row] = ()) -> None:
+        """The rows that are also in `by_band` get the fewest directions, each of many layers."""
+        most: dict[Row, float] = {}  # directions
+        if not self._fp8:  # A nudge would be lost among its steps.
+            fine = _cheapest([row for row in rows if row not in by_band])
+            work = self._checkpoint.architecture.weight_count * sum(row.length + _PASS_TOKENS for row in fine)
+            most = dict.fromkeys(_cheapest(by_band), 0.0) | dict.fromkeys(fine, self._budget / max(work, 1))
+        directions = cache(directions_of)
+
         def score(row: Row, model: Any) -> None:
             row.score_exactly(model)
             row.confirm_window(model)
             row.confirm_shift(model, max((shift for each in shifts.values() for shift in each), default=0))
+            if row in most:
+                row.measure_directions(model, directions(model, most[row]))
 
         self.run("scoring", score, rows)
+        directions.cache_clear()  # It holds the model.
         for row in rows if self._fp8 else ():
             # Under FP8 most choices of expert are near ties. Excusing them would blind the gate, so they are noise.
             row.routing = Routing()
         for precision, each in shifts.items():
-            work = partial(Row.measure_rounding, precision=precision, shifts=each)
-            self.run(f"noise in {precision}", work, rows, PRECISIONS[precision])
+            rerun = partial(Row.measure_rounding, precision=precision, shifts=each)
+            self.run(f"noise in {precision}", rerun, rows, PRECISIONS[precision])
         if rows[0].routing.has_experts:
             self.run("near ties", Row.measure_flips, rows)
+
+
+def _cheapest(rows: Sequence[Row]) -> list[Row]:
+    """Returns the rows with the most steps for their length, until there are enough steps."""
+    chosen, steps = [], 0
+    for row in sorted(rows, key=lambda row: (row.length + _PASS_TOKENS) / len(row.tokens)):
+        if steps < _DIRECTED_STEPS and row.length <= _LONGEST_DIRECTED:
+            chosen.append(row)
+            steps += len(row.tokens)
+    return chosen
 
 
 def _brief(value: float) -> float:

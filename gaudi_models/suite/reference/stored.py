@@ -39,18 +39,20 @@ def record_command(spec: ModelSpec) -> str:
     return shlex.join(["gaudi-models", "baselines", "record", *which])
 
 
-def record_outputs(spec: ModelSpec, checkpoint: Checkpoint, workloads: Sequence[str] = ()) -> OutputBaseline:
+def record_outputs(
+    spec: ModelSpec, checkpoint: Checkpoint, workloads: Sequence[str] = (), is_kept: bool = True
+) -> OutputBaseline:
     from gaudi_models.suite.reference import outputs
 
     usual = [name for name in WORKLOADS if (spec.tier, name) != ("small", "long")]
-    return outputs.record_outputs(spec, checkpoint, workloads or usual)
+    return outputs.record_outputs(spec, checkpoint, workloads or usual, is_kept=is_kept)
 
 
-def record_scores(spec: ModelSpec, checkpoint: Checkpoint, data_folder: str | None) -> ScoreBaseline:
+def record_scores(spec: ModelSpec, checkpoint: Checkpoint, data_folder: str | None, drop: float = 0.0) -> ScoreBaseline:
     require_extra("eval", "lm-eval")
     from gaudi_models.suite.reference import scores
 
-    return scores.record_scores(spec, checkpoint, list(spec.tasks), recorded_rows(spec), data_folder)
+    return scores.record_scores(spec, checkpoint, list(spec.tasks), recorded_rows(spec, drop), data_folder)
 
 
 def record_training(spec: ModelSpec, checkpoint: Checkpoint) -> TrainingBaseline:
@@ -106,11 +108,13 @@ class StoredReferences:
         return replace(outcome, summary="; ".join([outcome.summary, *sorted(set(notes))]))
 
     def outputs(self, spec: ModelSpec, checkpoint: Checkpoint) -> OutputBaseline:
-        record = partial(record_outputs, spec, checkpoint, self._workloads)
+        record = partial(record_outputs, spec, checkpoint, self._workloads, self._update)
         return self._get(_Key(OutputBaseline, spec, spec.name), checkpoint, record)
 
-    def scores(self, spec: ModelSpec, checkpoint: Checkpoint, data_folder: str | None) -> ScoreBaseline:
-        record = partial(record_scores, spec, checkpoint, data_folder)
+    def scores(
+        self, spec: ModelSpec, checkpoint: Checkpoint, data_folder: str | None, drop: float = 0.0
+    ) -> ScoreBaseline:
+        record = partial(record_scores, spec, checkpoint, data_folder, drop)
         found = self._get(_Key(ScoreBaseline, spec, spec.name), checkpoint, record, eval_data=data_folder)
         asked = {task for name in spec.tasks for task in _tasks_under(name, found)}
         return replace(found, tasks={task: found.tasks[task] for task in found.tasks if task in asked or not asked})

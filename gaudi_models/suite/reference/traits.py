@@ -44,9 +44,9 @@ def _probe(model: Any) -> Traits:
     reset_rope(model)
     room = min(filter(None, (getattr(model, "max_positions", None), rope_threshold(model), _LENGTH + _SHIFT)))
     length = max(_STEPS + 2, min(_LENGTH, room - _SHIFT))
-    start = _some_tokens(model, length - _STEPS)
+    start = some_tokens(model, length - _STEPS)
     generated = _attempt(lambda: _generated(model, start))
-    text = _some_tokens(model, length) if generated is None else generated[0]
+    text = some_tokens(model, length) if generated is None else generated[0]
     exact, choices = _with_choices(model, text)
     opening, early_choices = _with_choices(model, start)
     with dithered(model, _SAMPLES):
@@ -93,7 +93,7 @@ def _probe(model: Any) -> Traits:
     )
 
 
-def _some_tokens(model: Any, length: int) -> Tensor:
+def some_tokens(model: Any, length: int) -> Tensor:
     """Returns tokens [1, length] that have no special meaning to the model."""
     configs = model.config, model.config.get_text_config()
     special = [value for config in configs for key, value in vars(config).items() if "token" in key]

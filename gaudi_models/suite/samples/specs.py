@@ -13,6 +13,7 @@ from gaudi_models.runtime.models import FAMILIES
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.segmentation import DEFAULT_MODEL
 from gaudi_models.suite.samples import built
+from gaudi_models.suite.samples.odd import odd_settings
 
 TIERS = ("tiny", "small", "full")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,6 +39,11 @@ class ModelSpec:
     def is_gptq(self) -> bool:
         """Of those that the suite builds."""
         return self.label == "gptq" and not self.source
+
+    @property
+    def is_odd(self) -> bool:
+        """Whether it is a family's second tiny checkpoint, whose references are never stored."""
+        return self.label == "odd" and not self.source
 
     @property
     def segments(self) -> bool:
@@ -81,7 +87,8 @@ class ModelSpec:
         if self.tier == "tiny":
             from gaudi_models.suite.samples.tiny import build_tiny
 
-            return DecoderCheckpoint(built(self.name, partial(build_tiny, self.family)))
+            settings = odd_settings(self.family) if self.is_odd else {}
+            return DecoderCheckpoint(built(self.name, partial(build_tiny, self.family, **settings)))
         from gaudi_models.suite.samples.derived import build_derived
 
         return DecoderCheckpoint(
@@ -128,10 +135,11 @@ FULL = (
 )
 SPECS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": FULL}
 TINY_GPTQ = {family: ModelSpec(family, "tiny", label="gptq") for family in FAMILIES}
+ODD = {family: ModelSpec(family, "tiny", label="odd") for family in FAMILIES}
 SMALL_GPTQ = ModelSpec("llama", "small", label="gptq")
 UNQUANTIZED = {SMALL_GPTQ: SMALL["llama"]}
 SEGMENTERS = {tier: ModelSpec(_CLIPSEG, tier, DEFAULT_MODEL if tier == "full" else "") for tier in TIERS}
-_ALL = (*TINY.values(), *SMALL.values(), *FULL, *TINY_GPTQ.values(), SMALL_GPTQ, *SEGMENTERS.values())
+_ALL = (*TINY.values(), *SMALL.values(), *FULL, *ODD.values(), *TINY_GPTQ.values(), SMALL_GPTQ, *SEGMENTERS.values())
 NAMED = {spec.name: spec for spec in _ALL}
 
 

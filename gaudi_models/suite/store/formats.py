@@ -1,15 +1,13 @@
 """The baselines that belong to one checkpoint: outputs, lm-eval answers, the cost of quantisation and a loss curve."""
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from gaudi_models.base.request import Request
-from gaudi_models.engines.measures import Answers, Cost
-
-if TYPE_CHECKING:
-    pass
-from gaudi_models.engines.measures import Recipe
+from gaudi_models.engines.measures import Answers, Cost, Recipe
+from gaudi_models.suite.store.tables import Table
 
 STORED_PRECISIONS = ("float32", "bfloat16", "bfloat16_scores")
 
@@ -23,12 +21,32 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Rerun:
+    """One run of transformers as another healthy accelerator might make it: products in parts, and routers free."""
+
+    distances: list[float]  # per step
+    errors: Table
+    rounds_coarsely: bool = False  # If so, it rounds to FP8 or rounds its scores, which drowns the dtype's own noise.
+
+
+@dataclass(frozen=True)
 class Noise:
     """How far transformers itself strays from the reference in one precision, in that precision's measure."""
 
     mean: float
     worst: float
     routing: list[float]  # per step: what flipping the experts' near ties can cost; empty without experts
+    rerun: Rerun | None = None  # fp32 has none, and nor have baselines without directions.
+
+
+def direction_name(kind: str, layers: Sequence[int] = ()) -> str:
+    if len(layers) > 1:
+        return f"{kind} of layers {layers[0]} to {layers[-1]}"
+    return f"{kind} of layer {layers[0]}" if layers else f"{kind} of every layer"
+
+
+def direction_kind(name: str) -> str:
+    return name.rpartition(" of ")[0]
 
 
 @dataclass(frozen=True)
@@ -39,13 +57,48 @@ class ReferenceRow:
     finish_reason: str
     noise: dict[str, Noise]  # by precision
     top_logprobs: list[dict[int, float]]  # per step, most likely first
+    # By `direction_name`: how the log-probabilities move for each whole share by which that part is scaled.
+    directions: dict[str, Table] = field(default_factory=dict)
+    experts_from: list[int] = field(
+        default_factory=list
+    )  # by expert: the first position that any layer gives it, or -1
 
     def __post_init__(self) -> None:
-        lengths = {len(self.top_logprobs), *(len(noise.routing) for noise in self.noise.values() if noise.routing)}
-        if not self.token_ids or lengths != {len(self.token_ids)}:
-            raise ValueError("token_ids, top_logprobs and routing must have one entry for each step")
+        reruns = [noise.rerun for noise in self.noise.values() if noise.rerun]
+        per_step = [*(noise.routing for noise in self.noise.values()), *(each.distances for each in reruns)]
+        if not self.token_ids or {len(self.top_logprobs), *map(len, filter(None, per_step))} != {len(self.token_ids)}:
+            raise ValueError("token_ids, top_logprobs, routing and distances must have one entry for each step")
         if len({len(step) for step in self.top_logprobs}) != 1:
             raise ValueError("every step must list the same number of tokens")
+        tables = [*self.directions.values(), *(each.errors for each in reruns)]
+        if any(len(table) != len(self.token_ids) * self.width for table in tables):
+            raise ValueError("directions and errors must have one byte for each token of each step")
+
+    @property
+    def width(self) -> int:
+        """How many tokens each step lists."""
+        return len(self.top_logprobs[0])
+
+    def part(self, start: int, end: int, finish_reason: str) -> "ReferenceRow":
+        """Returns these steps as a row of their own. The earlier ones join its prompt."""
+        steps, cells = slice(start, end), slice(start * self.width, end * self.width)
+
+        def cut(noise: Noise) -> Noise:
+            rerun = noise.rerun and Rerun(
+                noise.rerun.distances[steps], noise.rerun.errors[cells], noise.rerun.rounds_coarsely
+            )
+            return replace(noise, routing=noise.routing[steps], rerun=rerun)
+
+        return ReferenceRow(
+            self.prompt_token_ids + self.token_ids[:start],
+            self.token_ids[steps],
+            self.text,
+            finish_reason,
+            {precision: cut(noise) for precision, noise in self.noise.items()},
+            self.top_logprobs[steps],
+            {name: table[cells] for name, table in self.directions.items()},
+            self.experts_from,
+        )
 
 
 @dataclass(frozen=True)

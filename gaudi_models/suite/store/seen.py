@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from pydantic import ConfigDict
 
-from gaudi_models.base.distance import NOT_FINITE, spell
+from gaudi_models.base.distance import GARBAGE_KL, NOT_FINITE, spell
 from gaudi_models.suite.evidence import CHOICE, COUNTS, CRASH, GRADIENTS, LOSS, NUMBERS, Accuracy, Evidence
 
 _GROWTH = 2.0  # room for another run, card or release
 _CLEAR_CUT = 10.0  # times the limit; nearer to it, rows pass and fail by chance
-_GARBAGE = 1.0  # a nat of KL or of loss, or an error as large as the gradient
+_GARBAGE = GARBAGE_KL  # also a nat of loss, or an error as large as the gradient
 _GARBAGE_IN_FP32 = 4.0  # the log-probability error that goes with that KL
 _GARBAGE_SIZE = 30.0  # times the limit, for the gates whose limits are not a rounding error
 

@@ -45,7 +45,7 @@ def locate(suite: Suite, scenario: Scenario, outcome: Outcome) -> Location:
         return Location("no layer is compared under a prefix-tuning adapter")
     try:
         with tempfile.TemporaryDirectory(prefix="gaudi-models-trace-") as folder:
-            run = TracedRun(suite, spelt_out(scenario, suite.references), outcome, folder)
+            run = TracedRun(suite, spelt_out(scenario, suite.references, suite.workers), outcome, folder)
             return _locate(run, had_graphs=scenario.options.graphs or scenario.options.compile)
     except GaudiModelsError as error:
         return Location(f"the engine could not be traced: {error}")

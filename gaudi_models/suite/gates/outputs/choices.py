@@ -13,6 +13,8 @@ from gaudi_models.base.distance import kl_terms
 
 def cost_of_choosing(top: Mapping[int, float], token: int, precision: str) -> float:
     """`top` is the reference's list, best first. A token outside it is taken to be as likely as its last."""
+    if token == next(iter(top)):
+        return 0.0
     logprobs = numpy.array(list(top.values()))
     chosen = top.get(token, logprobs[-1])
     if precision == "float32":

@@ -2,21 +2,24 @@
 
 Each draw is mapped to its place in the cumulative distribution, most likely token first. If the sampler is right,
 those places are uniform, whatever the distribution of each step. That test is blind to a few wild draws, though
-they are enough to ruin a text, so those are looked for apart.
+they are enough to ruin a text, so those are looked for apart. So is a temperature that is a little off.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy
 from numpy.typing import NDArray
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
+from gaudi_models.base import rates
 from gaudi_models.base.request import Sampling
 from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.suite.store.formats import ReferenceRow
 
-SIGNIFICANCE = 1e-5
+_OTHER_TEMPERATURES = numpy.array([0.75, 0.86, 1.15, 1.35])  # as multiples of the one that was asked for
+_FINEST_TEMPERATURE = 0.12  # A share much smaller than theirs fits none of them better.
 _WILD_SHARES = numpy.array([0.001, 0.005, 0.025, 0.5])
 # Rounding at a filter's edge bends the places a little. More draws than this would show it in a right sampler.
 _MOST_DRAWS = 2048
@@ -32,8 +35,18 @@ class Draw:
     before: float  # the chance of a likelier token
     share: float  # the chance of this token, or of one that ties with it
     logprob: float  # of this token under the temperature, even if a filter rules it out
-    excess: float = 0.0  # the least error in log-odds that would let it through top_k and top_p
+    excess: float = 0.0  # the least error in log-odds that would let it through the filters
     is_listed: bool = True  # If so, its figure is the engine's own, and rounding cannot have bent it.
+    likelier: tuple[float, ...] = (0.0,) * len(_OTHER_TEMPERATURES)  # by this log-ratio, at each other temperature
+    information: float = 0.0  # Fisher's, on the temperature's logarithm
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """How far rounding alone may move the figures of a step."""
+
+    error: float = 0.0  # in one log-probability, at worst
+    kl: float = 0.0  # on average
 
 
 def draw_from(logprobs: Logprobs, token: int, sampling: Sampling, is_listed: bool = True) -> Draw:
@@ -45,10 +58,25 @@ def draw_from(logprobs: Logprobs, token: int, sampling: Sampling, is_listed: boo
     weights = numpy.exp((ranked - ranked[0]) / sampling.temperature)
     before = numpy.append(0, weights.cumsum()) / weights.sum()
     kept = int((before[:-1] < sampling.top_p).sum()) if sampling.top_p < 1 else len(ranked)
+    floor = ranked[0] + sampling.temperature * numpy.log(sampling.min_p) if sampling.min_p else -numpy.inf
+    by_top_p, kept = kept, min(kept, int((ranked >= floor).sum()))
     start, end = (before[min(each, kept)] / before[kept] for each in (ahead, through))
-    logprob = (own - ranked[0]) / sampling.temperature - numpy.log(weights[:kept].sum())
-    excess = _excess(ranked - own, before[:-1], sampling) if ahead >= kept else 0.0
-    return Draw(float(start), float(end - start), float(logprob), excess, is_listed)
+    logits, drawn = (ranked[:kept] - ranked[0]) / sampling.temperature, (own - ranked[0]) / sampling.temperature
+    logprob = drawn - numpy.log(weights[:kept].sum())
+    if ahead >= kept:
+        excess = max(_excess(ranked - own, before[:-1], sampling) if ahead >= by_top_p else 0.0, floor - own)
+        return Draw(float(start), float(end - start), float(logprob), float(excess), is_listed)
+    logits = logits[numpy.isfinite(logits)]
+    likelier = tuple(
+        float(drawn / each - numpy.log(numpy.exp(logits / each).sum()) - logprob) for each in _OTHER_TEMPERATURES
+    )
+    return Draw(float(start), float(end - start), float(logprob), 0.0, is_listed, likelier, information_of(logits))
+
+
+def information_of(logits: Logprobs) -> float:
+    """Returns the variance of the drawn token's logit, which is what one draw tells of the temperature."""
+    shares = softmax(logits)
+    return float(shares @ (logits - shares @ logits) ** 2)
 
 
 def _excess(leads: Logprobs, before: Logprobs, sampling: Sampling) -> float:
@@ -69,7 +97,7 @@ def forced_draws(reference: ReferenceRow, row: ObservedRow, sampling: Sampling) 
         if sampling.reshapes:
             # Whether top_k rules the token out is judged on the engine's own figures, by `beyond_top_k`.
             draw = draw_from(numpy.append(listed, -numpy.inf), rank, sampling)
-            draws.append(Draw(draw.before, draw.share, 0.0))
+            draws.append(replace(draw, logprob=0.0, excess=0.0))
         else:
             shares = numpy.append(numpy.exp(listed), max(0.0, 1 - numpy.exp(listed).sum()))
             draws.append(Draw(shares[:rank].sum(), shares[rank], own))
@@ -85,18 +113,22 @@ def searched_draw(logprobs: Logprobs, token: int, held_back: Collection[int], te
 
 
 def judge_draws(
-    rows: Mapping[str, Sequence[Draw]], sampling: Sampling, vocab_size: int, error: float = 0.0
+    rows: Mapping[str, Sequence[Draw]],
+    sampling: Sampling,
+    vocab_size: int,
+    doubt: Doubt = Doubt(),
 ) -> list[str]:
-    """Returns what is wrong with the draws. Rounding alone may move a log-probability by `error`."""
+    """Returns what is wrong with the draws."""
     # A low temperature magnifies the rounding in a figure that is the reference's, and not the engine's.
-    doubt = 2 * error * max(0.0, 1 / sampling.temperature - 1)
+    excuse = 2 * doubt.error * max(0.0, 1 / sampling.temperature - 1)
     excused = {
-        label: [each if each.is_listed else replace(each, logprob=each.logprob + doubt) for each in draws]
+        label: [each if each.is_listed else replace(each, logprob=each.logprob + excuse) for each in draws]
         for label, draws in rows.items()
     }
     if not any(rows.values()):
         return []
-    problems = _leaning(rows, sampling), wild_tokens(excused, vocab_size), _ruled_out(rows, sampling, error)
+    lean = _leaning(rows, sampling) or _other_temperature(rows, sampling, doubt.kl)
+    problems = lean, wild_tokens(excused, vocab_size), _ruled_out(rows, sampling, doubt.error)
     return [problem for problem in problems if problem]
 
 
@@ -121,12 +153,12 @@ def wild_tokens(rows: Mapping[str, Sequence[Draw]], vocab_size: int) -> str | No
     ratios = numpy.array([numpy.logaddexp(right, wild - each[:, None]).sum(0) for each in drawn.values()])
     mixed = [logsumexp(each) - numpy.log(each.size) for each in (ratios, ratios.sum(0))]
     log_ratio = logsumexp(mixed) - numpy.log(2)
-    if log_ratio <= -numpy.log(SIGNIFICANCE):
+    if log_ratio <= -numpy.log(rates.DRAWS):
         return None
     label, worst = list(drawn.items())[ratios.max(1).argmax()]
     return (
         f"{sum(map(len, drawn.values()))} steps hold wild tokens, down to a log-probability of {worst.min():.1f} in "
-        f"{label}, step {worst.argmin() + 1}: p <= {numpy.exp(-log_ratio):.1g}, under the limit of {SIGNIFICANCE:g}"
+        f"{label}, step {worst.argmin() + 1}: p <= {numpy.exp(-log_ratio):.1g}, under the limit of {rates.DRAWS:g}"
     )
 
 
@@ -136,13 +168,40 @@ def _leaning(rows: Mapping[str, Sequence[Draw]], sampling: Sampling) -> str | No
     jitter = numpy.random.RandomState(_JITTER_SEED)
     places = [each.before + jitter.uniform() * each.share for draws in rows.values() for each in draws]
     distance = kstest(places, "uniform").statistic
-    if (chance := kstwo.sf(distance, min(len(places), _MOST_DRAWS))) >= SIGNIFICANCE:
+    if (chance := kstwo.sf(distance, min(len(places), _MOST_DRAWS))) >= rates.DRAWS:
         return None
     leaning = "unlikely" if numpy.mean(places) > 0.5 else "likely"
     return (
-        f"{len(places)} draws under {_named(sampling)} lean to {leaning} tokens: Kolmogorov-Smirnov distance "
-        f"{distance:.2f}, p = {chance:.1g}, under the limit of {SIGNIFICANCE:g}"
+        f"{len(places)} draws under {named(sampling)} lean to {leaning} tokens: Kolmogorov-Smirnov distance "
+        f"{distance:.2f}, p = {chance:.1g}, under the limit of {rates.DRAWS:g}"
     )
+
+
+def _other_temperature(rows: Mapping[str, Sequence[Draw]], sampling: Sampling, noise: float) -> str | None:
+    """Another likelihood ratio. Noise in the logits flattens a distribution by about its KL, which is excused."""
+    likelier = numpy.array([each.likelier for draws in rows.values() for each in draws])
+    excuse = 2 * noise / sampling.temperature**2 * numpy.abs(1 - 1 / _OTHER_TEMPERATURES)
+    ratios = (likelier - excuse).sum(0)
+    if (log_ratio := logsumexp(ratios) - numpy.log(len(ratios))) <= -numpy.log(rates.DRAWS):
+        return None
+    fitting = sampling.temperature * _OTHER_TEMPERATURES[ratios.argmax()]
+    return (
+        f"{len(likelier)} draws under {named(sampling)} fit a temperature of {fitting:.2g} better: "
+        f"p <= {numpy.exp(-log_ratio):.1g}, under the limit of {rates.DRAWS:g}"
+    )
+
+
+def needed_information(share: float, power: float) -> float:
+    """Returns how much the draws must tell, for a temperature that is off by this share to be seen that often."""
+    margin, threshold = NormalDist().inv_cdf(power), numpy.log(len(_OTHER_TEMPERATURES) / rates.DRAWS)
+    return float((margin + numpy.sqrt(margin**2 + 2 * threshold)) / numpy.log1p(share)) ** 2
+
+
+def visible_temperature(rows: Iterable[Sequence[Draw]]) -> float:
+    """Returns the share by which the temperature would have had to be off, for these draws to show it."""
+    information = sum(each.information for draws in rows for each in draws)
+    logarithm = numpy.sqrt(needed_information(numpy.e - 1, rates.POWER) / max(information, 1))
+    return max(float(numpy.expm1(logarithm)), _FINEST_TEMPERATURE)
 
 
 def _ruled_out(rows: Mapping[str, Sequence[Draw]], sampling: Sampling, error: float) -> str | None:
@@ -151,8 +210,9 @@ def _ruled_out(rows: Mapping[str, Sequence[Draw]], sampling: Sampling, error: fl
     if not out:
         return None
     total, (label, step) = sum(map(len, rows.values())), out[0]
-    return f"{len(out)} of {total} draws are tokens that {_named(sampling)} rules out, first in {label}, step {step}"
+    return f"{len(out)} of {total} draws are tokens that {named(sampling)} rules out, first in {label}, step {step}"
 
 
-def _named(sampling: Sampling) -> str:
-    return f"temperature {sampling.temperature:g}, top_k {sampling.top_k or 'off'}, top_p {sampling.top_p:g}"
+def named(sampling: Sampling) -> str:
+    least = f", min_p {sampling.min_p:g}" if sampling.min_p else ""
+    return f"temperature {sampling.temperature:g}, top_k {sampling.top_k or 'off'}, top_p {sampling.top_p:g}{least}"

@@ -1,14 +1,34 @@
 """From a workload's stored requests to those that an engine is asked."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy
+
 from gaudi_models.base.request import Penalties, Request
 from gaudi_models.engines.protocol import ForcedRequest
-from gaudi_models.suite.cases.workloads import CHAT_REPEATS, CHAT_SAMPLINGS, SEARCHES, SearchPlan
+from gaudi_models.engines.registry import Capabilities
+from gaudi_models.suite.cases.generated import generated_requests
+from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.cases.workloads import (
+    CHAT_REPEATS,
+    CHAT_SAMPLINGS,
+    FILTERS_ALONE,
+    GENERATED,
+    SEARCHES,
+    WARM_SAMPLING,
+    SearchPlan,
+)
+from gaudi_models.suite.gates.outputs.draws import information_of, needed_information
+from gaudi_models.suite.reference.exact import row_for
+from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.store.formats import ReferenceRequest, ReferenceRow
 
 _REPETITION_PENALTY, _MIN_NEW_TOKENS = 1.3, 9
+_TEMPERATURE_OFF, _TEMPERATURE_POWER = 0.15, 0.99
+_FEW_REPEATS, _MOST_REPEATS = 2, 48  # of each chat
+_TAIL_GAP, _LONGEST_TAIL = 2.0, 10_000
 
 
 @dataclass(frozen=True)
@@ -19,6 +39,20 @@ class ExpectedRequest:
     def forced(self) -> ForcedRequest:
         watched = [[list(step) for step in row.top_logprobs] for row in self.rows]
         return ForcedRequest(self.request, [row.token_ids for row in self.rows], watched)
+
+
+def expected_for(scenario: Scenario, references: References, engine: Capabilities) -> list[ExpectedRequest]:
+    """Returns the requests of a built-in workload, as this engine is asked them."""
+    stored, name = references.requests(scenario)[0], scenario.workload.name
+    if name in GENERATED:
+        [scored] = stored
+        texts = [row.prompt_token_ids + row.token_ids for row in scored.rows]
+        requests = generated_requests(scenario, references.checkpoint(scenario.spec), texts, scored.pad_token_id)
+        found = ((each, [row_for(prompt, each, scored.rows) for prompt in each.prompts]) for each in requests)
+        return [ExpectedRequest(request, list(filter(None, rows))) for request, rows in found]
+    if name == "chat" and not engine.forces_sampled:
+        return [ExpectedRequest(request, []) for each in stored for request in _enough_draws(each, engine)]
+    return expected_requests(stored, name)
 
 
 def expected_requests(stored: Sequence[ReferenceRequest], workload: str = "") -> list[ExpectedRequest]:
@@ -35,6 +69,31 @@ def _forced_requests(stored: ReferenceRequest) -> list[ExpectedRequest]:
         rows = (stored.rows[turn:] + stored.rows[:turn]) * CHAT_REPEATS
         requests.append(ExpectedRequest(replace(replace(stored, rows=rows).request(), sampling=sampling), rows))
     return requests
+
+
+def _enough_draws(stored: ReferenceRequest, engine: Capabilities) -> list[Request]:
+    """A filter that is ignored soon shows. The temperature takes as many draws as this model's own figures call for."""
+    information = sum(_information(top) for row in stored.rows for top in row.top_logprobs)
+    needed = needed_information(_TEMPERATURE_OFF, _TEMPERATURE_POWER) / max(information, 1)
+    repeats = dict.fromkeys([*CHAT_SAMPLINGS, *FILTERS_ALONE], _FEW_REPEATS)
+    repeats[WARM_SAMPLING] = min(max(math.ceil(needed), CHAT_REPEATS), _MOST_REPEATS)
+    return [
+        replace(
+            replace(stored, rows=stored.rows * min(CHAT_REPEATS, count - done)).request(),
+            sampling=replace(sampling, seed=sampling.seed + 10 * done),
+        )
+        for sampling, count in repeats.items()
+        for done in range(0, count, CHAT_REPEATS)
+        if engine.takes_min_p or not sampling.min_p
+    ]
+
+
+def _information(top: dict[int, float]) -> float:
+    """The mass beyond the listed tokens is taken to lie on tokens somewhat less likely than the last of them."""
+    listed = numpy.array(list(top.values())).clip(-50)
+    unlisted = listed[-1] - _TAIL_GAP
+    count = min(max(1 - numpy.exp(listed).sum(), 0) / numpy.exp(unlisted), _LONGEST_TAIL)
+    return information_of(numpy.append(listed, numpy.full(int(count), unlisted)) / WARM_SAMPLING.temperature)
 
 
 def _searching(stored: ReferenceRequest, plan: SearchPlan) -> Request:

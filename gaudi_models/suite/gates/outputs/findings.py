@@ -1,18 +1,24 @@
 """Collecting what is wrong with a run's rows, and wording it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 from gaudi_models.base.distance import brief
 from gaudi_models.base.request import Request
+from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import load_tokenizer
-from gaudi_models.suite.evidence import Accuracy, BadRow, Evidence, Judged, MarkedText, ShownRow
-from gaudi_models.suite.gates.outputs.rows import Finding, RowVerdict
+from gaudi_models.suite.cases.edges import EXPERTS, Edges, Sent, edges_of, wanted_edges
+from gaudi_models.suite.evidence import NUMBERS, Accuracy, BadRow, Evidence, Judged, MarkedText, ShownRow
+from gaudi_models.suite.gates.outputs.pooled import Pooled
+from gaudi_models.suite.gates.outputs.rows import Finding, Listing, RowVerdict, judge_row
+from gaudi_models.suite.reference.limits import Noises
 from gaudi_models.suite.results import Outcome, Status
+from gaudi_models.suite.store.formats import ReferenceRow
 
 ROWS_SHOWN = 3
 _PROBLEMS_SHOWN = 10
@@ -27,6 +33,11 @@ class Findings:
     wants_texts: bool = True  # they cost another run of the engine or the reference
     places: Sequence[Sequence[str]] = ()  # by request and row, where the user's file has its prompt
     verdicts: dict[str, RowVerdict] = field(default_factory=dict)  # by the row's label
+    visible: list[str] = field(default_factory=list)  # the smallest faults that the tests of draws would have seen
+    _sent: Sent = field(default_factory=lambda: defaultdict(set))
+    _experts: int = 0
+    _bucket_size: int = 0
+    _pooled: dict[str, Pooled] = field(default_factory=dict)  # by precision
     _requests_closed: int = 0  # A request's index counts from the first that is still open.
     _bad_rows: list[BadRow] = field(default_factory=list)
     _unpadded_are_right: list[bool] = field(default_factory=list)
@@ -34,6 +45,7 @@ class Findings:
     _symptoms: list[str] = field(default_factory=list)
     _sizes: dict[str, float] = field(default_factory=dict)  # by symptom
     _shown: list[ShownRow] = field(default_factory=list)
+    _shown_first: list[str] = field(default_factory=list)  # What names a cause is never among the hidden.
     _steps_left: dict[str, int] = field(default_factory=dict)  # by the row's label
     _reasons: list[str] = field(default_factory=list)
 
@@ -67,9 +79,23 @@ class Findings:
         """Each once, since every rank may report the same."""
         self.add(symptom, (f"request {self._requests_closed + index + 1}: {each}" for each in dict.fromkeys(problems)))
 
-    def add_row(self, label: str, verdict: RowVerdict) -> bool:
-        """Whether the row is wrong."""
-        self.verdicts[label] = verdict
+    def judge(
+        self,
+        label: str,
+        reference: ReferenceRow,
+        observed: ObservedRow,
+        noises: Noises,
+        greedy: bool,
+        listings: Sequence[Listing] = (),
+        known: Iterable[Finding | None] = (),
+    ) -> RowVerdict:
+        """Judges one row, of which some faults may be `known` already."""
+        precision = noises.precision
+        verdict = judge_row(reference, observed, noises.limits(reference), precision, greedy, listings)
+        self._pooled.setdefault(precision, Pooled(precision)).add(reference, observed, verdict, noises, listings)
+        length, self._experts = len(reference.prompt_token_ids) + len(verdict.errors) - 1, len(reference.experts_from)
+        self._sent[EXPERTS].update(each for each, first in enumerate(reference.experts_from) if 0 <= first < length)
+        self.verdicts[label] = verdict = verdict.with_findings(*known)
         earliest: dict[str, Finding] = {}
         for each in sorted(verdict.findings, key=lambda finding: finding.step):
             earliest.setdefault(each.symptom, each)
@@ -77,13 +103,21 @@ class Findings:
                 self._sizes[each.symptom] = max(brief(each.size), self._sizes.get(each.symptom, 0.0))
         for symptom, each in earliest.items():
             self.add(symptom, [_problem(label, each)])
-        return verdict.finding is not None
+        return verdict
 
     def leave_out(self, label: str, steps: int, reason: str) -> None:
         """Notes that the row's last steps could not be judged."""
         if steps > 0:
             self._steps_left[label] = steps
             self._reasons.append(reason)
+
+    def note_sent(self, sent: Sent, bucket_size: int) -> None:
+        self._bucket_size = bucket_size
+        for quantity, values in sent.items():
+            self._sent[quantity] |= values
+
+    def note_untested(self, reason: str) -> None:
+        self._reasons.append(reason)
 
     def show(self, label: str, prompt: list[int], reference: list[int], engine: list[int], start: int = 0) -> None:
         """Marks where the two texts part, or else the first bad step. They begin at the step `start`."""
@@ -102,29 +136,46 @@ class Findings:
         return repr(self.tokenizer.decode(token_ids))  # repr: no raw control characters
 
     def outcome(self, device: str, notes: Sequence[str] = ()) -> Outcome:
+        for pooled in self._pooled.values():
+            if problems := pooled.problems(has_wrong_rows=NUMBERS in self._symptoms):
+                self._sizes.setdefault(NUMBERS, brief(pooled.share_of_limit))
+                self.add(NUMBERS, problems)
+                self._shown_first += problems
         where, judged = "; ".join([f"on {device}", *notes]), self._judged()
         symptoms, accuracy = list(dict.fromkeys(self._symptoms)), self._accuracy()
         first = {symptom: self._problems[self._symptoms.index(symptom)] for symptom in symptoms}
         only_padded = bool(self._bad_rows and self._unpadded_are_right) and all(self._unpadded_are_right)
         rows = self._bad_rows, only_padded, self._shown
-        evidence = Evidence(device, symptoms, self._sizes, accuracy, judged, *rows, findings=first)
+        evidence = Evidence(device, symptoms, self._sizes, accuracy, judged, *rows, findings=first, edges=self._edges())
         if self._problems:
             listed, hidden = self._problems[:_PROBLEMS_SHOWN], len(self._problems) - _PROBLEMS_SHOWN
             lines = [line for row in self._shown for line in _lines(row)]
+            lines += [f"Over the whole case, {each}" for each in self._shown_first if each not in listed]
             lines += [f"All findings, {where}:", *listed, *([f"and {hidden} more"] if hidden > 0 else [])]
             return Outcome(Status.REGRESSION, self._problems[0], "\n".join(lines), evidence)
         if (shortfall := self._too_few(judged)) or not accuracy:
             shortfall = shortfall or "no step was judged"
             return Outcome(Status.ERROR, "; ".join([f"too little to pass: {shortfall}", *judged.reasons]), "", evidence)
+        if blindness := next(filter(None, (each.blindness for each in self._pooled.values())), None):
+            left = Judged(rows_left=judged.rows, steps_left=judged.steps + judged.steps_left)
+            return Outcome(Status.NOT_RUN, blindness, evidence=Evidence(device, judged=left))
+        visible = " or ".join([*(each.visible for each in self._pooled.values()), *self.visible])
         steps = f"{judged.steps} of {judged.steps + judged.steps_left}" if judged.steps_left else judged.steps
         rows_judged = f" of {judged.rows:,} {'prompt' if judged.rows == 1 else 'prompts'}" if self.places else ""
-        summary = f"{accuracy.load:.0%} of the limit over {steps} steps{rows_judged} {where}"
-        return Outcome(Status.PASS, summary, evidence=evidence)
+        summary = f"{accuracy.load:.0%} of the limit over {steps} steps{rows_judged} {where}; it would see {visible}"
+        return Outcome(Status.PASS, summary, evidence=replace(evidence, visible=visible))
+
+    def _edges(self) -> Edges:
+        """A recording does not tell its batches, so it has none."""
+        wanted = wanted_edges(self.checkpoint, self._bucket_size, self._experts)
+        return edges_of(wanted, self._sent) if self._requests_closed else Edges()
 
     def _accuracy(self) -> Accuracy | None:
         if not (verdicts := list(self.verdicts.values())):
             return None
         worst, load = max(verdicts, key=lambda each: fmean(each.errors)), max(each.share_of_limit for each in verdicts)
+        if NUMBERS not in self._symptoms or load <= 1:
+            load = max(load, *(each.share_of_limit for each in self._pooled.values()))
         return Accuracy(worst.measure, brief(fmean(worst.errors)), brief(load))
 
     def _judged(self) -> Judged:

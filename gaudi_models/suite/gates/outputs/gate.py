@@ -18,18 +18,21 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.adapters import virtual_tokens
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import load_tokenizer, positions_of, stop_token_ids
+from gaudi_models.suite.cases.edges import sent_by
 from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.cases.workloads import GENERATED, PROMPTS
 from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT
 from gaudi_models.suite.gates.counts import judge_counts
 from gaudi_models.suite.gates.outputs.draws import beyond_top_k, forced_draws, judge_draws
-from gaudi_models.suite.gates.outputs.expected import ExpectedRequest, expected_requests
+from gaudi_models.suite.gates.outputs.expected import ExpectedRequest, expected_for, expected_requests
 from gaudi_models.suite.gates.outputs.findings import ROWS_SHOWN, Findings
 from gaudi_models.suite.gates.outputs.fp8 import judge_fp8
 from gaudi_models.suite.gates.outputs.prompts import places_of, portions, prompt_requests, render_steadily
-from gaudi_models.suite.gates.outputs.rows import Finding, judge_row
+from gaudi_models.suite.gates.outputs.rows import Finding
+from gaudi_models.suite.gates.outputs.sampler import compare_draws, trials
 from gaudi_models.suite.gates.outputs.texts import wrong_text
 from gaudi_models.suite.gates.ranks import capabilities_for, ranks_for
-from gaudi_models.suite.reference.limits import limits_for
+from gaudi_models.suite.reference.limits import Noises
 from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.reference.outputs import chat_prompts, rendered
 from gaudi_models.suite.reference.rows import ReferenceModel
@@ -37,10 +40,14 @@ from gaudi_models.suite.reference.stored import record_command
 from gaudi_models.suite.results import NotRun, Outcome
 from gaudi_models.suite.store.formats import ReferenceRequest
 
+_NO_DIRECTIONS = (
+    "the baseline has no directions, so small faults were not sought; `gaudi-models baselines record` adds them"
+)
+
 
 def outputs_gate(scenario: Scenario, references: References, workers: Workers, shows_texts: bool = True) -> Outcome:
     file = None if scenario.requests else scenario.workload.prompts
-    if not (requests := spelt_out(scenario, references).requests if file else scenario.requests):
+    if not (requests := spelt_out(scenario, references, workers).requests if file else scenario.requests):
         return output_case(scenario, references, workers, shows_texts).run()
     findings = Findings(references.checkpoint(scenario.spec), shows_texts, places_of(file, requests) if file else ())
     parts, done = list(portions(requests)), 0
@@ -76,23 +83,24 @@ def output_case(scenario: Scenario, references: References, workers: Workers, sh
         if case.forces:
             pooled, rows = references.exact_rows(scenario)
             case.stored, case.expected = [pooled], list(map(ExpectedRequest, workload.requests, rows))
-            case.fp8_scales = references.requests(scenario.with_workload(name="mixed"))[1]
+            case.fp8_scales = references.requests(scenario)[1] if scenario.options.quantizes else {}
         return case
     case.stored, case.fp8_scales = references.requests(scenario)
     if case.stored:
+        case.expected = expected_for(scenario, references, engine)
         return case
     if workload.name == "chat":
         chat_prompts(load_tokenizer(checkpoint), positions_of(checkpoint))  # It raises if there can be none.
     raise GaudiModelsError(f"the baseline has no {workload.name} workload; run: {record_command(scenario.spec)}")
 
 
-def spelt_out(scenario: Scenario, references: References) -> Scenario:
+def spelt_out(scenario: Scenario, references: References, workers: Workers) -> Scenario:
     """Returns the scenario with its workload as exact requests."""
     if scenario.requests:
         return scenario
     if file := scenario.workload.prompts:
         return scenario.with_workload(requests=prompt_requests(file, references.checkpoint(scenario.spec)))
-    expected = expected_requests(references.requests(scenario)[0], scenario.workload.name)
+    expected = expected_for(scenario, references, workers.abilities())
     return scenario.with_workload(requests=tuple(each.request for each in expected))
 
 
@@ -131,6 +139,9 @@ class OutputCase:
     def judge_forced(self, ranks: Sequence[jobs.Served]) -> Outcome:
         findings, precision = self.so_far or Findings(self.checkpoint, self.shows_texts), self.setup.options.precision
         workload = [row for request in self.stored for row in request.rows]
+        noises = Noises(workload, precision)
+        if precision != "float32" and not (self.setup.options.quantizes or workload[0].noise[precision].rerun):
+            findings.note_untested(_NO_DIRECTIONS)
         if self.engine.renders_prompts:
             self._check_prompts(findings)
         if (config := self.setup.options.quantizes) and (uses := [rank.fp8 for rank in ranks if rank.fp8]):
@@ -138,9 +149,10 @@ class OutputCase:
         for index, asked in enumerate(self.expected):
             observations, bad = [rank.observations[index] for rank in ranks], []
             for row, (reference, observed) in enumerate(zip(asked.rows, observations[0].rows, strict=True)):
-                limits = limits_for(reference, workload, precision)
-                verdict = judge_row(reference, observed, limits, precision, greedy=asked.request.sampling is None)
-                if findings.add_row(findings.label(index, row), verdict):
+                is_greedy = asked.request.sampling is None
+                if (
+                    verdict := findings.judge(findings.label(index, row), reference, observed, noises, is_greedy)
+                ).finding:
                     bad.append(row)
                 unseen = len(reference.token_ids) - len(verdict.errors)
                 findings.leave_out(
@@ -149,8 +161,9 @@ class OutputCase:
             for symptom, problems in self._other_problems(asked, observations):
                 findings.add_to_request(index, symptom, problems)
             if bad and findings.wants_texts:
-                self._show_texts(index, bad, findings)
-        return self._outcome(findings, [asked.request for asked in self.expected], ranks[0])
+                self._show_texts(index, bad, observations[0], findings)
+        answers = [[row.token_ids for row in asked.rows] for asked in self.expected]
+        return self._outcome(findings, [asked.request for asked in self.expected], answers, ranks[0])
 
     @cached_property
     def free_requests(self) -> list[Request]:
@@ -179,11 +192,14 @@ class OutputCase:
             parted = _parted_ranks([[row.token_ids for row in answer] for answer in answers])
             findings.add_to_request(index, CHOICE, parted)
         reference_model = ReferenceModel(self.checkpoint, "Reference", adapter=self.setup.options.adapter)
-        judge_replayed(self.checkpoint, rows, findings, reference_model, others)
+        judge_replayed(
+            self.checkpoint, rows, findings, reference_model, others, self.workload not in ("", "mixed", PROMPTS)
+        )
         self._check_searches(ranks[0].answers, findings, reference_model)
         for index, counted in enumerate(zip(*(rank.counted for rank in ranks), strict=True)):
             findings.add_to_request(index, COUNTS, self._needless_work(self.free_requests[index], counted))
-        return self._outcome(findings, self.free_requests, ranks[0])
+        tokens = [[row.token_ids for row in answer] for answer in ranks[0].answers]
+        return self._outcome(findings, self.free_requests, tokens, ranks[0])
 
     def _check_searches(
         self, answers: list[list[GeneratedRow]], findings: Findings, reference_model: ReferenceModel
@@ -204,7 +220,22 @@ class OutputCase:
 
             reference_model.run("searching", compare, repeatable)
 
-    def _outcome(self, findings: Findings, requests: list[Request], rank: jobs.Served | jobs.Generated) -> Outcome:
+    def _outcome(
+        self,
+        findings: Findings,
+        requests: list[Request],
+        answers: list[list[list[int]]],
+        rank: jobs.Served | jobs.Generated,
+    ) -> Outcome:
+        if (
+            self.engine.shows_draws
+            and self.workload == "chat"
+            and (sampled := [each for each in requests if each.sampling])
+        ):
+            ranks = self.call(compare_draws, self.setup, trials(sampled[0]))
+            findings.add(DRAWS, dict.fromkeys(problem for problems in ranks for problem in problems))
+            findings.visible.append("one wrong draw")
+        findings.note_sent(sent_by(requests, answers), self.setup.options.bucket_size)
         findings.close(requests)
         return findings.outcome(rank.device, rank.notes)
 
@@ -254,14 +285,17 @@ class OutputCase:
             )
             findings.add(PROMPT, problems)
 
-    def _show_texts(self, index: int, bad: list[int], findings: Findings) -> None:
-        """The failing request again with nothing forced, to show what a user would have read."""
+    def _show_texts(self, index: int, bad: list[int], seen: Observation, findings: Findings) -> None:
+        """Runs the failing request again with nothing forced, to show what a user would have read."""
         asked = self.expected[index]
-        free = self.call(jobs.serve_freely, self.setup, asked.request)[0]
+        likeliest = [[next(iter(top)) for top in row.top_logprobs] for row in asked.rows]
+        if self.workload in GENERATED:  # Its texts are not the model's own, so each side's choices are shown.
+            wanted, found = likeliest, [row.chosen for row in seen.rows]
+        else:
+            wanted = [row.token_ids for row in asked.rows]
+            found = self.call(jobs.serve_freely, self.setup, asked.request)[0]
         for row in bad[:ROWS_SHOWN]:
-            findings.show(
-                findings.label(index, row), asked.rows[row].prompt_token_ids, asked.rows[row].token_ids, free[row]
-            )
+            findings.show(findings.label(index, row), asked.rows[row].prompt_token_ids, wanted[row], found[row])
 
 
 def _in_any_order(request: Request) -> list[Request]:

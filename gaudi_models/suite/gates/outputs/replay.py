@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy
@@ -17,24 +18,27 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import possible_stop_token_ids, stop_token_ids
 from gaudi_models.suite.evidence import CHOICE, DRAWS
 from gaudi_models.suite.gates.outputs.draws import (
+    Doubt,
     Draw,
     beyond_top_k,
     draw_from,
     judge_draws,
     searched_draw,
+    visible_temperature,
     wild_tokens,
 )
 from gaudi_models.suite.gates.outputs.findings import ROWS_SHOWN, Findings
-from gaudi_models.suite.gates.outputs.rows import Finding, Listing, judge_row
+from gaudi_models.suite.gates.outputs.rows import Finding, Listing
 from gaudi_models.suite.gates.outputs.texts import wrong_stop
 from gaudi_models.suite.reference import blamed_on_the_reference
-from gaudi_models.suite.reference.limits import limits_for
+from gaudi_models.suite.reference.limits import Noises
 from gaudi_models.suite.reference.passes import greedy_tokens
 from gaudi_models.suite.reference.rows import ReferenceModel, Row, usual_shifts
 from gaudi_models.suite.results import Outcome
 
 _NOISE_SAMPLES = 512  # steps; the worst of a few dozen says little of the next one
 _MOST_SHIFTS = 64
+_PLENTY_OF_STEPS = 2048  # Two reruns of so many tell as much as four of the usual number.
 _MOST_SHIFTED_TOKENS = 8192  # Past this many, the prompt's own last steps are the further samples.
 _STEPS_SHOWN = 128
 
@@ -57,13 +61,17 @@ def judge_replayed(
     findings: Findings,
     reference_model: ReferenceModel,
     others: Mapping[str, Sequence[Finding | None]] | None = None,
+    by_band: bool = False,
 ) -> None:
-    """`rows` are keyed by what to call them in a finding. `others` has what is already known to be wrong with them."""
+    """`rows` are keyed by what to call them in a finding. `others` has what is already known to be wrong with them.
+
+    `by_band` takes the fewest directions, for a case beside which another takes them all.
+    """
     replays = {label: _Replay(row) for label, row in _with_stops(rows, findings).items()}
     with blamed_on_the_reference(f"run {checkpoint.folder}"):
         for precision in dict.fromkeys(row.precision for row in rows.values()):
             alike = {label: each for label, each in replays.items() if each.row.precision == precision}
-            _judge_alike(alike, precision, reference_model, findings, others or {})
+            _judge_alike(alike, precision, reference_model, findings, others or {}, by_band)
         bad = ((label, found.step) for label in rows if (found := findings.verdicts[label].finding))
         shown = itertools.islice(bad, ROWS_SHOWN if findings.wants_texts else 0)
         starts = {label: max(0, step - _STEPS_SHOWN // 2) for label, step in shown}
@@ -122,20 +130,22 @@ def _judge_alike(
     reference_model: ReferenceModel,
     findings: Findings,
     others: Mapping[str, Sequence[Finding | None]],
+    by_band: bool,
 ) -> None:
     scored = [Row(each.row.prompt_token_ids, each.row.token_ids, each.watch) for each in replays.values()]
-    reference_model.measure(scored, {precision: _plan_noise(scored, precision)})
+    reference_model.measure(scored, {precision: _plan_noise(scored, precision)}, scored if by_band else ())
     references = [
         each.finish("", replay.row.finish_reason) for each, replay in zip(scored, replays.values(), strict=True)
     ]
+    noises = Noises(references, precision)
     for (label, each), reference in zip(replays.items(), references, strict=True):
-        limits = limits_for(reference, references, precision)
-        verdict = judge_row(reference, each.observed, limits, precision, each.is_greedy, each.listings)
-        findings.add_row(label, verdict.with_findings(wrong_stop(each.row), *others.get(label, ())))
-    _judge_tokens(replays, max(each.worst_error for each in scored), findings)
+        known = wrong_stop(each.row), *others.get(label, ())
+        findings.judge(label, reference, each.observed, noises, each.is_greedy, each.listings, known)
+    noise = 0.0 if precision == "float32" else fmean(each.noise[precision].mean for each in references)
+    _judge_tokens(replays, Doubt(max(each.worst_error for each in scored), noise), findings)
 
 
-def _judge_tokens(replays: Mapping[str, _Replay], error: float, findings: Findings) -> None:
+def _judge_tokens(replays: Mapping[str, _Replay], doubt: Doubt, findings: Findings) -> None:
     """Judges the tokens that need not be the likeliest. Rows that differ only in their seed are tested together."""
     vocab_size = findings.checkpoint.vocab_size
     sampled: dict[Sampling, dict[str, _Replay]] = defaultdict(dict)
@@ -145,7 +155,9 @@ def _judge_tokens(replays: Mapping[str, _Replay], error: float, findings: Findin
     for sampling, alike in sampled.items():
         findings.add(DRAWS, beyond_top_k([each.observed for each in alike.values()], sampling))
         draws = {label: each.draws for label, each in alike.items()}
-        findings.add(DRAWS, judge_draws(draws, sampling, vocab_size, error))
+        findings.add(DRAWS, judge_draws(draws, sampling, vocab_size, doubt))
+    if shares := [visible_temperature(each.draws for each in alike.values()) for alike in sampled.values()]:
+        findings.visible[:] = [f"a temperature {min(shares):.0%} off"] if min(shares) < 1 else []
     if searched := {label: each.draws for label, each in replays.items() if each.row.searched}:
         findings.add(CHOICE, filter(None, [wild_tokens(searched, vocab_size)]))
 
@@ -153,6 +165,8 @@ def _judge_tokens(replays: Mapping[str, _Replay], error: float, findings: Findin
 def _plan_noise(rows: Sequence[Row], precision: str) -> list[int]:
     """Returns the shifts, and sets each row's lead, so that the noise is sampled on enough steps."""
     usual, steps = usual_shifts(precision), sum(len(row.tokens) for row in rows)
+    if steps >= _PLENTY_OF_STEPS:
+        return list(usual[:2])
     wanted = min(_MOST_SHIFTS, math.ceil(_NOISE_SAMPLES / steps))
     affordable = max(len(usual), _MOST_SHIFTED_TOKENS // (steps + sum(len(row.prompt) for row in rows)))
     if wanted > affordable:

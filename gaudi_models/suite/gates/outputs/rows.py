@@ -10,14 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy
 
-from gaudi_models.base.distance import Distances, beyond_routing, distances, measure_name
+from gaudi_models.base.distance import Distances, distances, measure_name
 from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.suite.evidence import CHOICE, ENDING, NUMBERS
 from gaudi_models.suite.gates.outputs.choices import cost_of_choosing, cost_of_omitting
-from gaudi_models.suite.reference.limits import (
-    ROUTING_FACTOR,
-    Limits,
-)
+from gaudi_models.suite.reference.limits import Limits, beyond_flips
 from gaudi_models.suite.store.formats import ReferenceRow
 
 # Wrong numbers bring wrong choices with them. Only a choice that costs this many times more is a second fault.
@@ -39,6 +36,8 @@ class RowVerdict:
     measure: str
     errors: list[float]  # by step
     step_limit: float
+    mean_limit: float
+    raw_errors: list[float]  # by step, with no allowance for experts
 
     @property
     def finding(self) -> Finding | None:
@@ -68,13 +67,16 @@ def judge_row(
     """Without `listings`, the observed figures are those of the reference's own most likely tokens."""
     steps = min(len(observed.logprobs), len(reference.token_ids))
     tops, measure = reference.top_logprobs[:steps], measure_name(precision)
-    routing = ROUTING_FACTOR * numpy.array((reference.noise[precision].routing or [0.0] * steps)[:steps])
 
     def beyond(figures: Sequence[float]) -> Distances:
-        return beyond_routing(numpy.array(figures), routing, precision)
+        return beyond_flips(figures, reference.noise[precision].routing, precision)
 
-    pairs = zip([each.expected for each in listings] or tops, observed.logprobs, strict=False)
-    errors = beyond([float(distances(list(want.values()), got, precision)) if want else 0.0 for want, got in pairs])
+    if listings:
+        pairs = zip((each.expected for each in listings), observed.logprobs, strict=False)
+        raw = [float(distances(list(want.values()), got, precision)) if want else 0.0 for want, got in pairs]
+    else:
+        raw = distances([list(top.values()) for top in tops], observed.logprobs[:steps], precision).tolist()
+    errors = beyond(raw)
     findings = list(_over(errors, limits, measure, NUMBERS))
     share, explained = limits.share_of(errors), _CONSEQUENCE_FACTOR * errors.max() if findings else 0.0
     if greedy:
@@ -91,7 +93,8 @@ def judge_row(
             replace(each, reason=f"its list of likeliest tokens lacks some of the reference's: {each.reason}")
             for each in _over(beyond(costs), limits, measure, CHOICE, explained)
         ]
-    return RowVerdict(findings + _wrong_ending(reference, observed), share, measure, errors.tolist(), limits.step)
+    findings += _wrong_ending(reference, observed)
+    return RowVerdict(findings, share, measure, errors.tolist(), limits.step, limits.mean, raw)
 
 
 def _over(errors: Distances, limits: Limits, measure: str, symptom: str, explained: float = 0.0) -> Iterator[Finding]:

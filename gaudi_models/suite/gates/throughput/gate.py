@@ -42,7 +42,7 @@ def throughput_gate(
         timed = ThroughputCase(case, checkpoint, setup, segmentation.Scene(), call, segmentation.time_runs)
     else:
         if scenario.requests or scenario.workload.searches:
-            request = spelt_out(scenario, references).requests[0]
+            request = spelt_out(scenario, references, workers).requests[0]
         else:
             request = references.requests(scenario)[0][0].request()
         # A timing of `generate` includes listing the likeliest tokens, which another project's figures do not.

@@ -1,0 +1,97 @@
+"""Each family's second tiny checkpoint, in which no setting has transformers' default.
+
+Between them they hold the least values, a vocabulary of real size and more experts than a byte's sign allows.
+"""
+
+from typing import Any
+
+_SHARED: dict[str, Any] = {
+    "vocab_size": 331,
+    "hidden_size": 56,
+    "intermediate_size": 101,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "max_position_embeddings": 5000,
+    "hidden_act": "gelu",
+    "rms_norm_eps": 4e-3,
+    "rope_theta": 900.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 1.5},
+    "tie_word_embeddings": True,
+    "attention_dropout": 0.3,  # which inference must ignore
+    "eos_token_id": [2, 0],
+    "pad_token_id": 330,
+}
+_YARN = {"rope_type": "yarn", "factor": 5.0, "original_max_position_embeddings": 1000}
+_LLAMA3 = {"rope_type": "llama3", "factor": 3.0, "low_freq_factor": 2.0, "high_freq_factor": 7.0}
+_ROUTED = {"router_aux_loss_coef": 0.3, "moe_intermediate_size": 9, "decoder_sparse_step": 2, "norm_topk_prob": True}
+_BY_FAMILY: dict[str, dict[str, Any]] = {
+    "llama": {
+        "vocab_size": 151_937,
+        "hidden_size": 24,
+        "num_hidden_layers": 2,
+        "hidden_act": "relu",
+        "rope_scaling": _YARN | {"beta_fast": 20.0, "beta_slow": 2.0, "mscale": 1.4, "mscale_all_dim": 0.6},
+    },
+    "mistral": {"sliding_window": 2, "num_key_value_heads": 6, "head_dim": 2, "fused_qkv": True},
+    "qwen2": {
+        "sliding_window": 64,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 200},
+        "hidden_act": "gelu_new",
+    },
+    "qwen2_moe": _ROUTED
+    | {
+        "num_hidden_layers": 4,
+        "num_experts": 3,
+        "num_experts_per_tok": 3,
+        "shared_expert_intermediate_size": 13,
+        "mlp_only_layers": [1],
+        "qkv_bias": False,
+        "use_sliding_window": True,
+        "sliding_window": 33,
+        "max_window_layers": 2,
+    },
+    "gemma": {
+        "hidden_act": "silu",
+        "attention_bias": True,
+        "tie_word_embeddings": False,
+        "max_position_embeddings": 300,
+        "rope_scaling": {"rope_type": "dynamic", "factor": 3.0},
+    },
+    "qwen3": {
+        "num_hidden_layers": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 130,
+        "sliding_window": 129,
+        "max_window_layers": 0,
+        "rope_scaling": _YARN | {"attention_factor": 0.8, "truncate": False},
+    },
+    "qwen3_moe": _ROUTED
+    | {
+        "num_hidden_layers": 2,
+        "num_experts": 130,
+        "num_experts_per_tok": 7,
+        "mlp_only_layers": [0],
+        "attention_bias": True,
+        "use_sliding_window": True,
+        "sliding_window": 255,
+    },
+    "mixtral": {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 32, "router_jitter_noise": 0.2},
+    "gemma2": {
+        "num_hidden_layers": 5,
+        "hidden_activation": "relu",
+        "attention_bias": True,
+        "tie_word_embeddings": False,
+        "attn_logit_softcapping": 2.5,
+        "final_logit_softcapping": None,
+        "sliding_window": 31,
+        "fused_qkv": True,
+    },
+}
+
+
+def odd_settings(family: str) -> dict[str, Any]:
+    """Returns what to lay over the family's usual sample."""
+    return _SHARED | _BY_FAMILY.get(family, {})
