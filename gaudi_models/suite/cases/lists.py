@@ -23,6 +23,7 @@ _METHODS = [method for method in AXES["fp8"] if method]
 _USUAL, _PER_CHANNEL = _METHODS[0], _METHODS[-1]
 _CELLS = 15  # attention paths times cache modes
 _ODD_HEADS = 6
+_FAR_FAMILIES = ("llama", "qwen3", "qwen3_moe", "mistral", "qwen2")  # Between them they run every path and cache mode.
 _ALL_DTYPES = list(AXES["dtype"])
 
 
@@ -57,11 +58,12 @@ def edges(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list
     every, cases = [*ODD.values(), *TINY.values()], []
     for size in world_sizes or (WORLD_SIZES if nightly else (1, 2, 4)):
         if size == 1:
-            exact, rounded = (_dealt(specs, dtype) for specs, dtype in ((every, "float32"), (every[::-1], "bfloat16")))
-            far = [replace(case, workload=_reach(case, "far_edges", platform)) for case in exact]
-            cases += far + vary(rounded[:_CELLS], workload=["edges"])
-            fresh = vary(one_each(every, 1) if nightly else [], workload=[FRESH])
-            cases += [case for case in fresh if _reach(case, FRESH, platform) == FRESH]
+            cases += vary([*_dealt(every, "float32"), *_dealt(every[::-1], "bfloat16")[:_CELLS]], workload=["edges"])
+            far = one_each([TINY[family] for family in _FAR_FAMILIES], 1, turn=1)
+            cases += vary(far[: 1 if platform.device == EMULATED else None], workload=["far_edges"])
+            # With a vocabulary of real size, or on the emulator, the farthest edges would take many minutes.
+            if nightly and platform.device != EMULATED:
+                cases += vary(one_each([spec for spec in every if spec != ODD["llama"]], 1), workload=[FRESH])
         else:
             specs = list((TINY if size > _ODD_HEADS else ODD).values())
             cases += vary(
@@ -73,11 +75,6 @@ def edges(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list
 def _dealt(specs: Sequence[ModelSpec], dtype: str) -> list[Case]:
     """Three paths and five cache modes come round together only after every pair has been dealt."""
     return [replace(case, dtype=dtype, trim_logits=bool(turn % 4)) for turn, case in enumerate(one_each(specs, 1), 1)]
-
-
-def _reach(case: Case, wanted: str, platform: Platform) -> str:
-    """A vocabulary of real size, or the emulator, would make the far edges take minutes."""
-    return "edges" if case.spec == ODD["llama"] or platform.device == EMULATED else wanted
 
 
 def features_at_the_edges(quantized: bool) -> list[Case]:

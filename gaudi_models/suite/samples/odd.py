@@ -7,7 +7,7 @@ from typing import Any
 
 _SHARED: dict[str, Any] = {
     "vocab_size": 331,
-    "hidden_size": 56,
+    "hidden_size": 54,
     "intermediate_size": 101,
     "num_hidden_layers": 3,
     "num_attention_heads": 6,
