@@ -1,9 +1,9 @@
-"""Healthy runs on seeds and prompts that had no part in setting the limits."""
+"""Healthy runs on independent draws of weights, prompts, settings and rounding."""
 
 import random
 from dataclasses import dataclass, replace
 
-import torch
+import numpy
 
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.cases.case import Case
@@ -13,8 +13,9 @@ from gaudi_models.suite.gates.outputs.gate import OutputCase
 from gaudi_models.suite.gates.ranks import ranks_for
 from gaudi_models.suite.reference.outputs import record_requests
 from gaudi_models.suite.reference.rows import ReferenceModel
-from gaudi_models.suite.samples.specs import SMALL, TINY
+from gaudi_models.suite.samples.specs import TINY
 from gaudi_models.suite.samples.tiny import build_tiny
+from tests.detection import roundings
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,6 @@ class Variant:
     bucketing: str
     world_size: int
     dtype: str
-    threads: int
     batch: int
 
     def case(self, spec):
@@ -32,58 +32,55 @@ class Variant:
 
 
 VARIANTS = (
-    Variant("eager", False, "none", 1, "bfloat16", threads=2, batch=3),
-    Variant("flash", True, "internal", 1, "bfloat16", threads=1, batch=1),
-    Variant("flash_causal", False, "external", 1, "bfloat16", threads=2, batch=2),
-    Variant("eager", True, "internal", 1, "bfloat16", threads=2, batch=1),
-    Variant("flash", False, "internal", 1, "bfloat16", threads=2, batch=6),
-    Variant("flash_causal", True, "none", 1, "bfloat16", threads=2, batch=3),
-    Variant("flash", True, "internal", 1, "float32", threads=2, batch=3),
-    Variant("eager", False, "external", 2, "bfloat16", threads=1, batch=3),
-    Variant("flash_causal", True, "internal", 2, "bfloat16", threads=1, batch=2),
-    Variant("flash", True, "internal", 4, "bfloat16", threads=1, batch=3),
+    Variant("eager", False, "none", 1, "bfloat16", batch=3),
+    Variant("flash", True, "internal", 1, "bfloat16", batch=1),
+    Variant("flash_causal", False, "external", 1, "bfloat16", batch=2),
+    Variant("eager", True, "internal", 1, "bfloat16", batch=1),
+    Variant("flash", False, "internal", 1, "bfloat16", batch=6),
+    Variant("flash_causal", True, "none", 1, "bfloat16", batch=3),
+    Variant("flash", True, "internal", 1, "float32", batch=3),
+    Variant("eager", False, "external", 2, "bfloat16", batch=3),
+    Variant("flash_causal", True, "internal", 2, "bfloat16", batch=2),
+    Variant("flash", True, "internal", 4, "bfloat16", batch=3),
 )
-# Checkpoints, each with prompts of its own. A tiny one also has weights of its own.
-DRAWS = {
-    **dict.fromkeys(TINY.values(), 7),
-    TINY["qwen2_moe"]: 12,
-    **dict.fromkeys(SMALL.values(), 2),
-}
+USUAL, SPLIT, TWICE = None, f"{roundings.__name__}:products_in_eight_parts", f"{roundings.__name__}:twice_the_noise"
+ROUNDINGS = {USUAL: "as this CPU rounds", SPLIT: "products in eight parts", TWICE: "twice the noise"}
 
 
 @dataclass(frozen=True)
 class Draw:
-    spec: object
-    seed: int
-    checkpoint: DecoderCheckpoint
-    stored: list
+    """One run, with weights and prompts of its own."""
 
-    def output_case(self, suite, variant):
-        setup, call = ranks_for(suite.scenario(variant.case(self.spec)), suite.references, suite.workers)
-        call(set_threads, variant.threads)
-        case = OutputCase(self.checkpoint, replace(setup, folder=str(self.checkpoint.folder)), self.stored, call)
-        case.expected = [_batch_of(variant.batch, request) for request in self.stored]
+    seed: int
+    spec: object
+    variant: Variant
+    rounding: str | None
+
+    @classmethod
+    def of(cls, seed):
+        chooser, rounding = random.Random(seed), list(ROUNDINGS)[seed % len(ROUNDINGS)]
+        variants = [each for each in VARIANTS if rounding is USUAL or each.dtype == "bfloat16"]
+        return cls(seed, chooser.choice(list(TINY.values())), chooser.choice(variants), rounding)
+
+    def output_case(self, suite, passages, folder):
+        chooser, plans = random.Random(f"prompts {self.seed}"), WORKLOADS["mixed"]
+        build_tiny(self.spec.family, folder, seed=self.seed)
+        checkpoint, variant = DecoderCheckpoint(folder), self.variant
+        plans = [replace(plan, texts=tuple(chooser.sample(passages, len(plan.lengths)))) for plan in plans]
+        stored = record_requests(checkpoint, {"mixed": plans}, ReferenceModel(checkpoint, "Reference"), [variant.dtype])
+        workers = suite.with_fault(self.rounding).workers
+        setup, call = ranks_for(suite.scenario(variant.case(self.spec)), suite.references, workers)
+        case = OutputCase(checkpoint, replace(setup, folder=str(folder)), stored["mixed"], call, shows_texts=False)
+        case.expected = [_batch_of(variant.batch, request) for request in case.stored]
         return case
 
 
-def set_threads(count: int) -> int:
-    torch.set_num_threads(count)
-    return count
-
-
-def make_draw(spec, seed, passages, folder):
-    chooser = random.Random(f"{spec.name} {seed}")
-    plans = WORKLOADS["mixed"]
-    if spec.tier == "tiny":
-        (folder := folder / f"{spec.name}-{seed}").mkdir()
-        build_tiny(spec.family, folder, seed=seed)
-        checkpoint = DecoderCheckpoint(folder)
-    else:
-        checkpoint, plans = spec.checkpoint(), [replace(plans[0], max_new_tokens=32)]  # one request, for time
-    plans = [replace(plan, texts=tuple(chooser.sample(passages, len(plan.lengths)))) for plan in plans]
-    reference_model = ReferenceModel(checkpoint, f"Reference for {spec.name}, seed {seed}")
-    stored = record_requests(checkpoint, {"mixed": plans}, reference_model, ("float32", "bfloat16"))["mixed"]
-    return Draw(spec, seed, checkpoint, stored)
+def tail_rate(shares):
+    """Returns the chance of a share over 1, if the highest tenth goes on as a power law. Few tails are heavier."""
+    ranked = numpy.sort(shares)[::-1]
+    count = max(2, len(ranked) // 10)
+    index = 1 / numpy.log(ranked[:count] / ranked[count]).mean()  # Hill's estimate
+    return min(1.0, count / len(ranked) * ranked[count] ** index)
 
 
 def _batch_of(size, stored):

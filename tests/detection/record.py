@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
-import itertools
 import os
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from tqdm import tqdm
 
@@ -29,6 +30,7 @@ from tests.helpers import ROOT
 
 PARTS = ("faults", "healthy", "fp8")
 _LOCATED_SHARE = 0.9
+_ENOUGH_FOR_A_TAIL = 30
 
 
 def main():
@@ -36,11 +38,12 @@ def main():
     parser.add_argument("--part", choices=PARTS, help="default: all")
     parser.add_argument("--eval-rows", type=int, default=EVAL_ROWS, help="for the lm-eval column; 0 leaves it out")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these faults, or the healthy runs of these families")
+    parser.add_argument("--seeds", nargs=2, type=int, default=(1000, 2000), metavar=("FIRST", "END"), help="of the healthy runs")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
         settings = SuiteSettings(Platform(), Path(scratch), ROOT / "baselines", os.environ.get(DATA_VARIABLE))
         with contextlib.closing(Suite(settings)) as suite:
-            parts = {"faults": score_faults, "healthy": score_healthy, "fp8": lambda suite, *_: score_fp8(suite)}
+            parts = {"faults": score_faults, "healthy": partial(score_healthy, seeds=range(*args.seeds)), "fp8": lambda suite, *_: score_fp8(suite)}
             passed = [parts[part](suite, args.eval_rows, args.only) for part in PARTS if args.part in (None, part)]
     return 0 if all(passed) else 1
 
@@ -101,33 +104,30 @@ def _on_real_weights(fault):
     return replace(kept, fast_path="", softmax="", hpu_mode="", emulated_card="")
 
 
-def score_healthy(suite, eval_rows, only):
-    passages, scratch = _passages(suite.settings.eval_data), suite.settings.scratch
-    seeds = [(spec, seed) for spec, count in healthy.DRAWS.items() for seed in range(1, count + 1)]
-    seeds = [(spec, seed) for spec, seed in seeds if not only or spec.family in only]
-    draws = [healthy.make_draw(spec, seed, passages, scratch) for spec, seed in tqdm(seeds, "References")]
-    alarms, judged, kinds, speeds, highest = Counter(), Counter(), Counter(), {}, 0
-    runs = sorted(itertools.product(draws, healthy.VARIANTS), key=lambda run: run[1].world_size)
-    for draw, variant in tqdm(runs, "Healthy runs"):
-        run = run_once(draw.output_case(suite, variant))
+def score_healthy(suite, eval_rows, only, seeds):
+    passages, draws = _passages(suite.settings.eval_data), map(healthy.Draw.of, seeds)
+    draws = sorted((each for each in draws if not only or each.spec.family in only), key=lambda each: each.variant.world_size)
+    alarms, judged, shares, speeds = Counter(), Counter(), defaultdict(list), {}
+    for draw in tqdm(draws, "Healthy runs"):
+        with tempfile.TemporaryDirectory(dir=suite.settings.scratch) as folder:
+            run = run_once(draw.output_case(suite, passages, Path(folder)))
         # The first run of a shape stores the throughput that later ones are held to.
-        found = run.alarms(speeds.get((draw.spec, variant)))
-        speeds.setdefault((draw.spec, variant), run.tokens_per_second)
+        found = run.alarms(speeds.get(shape := (draw.spec, draw.variant, draw.rounding)))
+        speeds.setdefault(shape, run.tokens_per_second)
         judged.update(check for check, alarm in found.items() if alarm is not None)
         alarms.update(check for check, alarm in found.items() if alarm)
-        kinds.update([variant.dtype, draw.spec.tier, "experts" * bool(draw.checkpoint.config.moe)])
         if found["suite"]:
-            tqdm.write(f"false alarm: {draw.spec.name}, seed {draw.seed}, {variant}: {run.outcome.summary}")
-        else:
-            highest = max(highest, int(run.outcome.summary.partition("%")[0]))
+            tqdm.write(f"false alarm: {draw}: {run.outcome.summary}")
+        if accuracy := run.outcome.evidence.accuracy:
+            shares[draw.rounding].append(accuracy.load)
     for variant in (healthy.VARIANTS[index] for index in (0, 2, 6, 8) if eval_rows):
-        suite.close()  # a new pool has its usual threads again
         judged["lm-eval"] += 1
         alarms["lm-eval"] += lm_eval_alarm(suite, variant.case(SMALL["llama"]), eval_rows)
-    print(
-        f"\n{len(runs)} healthy runs: {kinds['bfloat16']} in bf16, {kinds['small']} on real weights, "
-        f"{kinds['experts']} with experts. The closest to pass used {highest}% of its limit."
-    )
+    _row("Rounding", "Runs", "Median share of the limit", "Largest", "Chance of an alarm, from the tail")
+    for rounding, found in shares.items():
+        rate = f"{healthy.tail_rate(found):.0e}" if len(found) >= _ENOUGH_FOR_A_TAIL else ""
+        _row(healthy.ROUNDINGS[rounding], len(found), f"{median(found):.0%}", f"{max(found):.0%}", rate)
+    print()
     _row("", *CHECKS)
     _row("false alarms", *(f"{alarms[check]} of {judged[check]}" for check in CHECKS))
     return not alarms["suite"]

@@ -69,7 +69,7 @@ def run_once(case):
 def search_once(case):
     """The best answer to the first prompt, beside transformers'. The top-5 rule cannot follow a search."""
     request = case.expected[0].request
-    case.call(jobs.serve_freely, (case.setup, request))  # loads and warms up
+    case.call(jobs.serve_freely, case.setup, request)  # loads and warms up
     started = time.perf_counter()
     rows = case.call(jobs.serve_freely, case.setup, request)[0]
     speed = sum(map(len, rows)) / (time.perf_counter() - started)
