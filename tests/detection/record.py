@@ -25,10 +25,11 @@ from gaudi_models.suite.session import Suite, SuiteSettings
 from tests.detection import healthy
 from tests.detection.catalogue import FAULTS, PLACES
 from tests.detection.fp8 import score_fp8
+from tests.detection.sensitivity import score_sensitivity
 from tests.detection.usual_checks import CHECKS, lm_eval_alarm, run_once, search_once
 from tests.helpers import ROOT
 
-PARTS = ("faults", "healthy", "fp8")
+PARTS = ("faults", "healthy", "sensitivity", "fp8")
 _LOCATED_SHARE = 0.9
 _ENOUGH_FOR_A_TAIL = 30
 
@@ -38,12 +39,21 @@ def main():
     parser.add_argument("--part", choices=PARTS, help="default: all")
     parser.add_argument("--eval-rows", type=int, default=EVAL_ROWS, help="for the lm-eval column; 0 leaves it out")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these faults, or the healthy runs of these families")
-    parser.add_argument("--seeds", nargs=2, type=int, default=(1000, 2000), metavar=("FIRST", "END"), help="of the healthy runs")
+    parser.add_argument(
+        "--seeds", nargs=2, type=int, default=(1000, 2000), metavar=("FIRST", "END"), help="of the draws"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
         settings = SuiteSettings(Platform(), Path(scratch), ROOT / "baselines", os.environ.get(DATA_VARIABLE))
         with contextlib.closing(Suite(settings)) as suite:
-            parts = {"faults": score_faults, "healthy": partial(score_healthy, seeds=range(*args.seeds)), "fp8": lambda suite, *_: score_fp8(suite)}
+            parts = {
+                "faults": score_faults,
+                "healthy": partial(score_healthy, seeds=range(*args.seeds)),
+                "sensitivity": lambda suite, *_: score_sensitivity(
+                    suite, _passages(suite.settings.eval_data), args.seeds[0]
+                ),
+                "fp8": lambda suite, *_: score_fp8(suite),
+            }
             passed = [parts[part](suite, args.eval_rows, args.only) for part in PARTS if args.part in (None, part)]
     return 0 if all(passed) else 1
 
@@ -106,7 +116,9 @@ def _on_real_weights(fault):
 
 def score_healthy(suite, eval_rows, only, seeds):
     passages, draws = _passages(suite.settings.eval_data), map(healthy.Draw.of, seeds)
-    draws = sorted((each for each in draws if not only or each.spec.family in only), key=lambda each: each.variant.world_size)
+    draws = sorted(
+        (each for each in draws if not only or each.spec.family in only), key=lambda each: each.variant.world_size
+    )
     alarms, judged, shares, speeds = Counter(), Counter(), defaultdict(list), {}
     for draw in tqdm(draws, "Healthy runs"):
         with tempfile.TemporaryDirectory(dir=suite.settings.scratch) as folder:

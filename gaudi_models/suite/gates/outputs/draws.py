@@ -11,7 +11,7 @@ from statistics import NormalDist
 
 import numpy
 from numpy.typing import NDArray
-from scipy.special import logsumexp, softmax
+from scipy.special import logsumexp
 
 from gaudi_models.base import rates
 from gaudi_models.base.request import Sampling
@@ -67,15 +67,15 @@ def draw_from(logprobs: Logprobs, token: int, sampling: Sampling, is_listed: boo
         excess = max(_excess(ranked - own, before[:-1], sampling) if ahead >= by_top_p else 0.0, floor - own)
         return Draw(float(start), float(end - start), float(logprob), float(excess), is_listed)
     logits = logits[numpy.isfinite(logits)]
-    likelier = tuple(
-        float(drawn / each - numpy.log(numpy.exp(logits / each).sum()) - logprob) for each in _OTHER_TEMPERATURES
-    )
+    totals = numpy.exp(logits / _OTHER_TEMPERATURES[:, None]).sum(1)
+    likelier = tuple((drawn / _OTHER_TEMPERATURES - numpy.log(totals) - logprob).tolist())
     return Draw(float(start), float(end - start), float(logprob), 0.0, is_listed, likelier, information_of(logits))
 
 
 def information_of(logits: Logprobs) -> float:
     """Returns the variance of the drawn token's logit, which is what one draw tells of the temperature."""
-    shares = softmax(logits)
+    shares = numpy.exp(logits - logits.max())
+    shares /= shares.sum()
     return float(shares @ (logits - shares @ logits) ** 2)
 
 
