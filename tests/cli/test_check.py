@@ -18,7 +18,7 @@ def check(capsys):
 def test_a_checkpoint_with_no_stored_baseline_passes(check, make_tiny):
     status, output = check(make_tiny("mistral", num_hidden_layers=1))
     assert status == 0, output
-    assert "9 pass in" in output
+    assert "10 pass in" in output
 
 
 def test_a_fault_exits_with_1(check, monkeypatch):

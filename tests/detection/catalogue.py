@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from gaudi_models.suite.cases.selection import Selection
+from gaudi_models.suite.cases.workloads import GENERATED
 from gaudi_models.suite.results import Status
 from gaudi_models.triage.locate.locator import locate
 
@@ -18,7 +19,9 @@ _CASES_PER_DTYPE = 2
 
 @functools.cache
 def _ordinary_cases():
-    return [*Selection().output_cases(), *Selection().eval_cases()]
+    """The triggers were written for the fixed workloads."""
+    fixed = [case for case in Selection().output_cases() if case.workload not in GENERATED and not case.spec.is_odd]
+    return [*fixed, *Selection().eval_cases()]
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,11 @@ FAULTS = (
     ),
     _fault(3, "scale applied twice", "scale_applied_twice", "llama-tiny", _WRONG_AT_ONCE),
     _fault(
-        4, "flash with a scale 6% off, on real weights", "flash_scale_six_percent_off", "llama-small.*bf16$", _WRONG
+        4,
+        "flash with a scale 6% off, on real weights",
+        "flash_scale_six_percent_off",
+        "llama-small.*bf16$",
+        f"{_WRONG}|lean as if the attention scores",
     ),
     Fault("K04b", "flash without the soft cap", f"{_HERE}:flash_without_the_soft_cap", "gemma2-tiny-flash", _WRONG),
     _fault(

@@ -44,7 +44,9 @@ def check(tmp_path, capsys):
 
 
 @pytest.mark.usefixtures("real_weights")
-@pytest.mark.parametrize(("name", "status"), [("sample-healthy", 0), ("sample-padding-attended", 1)])
+@pytest.mark.parametrize(
+    ("name", "status"), [("sample-healthy", 0), pytest.param("sample-padding-attended", 1, marks=pytest.mark.nightly)]
+)
 def test_recordings_made_elsewhere(check, name, status):
     samples = os.environ.get(SAMPLES_VARIABLE) or pytest.skip(f"{SAMPLES_VARIABLE} is not set")
     found, output = check(Path(samples, f"{name}.jsonl"), model=SMALL_MODEL)
@@ -60,7 +62,7 @@ def test_recordings_made_elsewhere(check, name, status):
         ("gemma", ["--bf16", "--do_sample", "--num_return_sequences", "2"]),
         ("mistral", ["--do_sample", "--top_k", "5", "--temperature", "0.8", "--no-ignore_eos"]),
         ("llama", ["--bf16", "--do_sample", "--top_k", "20", "--temperature", "5", "--num_return_sequences", "4"]),
-        ("qwen2", ["--bf16", "--attn_softmax_bf16"]),
+        ("qwen3", ["--bf16", "--attn_softmax_bf16"]),
         ("llama", ["--bf16", "--max_new_tokens", "1", "--batch_size", "1"]),
     ],
 )

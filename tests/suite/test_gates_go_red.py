@@ -17,7 +17,7 @@ nightly = pytest.mark.nightly
     [
         ("scores_rounded_to_bf16", Case(TINY["qwen2_moe"]), "KL"),
         ("causal_flag_forgets_padding", Case(TINY["llama"], "flash_causal"), "row 1, first bad step 1: KL"),
-        ("scale_six_percent_off", Case(TINY["gemma"]), "KL"),
+        ("scale_six_percent_off", Case(TINY["gemma"]), "KL|attention scores of every layer"),
         ("norm_epsilon_doubled", Case(TINY["mistral"], dtype="float32"), "log-probability error"),
         ("stop_token_missed", Case(TINY["llama"]), "request 2, row 1.*ended after 32 tokens"),
         ("sampler_too_cold", Case(TINY["llama"], workload="chat"), "lean to likely tokens"),
@@ -35,9 +35,10 @@ def test_outputs(suite, fault, case, reason):
     assert re.search(reason, outcome.summary)
 
 
-@pytest.mark.usefixtures("real_weights")
-def test_a_failure_shows_row_step_figure_limit_and_both_texts(suite):
-    outcome = suite.with_fault("tests.faults:scale_six_percent_off").check_outputs(Case(SMALL["llama"]))
+@pytest.mark.parametrize("workload", ["mixed", "edges"])
+def test_a_failure_shows_row_step_figure_limit_and_both_texts(suite, workload):
+    case = Case(TINY["llama"], "flash_causal", workload=workload)
+    outcome = suite.with_fault("tests.faults:causal_flag_forgets_padding").check_outputs(case)
     assert re.search(r"row \d, first bad step \d+: .*KL [\d.]+ is over the limit of [\d.]+", outcome.summary)
     assert re.search(r"reference: +['\"].+\n +engine: +['\"].+", outcome.details)
 

@@ -113,9 +113,10 @@ def _resumer(model: Any, starts: set[int], score: Score, exact: Tensor) -> Calla
 
     @contextlib.contextmanager
     def resumed(start: int) -> Iterator[None]:
+        """A skipped layer's hooks go too, since they may read its weights from the disk."""
         with contextlib.ExitStack() as patches:
             for block in (block for block, layer in blocks.items() if layer < start and start in kept):
-                patches.enter_context(patch.object(block, "forward", lambda *_, **__: copied(kept[start])))
+                patches.enter_context(patch.object(block, "_call_impl", lambda *_, **__: copied(kept[start])))
             yield
 
     if len(starts) >= _WORTH_RESUMING:

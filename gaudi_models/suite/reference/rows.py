@@ -30,6 +30,7 @@ from gaudi_models.suite.store.tables import packed
 
 _WORTH_COLLECTING = 10**7  # weights; collecting the last model takes longer than running a smaller one
 _DIRECTED_STEPS, _LONGEST_DIRECTED = 1024, 2048  # Directions are taken on this many steps, of rows up to this length.
+_STEPS_WORTH_A_LAYER = 48  # Fewer could not tell one layer from the next.
 _PASS_TOKENS = 32  # Reading the weights takes a pass about as long as this many more tokens.
 DIRECTIONS_BUDGET = 2e13  # in weights times tokens; two cores get through it in a few minutes
 
@@ -222,9 +223,11 @@ class ReferenceModel:
         """The rows that are also in `by_band` get the fewest directions, each of many layers."""
         most: dict[Row, float] = {}  # directions
         if not self._fp8:  # A nudge would be lost among its steps.
-            fine = _cheapest([row for row in rows if row not in by_band])
+            is_short = sum(len(row.tokens) for row in rows) < _STEPS_WORTH_A_LAYER
+            banded = rows if is_short else by_band
+            fine = _cheapest([row for row in rows if row not in banded])
             work = self._checkpoint.architecture.weight_count * sum(row.length + _PASS_TOKENS for row in fine)
-            most = dict.fromkeys(_cheapest(by_band), 0.0) | dict.fromkeys(fine, self._budget / max(work, 1))
+            most = dict.fromkeys(_cheapest(banded), 0.0) | dict.fromkeys(fine, self._budget / max(work, 1))
         directions = cache(directions_of)
 
         def score(row: Row, model: Any) -> None:

@@ -45,13 +45,13 @@ class Findings:
     _symptoms: list[str] = field(default_factory=list)
     _sizes: dict[str, float] = field(default_factory=dict)  # by symptom
     _shown: list[ShownRow] = field(default_factory=list)
-    _shown_first: list[str] = field(default_factory=list)  # What names a cause is never among the hidden.
+    _of_the_case: list[str] = field(default_factory=list)  # the problems that no one row has
     _steps_left: dict[str, int] = field(default_factory=dict)  # by the row's label
     _reasons: list[str] = field(default_factory=list)
 
     @property
     def is_clean(self) -> bool:
-        return not self._problems
+        return not (self._problems or self._of_the_case)
 
     def label(self, index: int, row: int) -> str:
         number = self._requests_closed + index
@@ -136,23 +136,24 @@ class Findings:
         return repr(self.tokenizer.decode(token_ids))  # repr: no raw control characters
 
     def outcome(self, device: str, notes: Sequence[str] = ()) -> Outcome:
-        for pooled in self._pooled.values():
-            if problems := pooled.problems(has_wrong_rows=NUMBERS in self._symptoms):
-                self._sizes.setdefault(NUMBERS, brief(pooled.share_of_limit))
-                self.add(NUMBERS, problems)
-                self._shown_first += problems
-        where, judged = "; ".join([f"on {device}", *notes]), self._judged()
-        symptoms, accuracy = list(dict.fromkeys(self._symptoms)), self._accuracy()
-        first = {symptom: self._problems[self._symptoms.index(symptom)] for symptom in symptoms}
+        """Returns the outcome so far. More rows may follow."""
+        has_wrong_rows, pools = NUMBERS in self._symptoms, self._pooled.values()
+        self._of_the_case = [problem for pooled in pools for problem in pooled.problems(has_wrong_rows)]
+        problems, symptoms = self._problems + self._of_the_case, self._symptoms + [NUMBERS for _ in self._of_the_case]
+        sizes = {NUMBERS: brief(max(each.share_of_limit for each in pools))} if self._of_the_case else {}
+        where, judged, accuracy = "; ".join([f"on {device}", *notes]), self._judged(), self._accuracy()
+        first = {symptom: problems[symptoms.index(symptom)] for symptom in dict.fromkeys(symptoms)}
         only_padded = bool(self._bad_rows and self._unpadded_are_right) and all(self._unpadded_are_right)
         rows = self._bad_rows, only_padded, self._shown
-        evidence = Evidence(device, symptoms, self._sizes, accuracy, judged, *rows, findings=first, edges=self._edges())
-        if self._problems:
+        evidence = Evidence(
+            device, list(first), sizes | self._sizes, accuracy, judged, *rows, findings=first, edges=self._edges()
+        )
+        if problems:
             listed, hidden = self._problems[:_PROBLEMS_SHOWN], len(self._problems) - _PROBLEMS_SHOWN
             lines = [line for row in self._shown for line in _lines(row)]
-            lines += [f"Over the whole case, {each}" for each in self._shown_first if each not in listed]
-            lines += [f"All findings, {where}:", *listed, *([f"and {hidden} more"] if hidden > 0 else [])]
-            return Outcome(Status.REGRESSION, self._problems[0], "\n".join(lines), evidence)
+            lines += [f"All findings, {where}:", *self._of_the_case, *listed]
+            lines += [f"and {hidden} more"] if hidden > 0 else []
+            return Outcome(Status.REGRESSION, problems[0], "\n".join(lines), evidence)
         if (shortfall := self._too_few(judged)) or not accuracy:
             shortfall = shortfall or "no step was judged"
             return Outcome(Status.ERROR, "; ".join([f"too little to pass: {shortfall}", *judged.reasons]), "", evidence)

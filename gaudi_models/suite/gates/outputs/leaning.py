@@ -173,7 +173,9 @@ class _Fitter:
         # A step counts for less as it errs more, so no flipped expert decides. Few tokens tell little of its noise.
         variances = squares / self._freedom
         variances = (variances + numpy.median(variances) / self._freedom).clip(1e-20)[:, None]
-        scores, information = (self._probes @ found)[..., 0] / variances, self._information / variances
+        scores = (self._probes @ found)[..., 0] / variances
+        # A fault adds to the variance of the very steps that show it, which would make its scale seem smaller.
+        information = self._information / variances * (self._freedom / (self._freedom + 2))[:, None]
         total = information.sum(0).clip(1e-20)
         scale, steps = scores.sum(0) / total, total**2 / (information**2).sum(0).clip(1e-40)
         scatter = numpy.sqrt(((scores - scale * information) ** 2).sum(0) * (1 + _CORRELATION * len(found))) / total

@@ -35,6 +35,7 @@ class Pooled:
     def add(
         self, row: ReferenceRow, observed: ObservedRow, verdict: RowVerdict, noises: Noises, listings: Sequence[Listing]
     ) -> None:
+        vars(self).pop("_judged", None)
         routing = row.noise[self.precision].routing
         self._tightest = min(self._tightest, verdict.mean_limit + ROUTING_FACTOR * median(routing or [0]))
         if routing:
