@@ -41,7 +41,7 @@ def check(command, monkeypatch, tmp_path):
 
 def test_the_table_ends_with_what_was_judged(check):
     status, output = check(outcomes=[Outcome(Status.NOT_RUN, "no template"), RIGHT])
-    closing = ["Judged: 8 cases, 16 rows, 80 steps.", "Not judged: 1 case, 0 rows, 0 steps."]
+    closing = ["Judged: 9 cases, 18 rows, 90 steps.", "Not judged: 1 case, 0 rows, 0 steps."]
     assert (status, output.splitlines()[-3:]) == (0, [*closing, "- 1 skipped, not run: no template"])
     assert check(outcomes=[Outcome(Status.NOT_RUN, "no template")])[0] == 2
 
@@ -51,7 +51,7 @@ def test_declarations_apply(check, command, tmp_path):
     assert check(outcomes=[WRONG])[0] == 1
     assert command("baselines", "known", "add", "mistral-*", "--reason", "ticket 12")[0] == 0
     status, output = check(outcomes=[WRONG])
-    assert (status, "9 known failure in" in output) == (0, True), output
+    assert (status, "10 known failure in" in output) == (0, True), output
     assert check()[0] == 1
     (tmp_path / "baselines").rename("mine")
     assert check("--baselines", "mine", outcomes=[WRONG])[0] == 0
@@ -80,7 +80,7 @@ def test_the_report_is_not_green_until_the_run_has_finished(check, tmp_path):
 )
 def test_a_check_that_is_cut_short(check, tmp_path, first, cut, expected):
     assert check("--report-dir", tmp_path, outcomes=[first, cut])[0] == expected
-    assert (green_files(tmp_path), len(read_run(tmp_path).results), read_run(tmp_path).unreached) == ([], 1, 8)
+    assert (green_files(tmp_path), len(read_run(tmp_path).results), read_run(tmp_path).unreached) == ([], 1, 9)
 
 
 def test_a_folder_in_use_is_left_to_its_run(check, tmp_path):

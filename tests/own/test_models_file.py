@@ -145,7 +145,7 @@ def test_a_model_that_cannot_be_judged_stops_no_other(write, check, tmp_path):
     assert (status, run.unreached, [each.status for each in run.results]) == (
         2,
         0,
-        [Status.ERROR] * 2 + [Status.PASS] * 9,
+        [Status.ERROR] * 2 + [Status.PASS] * 10,
     )
     assert "line 3): " + str(tmp_path / "team/absent is not a folder") in output
     assert "--engine transformers" in run.results[1].summary
@@ -158,10 +158,10 @@ def test_two_engines_on_one_checkpoint_keep_their_own_failures_and_commands(writ
     assert check(path)[0] == 1
     failed = [each for each in read_run(tmp_path / "reports").results if each.status is Status.REGRESSION]
     served = "llama-custom_llama_openai-flash-no_reuse-bucket_none-tp1-bf16"
-    assert [each.id.removeprefix(served) for each in failed] == ["", "-chat", "-long", "-prompts"]
+    assert [each.id.removeprefix(served) for each in failed] == ["", "-chat", "-edges", "-long", "-prompts"]
     triage = build_parser().parse_args(shlex.split(failed[-1].triage)[1:])
     assert parse_case(triage.case, specs_from(triage)) == read(path)[1].cases["outputs"][-1]
     assert "--trust-remote-code --label llama_openai --prompts='" in failed[-1].rerun
     assert command("baselines", "known", "add", "llama-*", "--reason", "ticket 7")[0] == 0
     status, output = check(path)
-    assert (status, "9 pass, 4 known failure" in output) == (0, True), output
+    assert (status, "10 pass, 5 known failure" in output) == (0, True), output

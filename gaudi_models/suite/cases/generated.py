@@ -83,6 +83,8 @@ def generated_requests(
     for length, slots in zip(some(PROMPT, widest, 4), some(PADDING, widest, 4), strict=True):
         neighbours = some(PROMPT, length, chooser.randint(0, 4) if length <= _WORTH_A_NEIGHBOUR else 0)
         groups.append([maker.request([length, *neighbours], _FEW_STEPS, min(length + slots, widest))])
+    [length] = some(PROMPT, min(widest, _WORTH_A_NEIGHBOUR), 1)
+    groups.append([maker.request([length] * 4, _FEW_STEPS)])  # Nothing is padded, and some rows may be the same.
     # These meet one live cache, and what an earlier request left in it.
     narrow, wide = sorted(some(PROMPT, min(widest, _WORTH_A_NEIGHBOUR), 2))
     lengths = [wide, narrow, narrow, min(wide + 1, widest)]

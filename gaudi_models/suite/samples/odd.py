@@ -1,6 +1,6 @@
 """Each family's second tiny checkpoint, in which no setting has transformers' default.
 
-Between them they hold the least values, a vocabulary of real size and more experts than a byte's sign allows.
+Between them they hold the least values, and as many tokens, experts, layers and heads as a published model has.
 """
 
 from typing import Any
@@ -34,7 +34,13 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
         "hidden_act": "relu",
         "rope_scaling": _YARN | {"beta_fast": 20.0, "beta_slow": 2.0, "mscale": 1.4, "mscale_all_dim": 0.6},
     },
-    "mistral": {"sliding_window": 2, "num_key_value_heads": 6, "head_dim": 2, "fused_qkv": True},
+    "mistral": {
+        "num_hidden_layers": 33,
+        "sliding_window": 2,
+        "num_key_value_heads": 6,
+        "head_dim": 2,
+        "fused_qkv": True,
+    },
     "qwen2": {
         "sliding_window": 64,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
@@ -54,6 +60,9 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
         "max_window_layers": 2,
     },
     "gemma": {
+        "num_attention_heads": 66,
+        "num_key_value_heads": 22,
+        "head_dim": 4,
         "hidden_act": "silu",
         "attention_bias": True,
         "tie_word_embeddings": False,

@@ -48,6 +48,8 @@ def expected_for(scenario: Scenario, references: References, engine: Capabilitie
         [scored] = stored
         texts = [row.prompt_token_ids + row.token_ids for row in scored.rows]
         requests = generated_requests(scenario, references.checkpoint(scenario.spec), texts, scored.pad_token_id)
+        if engine.shows_draws and scenario.spec.is_odd:  # So the sampler too meets a wide batch and a large vocabulary.
+            requests.append(replace(max(requests, key=lambda each: len(each.prompts)), sampling=CHAT_SAMPLINGS[0]))
         found = ((each, [row_for(prompt, each, scored.rows) for prompt in each.prompts]) for each in requests)
         return [ExpectedRequest(request, list(filter(None, rows))) for request, rows in found]
     if name == "chat" and not engine.forces_sampled:

@@ -227,11 +227,7 @@ class OutputCase:
         answers: list[list[list[int]]],
         rank: jobs.Served | jobs.Generated,
     ) -> Outcome:
-        if (
-            self.engine.shows_draws
-            and self.workload == "chat"
-            and (sampled := [each for each in requests if each.sampling])
-        ):
+        if self.engine.shows_draws and (sampled := [each for each in requests if each.sampling]):
             ranks = self.call(compare_draws, self.setup, trials(sampled[0]))
             findings.add(DRAWS, dict.fromkeys(problem for problems in ranks for problem in problems))
             findings.visible.append("one wrong draw")

@@ -15,7 +15,7 @@ from gaudi_models.base.request import Penalties, Request, Sampling
 from gaudi_models.engines.workers import jobs
 from gaudi_models.suite.gates.outputs.draws import Logprobs, named
 
-_ROWS, _STEPS, _PROMPT_TOKENS = 6, 12, 12
+_ROWS, _STEPS, _PROMPT_TOKENS = 6, 10, 12
 _SLACK = 1e-4  # of probability; an engine sums in float32
 # Each setting binds when it stands alone, and in the last another order would draw other tokens.
 _TRIALS = (
@@ -29,10 +29,11 @@ _TRIALS = (
 
 
 def trials(request: Request) -> list[Request]:
-    """Returns short requests on the ends of this one's prompts."""
-    prompts = [prompt[-_PROMPT_TOKENS:] for prompt in request.prompts[:_ROWS]]
-    base = Request(prompts, _STEPS, pad_token_id=request.pad_token_id)
-    return [replace(base, sampling=sampling, penalties=penalties) for sampling, penalties in _TRIALS]
+    """Returns short requests on the ends of this one's prompts. The last has all of its rows."""
+    prompts = [prompt[-_PROMPT_TOKENS:] for prompt in request.prompts]
+    few = Request(prompts[:_ROWS], _STEPS, pad_token_id=request.pad_token_id)
+    found = [replace(few, sampling=sampling, penalties=penalties) for sampling, penalties in _TRIALS]
+    return [*found, replace(found[-1], prompts=prompts, max_new_tokens=2)] if len(prompts) > _ROWS else found
 
 
 def compare_draws(setup: jobs.Setup, requests: list[Request]) -> list[str]:
