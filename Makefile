@@ -16,7 +16,7 @@ STACK_VENV ?= .venv-gaudi-stack
 OPTIMUM_VENV ?= .venv-optimum-habana
 
 .PHONY: check install test test_nightly test_perf test_hpu hpu_thresholds hpu_environment test_gaudi_stack
-.PHONY: test_segmentation test_faults test_peers optimum_habana_environment baselines bench lint style
+.PHONY: test_segmentation test_faults test_mutants test_peers optimum_habana_environment baselines bench lint style
 .PHONY: unfinished hpu_unfinished
 
 # On a Gaudi host, only the environment that keeps Intel's torch can reach the cards.
@@ -54,6 +54,9 @@ test_segmentation: unfinished $(INSTALLED)
 
 test_faults: $(INSTALLED)
 	$(BIN)/python -m tests.detection.record $(ARGS)
+
+test_mutants: $(INSTALLED)
+	$(BIN)/python -m tests.detection.mutants $(ARGS)
 
 test_peers: unfinished $(INSTALLED) optimum_habana_environment
 	OPTIMUM_HABANA_PYTHON=$(OPTIMUM_VENV)/bin/python $(PYTEST) tests/peers $(ARGS)
