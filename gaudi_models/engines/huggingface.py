@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gaudi_models.base.request import Ending, Request, ending_of
+from gaudi_models.engines.generation_config import generation_config
 from gaudi_models.engines.protocol import Engine, ForcedRequest, GeneratedRow, Observation, Setup
 from gaudi_models.engines.steps import generated_rows, observed_rows
 from gaudi_models.inputs.checkpoint import Checkpoint
@@ -103,18 +104,5 @@ class GenerateEngine(Engine):
         }
         if request.sampling:
             torch.manual_seed(request.sampling.seed)
-        rows = self.run(inputs, _generation_settings(request)).tolist()
+        rows = self.run(inputs, generation_config(request)).tolist()
         return logits, [ending_of(row[width : width + len(logits)], request.stop_token_ids) for row in rows]
-
-
-def _generation_settings(request: Request) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "max_new_tokens": request.max_new_tokens,
-        "pad_token_id": request.pad_token_id,
-        "eos_token_id": list(request.stop_token_ids) or None,
-        "do_sample": request.sampling is not None,
-    }
-    if sampling := request.sampling:
-        settings |= {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
-        settings["min_p"] = sampling.min_p or None
-    return settings

@@ -140,7 +140,7 @@ def test_check_judges_the_cases_that_a_server_has(serve, capsys, make_tiny):
     output = capsys.readouterr().out
     assert status == 0, output
     passed = [line.split()[1] for line in output.splitlines() if "% of the limit" in line]
-    assert passed == [f"flash-no_reuse-bucket_none-tp1-fp32{workload}" for workload in ("", "-long")]
+    assert passed == [f"flash-no_reuse-bucket_none-tp1-fp32{workload}" for workload in ("", "-edges", "-long")]
     assert "not run" not in output
 
 

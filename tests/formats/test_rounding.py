@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 
 import pytest
 import torch
@@ -62,7 +63,7 @@ def test_float32_and_nothing_keep_the_tight_limits_unless_the_rounding_is_stated
     assert status_of(command, folder, recording, engine_rounds=["weights"]) == 2
 
 
-def test_an_fp8_cache_on_plain_weights_passes_only_if_stated_and_hides_no_fault(tmp_path, command, monkeypatch):
+def test_an_fp8_cache_on_plain_weights_counts_as_noise_if_stated_and_hides_no_fault(tmp_path, command, monkeypatch):
     folder = decoded(Checkpoint(copy_of("ct-w4a16", tmp_path))).folder
     model, update = load_reference(Checkpoint(folder), torch.bfloat16), transformers.DynamicCache.update
 
@@ -76,8 +77,12 @@ def test_an_fp8_cache_on_plain_weights_passes_only_if_stated_and_hides_no_fault(
             record(model, tmp_path / "run.jsonl")
         return tmp_path / "run.jsonl"
 
-    assert status_of(command, folder, recorded(1)) == 1
-    assert status_of(command, folder, recorded(1), engine_rounds=["cache"]) == 0
+    def share_of_limit(**changes):
+        output = command("check", "--model", folder, "--recorded", edit_recording(recorded(1), **changes))[1]
+        return int(re.search(r"pass: (\d+)% of the limit", output)[1])
+
+    # Left unstated, this cache just fits in the room that a noisier accelerator is given.
+    assert share_of_limit() > 2 * share_of_limit(engine_rounds=["cache"])
     assert status_of(command, folder, recorded(0.75), engine_rounds=["cache"]) == 1
 
 

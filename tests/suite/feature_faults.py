@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from gaudi_models.api import model
 from gaudi_models.runtime.adapters.lora import LoraCheckpoint
 from gaudi_models.runtime.backends.base import Backend
-from gaudi_models.runtime.generation import beams, contrastive, penalties
+from gaudi_models.runtime.generation import beams, contrastive, penalties, strategy
 from gaudi_models.runtime.layers import attention
 from gaudi_models.runtime.parallel.group import RankGroup
 from gaudi_models.runtime.training import ulysses
@@ -33,6 +33,27 @@ def bad_words_ignored():
         self._words = []
 
     return wrapping(penalties.Penalizer, "__init__", start)
+
+
+def _without(name):
+    return patch(f"transformers.{name}.__call__", lambda self, ids, scores: scores)
+
+
+def repeated_ngrams_allowed():
+    """The patch is in the ranks alone, so the reference keeps its processor."""
+    return _without("NoRepeatNGramLogitsProcessor")
+
+
+def typical_p_ignored():
+    return _without("TypicalLogitsWarper")
+
+
+def least_length_not_read():
+    def read(original, settings):
+        penalties = original(settings)
+        return penalties and replace(penalties, min_new_tokens=0)
+
+    return wrapping(strategy, "read_penalties", read)
 
 
 def lora_scale_dropped():

@@ -1,3 +1,4 @@
+import filecmp
 import os
 import shutil
 
@@ -22,7 +23,8 @@ def test_shipped_baselines_read_and_write_back_unchanged(kind, tmp_path):
     paths = sorted((SHIPPED.folder / kind.FOLDER).glob("*.json"))
     assert paths
     for path in paths:
-        assert BaselineStore(tmp_path).write(path.stem, SHIPPED.read(kind, path.stem)).read_bytes() == path.read_bytes()
+        written = BaselineStore(tmp_path).write(path.stem, SHIPPED.read(kind, path.stem))
+        assert filecmp.cmp(written, path, shallow=False), path.name
 
 
 def test_a_baseline_saved_on_windows_reads_the_same(store):

@@ -81,7 +81,7 @@ def test_on_a_gaudi_every_cell_runs_in_both_modes_with_that_modes_fast_path():
 
 def test_the_nightly_has_each_feature_on_each_family():
     cases = Selection(nightly=True).output_cases()
-    for word in ("beams", "contrastive", "penalties", "lora", "prefix", "embeds", "batch_split"):
+    for word in ("beams", "contrastive", "penalties", "processors", "lora", "prefix", "embeds", "batch_split"):
         assert {case.spec for case in cases if word in case.words.values()} >= set(TINY.values()), word
     assert len({(case.reuse_cache, case.bucketing) for case in cases if case.workload == "beams"}) == 5
 

@@ -11,6 +11,7 @@ from gaudi_models.suite.evidence import NUMBERS
 from gaudi_models.suite.gates.outputs.gate import output_case
 from gaudi_models.suite.gates.outputs.leaning import listed_errors
 from gaudi_models.suite.reference.directions import directions_of, moves
+from gaudi_models.suite.reference.limits import STEP_FACTOR, Noises
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import score
 from gaudi_models.suite.results import Status
@@ -59,9 +60,12 @@ def test_a_baseline_without_directions_keeps_its_narrower_limits_and_says_so(sui
     def bare(row):
         return replace(row, directions={}, noise={name: replace(each, rerun=None) for name, each in row.noise.items()})
 
-    new, old = suite.check_outputs(Case(TINY["llama"])), with_rows(suite, Case(TINY["llama"]), bare).run()
+    case = with_rows(suite, Case(TINY["llama"]), bare)
+    new, old, bare_rows = suite.check_outputs(Case(TINY["llama"])), case.run(), case.stored[0].rows
     assert old.status is Status.PASS
-    assert old.evidence.accuracy.load > 2 * new.evidence.accuracy.load
+    worst = max(row.noise["bfloat16"].worst for row in bare_rows)
+    assert Noises(bare_rows, "bfloat16").limits(bare_rows[0]).step == STEP_FACTOR * worst
+    assert old.evidence.accuracy.load > new.evidence.accuracy.load
     assert ("no directions" in old.evidence.judged.reasons[0], new.evidence.judged.reasons) == (True, [])
 
 

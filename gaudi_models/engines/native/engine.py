@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Envelope, Request, Sampling
+from gaudi_models.engines.generation_config import generation_config
 from gaudi_models.engines.native.fp8_use import observe_fp8
 from gaudi_models.engines.protocol import (
     Counts,
@@ -21,9 +22,11 @@ from gaudi_models.engines.protocol import (
     Setup,
 )
 from gaudi_models.engines.steps import generated_rows, observed_rows, scored_row
+from gaudi_models.inputs.settings import Settings
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.generation.generator import Generator
 from gaudi_models.runtime.generation.scoring import continuation_logprobs, score_pairs
+from gaudi_models.runtime.generation.strategy import read_strategy
 from gaudi_models.runtime.loading import load_decoder
 from gaudi_models.runtime.models import UnsupportedError
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
@@ -117,7 +120,7 @@ class NativeEngine(Engine):
             return chosen
 
         before = self._counts()
-        generation = self.generator.generate(request, watch)
+        generation = self.generator.generate(_as_read(request), watch)
         counted = Observation([], generation.steps, self._counts().since(before))
         return generated_rows(seen, generation.endings, [answer.origins for answer in generation.answers]), counted
 
@@ -132,7 +135,7 @@ class NativeEngine(Engine):
 
         self._spoil_kept_caches()
         before = self._counts()
-        generation = self.generator.generate(forced.request, steer)
+        generation = self.generator.generate(_as_read(forced.request), steer)
         counts = self._counts().since(before)
         return Observation(observed_rows(forced, seen, choices, generation.endings), generation.steps, counts)
 
@@ -143,7 +146,7 @@ class NativeEngine(Engine):
             steps.append((logits, chosen))
             return chosen
 
-        self.generator.generate(request, watch)
+        self.generator.generate(_as_read(request), watch)
         return [(logits.cpu(), chosen.tolist()) for logits, chosen in steps]
 
     def _spoil_kept_caches(self) -> None:
@@ -166,3 +169,9 @@ class NativeEngine(Engine):
             positions=runner.positions,
             waits=waits,
         )
+
+
+def _as_read(request: Request) -> Request:
+    """A judged request goes through the reader of users' generation settings, so that its faults show too."""
+    seed = request.sampling.seed if request.sampling else 0
+    return read_strategy(Settings(generation_config(request), "the request"), seed).applied_to(request)

@@ -39,6 +39,7 @@ AXES: dict[str, dict[Any, str]] = {
     "workload": {"mixed": ""} | {name: name for name in _WORKLOADS},
     "adapter": {"": ""} | {kind: kind for kind in SEEDED_ADAPTERS},
     "input_embeds": {False: "", True: "embeds"},
+    "kv_cache": {True: "", False: "no_kv_cache"},
     "batch_split": {False: "", True: "batch_split"},
     "training": {"": "", "plain": "train"} | {way: f"train_{way}" for way in _PARALLEL_TRAINING},
     "checkpointing": {False: "", True: "checkpointing"},
@@ -73,6 +74,7 @@ class Case:
     batch_split: bool = False
     training: str = ""  # if set, the ranks are those of ZeRO or Ulysses, and not of tensor parallelism
     checkpointing: bool = False
+    kv_cache: bool = True
     eval_rows: int = 0  # If set, it is a case of the lm-eval gate, with this many questions of each task.
 
     @property
@@ -95,6 +97,7 @@ class Case:
     def valid(self) -> bool:
         return not (
             (self.reuse_cache and self.bucketing == "external")
+            or (not self.kv_cache and (self.reuse_cache or self.bucketing == "internal" or self.training))
             or (self.softmax and self.dtype != "bfloat16")
             or (self.attention == "eager" and (self.recompute or self.softmax == "fast"))
             or (self.hpu_mode == "lazy" and self.fast_path == "compile")
@@ -133,6 +136,7 @@ class Case:
             device=self.device(device),
             dtype=self.dtype,
             attention=self.attention,
+            use_kv_cache=self.kv_cache,
             reuse_cache=self.reuse_cache,
             bucket_size=0 if self.bucketing == "none" else BUCKET_SIZE,
             bucket_internal=self.bucketing == "internal",

@@ -189,10 +189,11 @@ def _chats(specs: Sequence[ModelSpec], world_size: int) -> list[Case]:
 
 
 _FEATURES: tuple[dict[str, Any], ...] = (
-    *({"workload": name} for name in SEARCHES),
+    *({"workload": name} for name in ("beams", "contrastive", "penalties")),
     *({"adapter": kind} for kind in SEEDED_ADAPTERS),
     {"input_embeds": True},
     {"batch_split": True},
+    {"workload": "processors"},
 )
 _DTYPES = ("float32", "bfloat16")
 _TINY = list(TINY.values())
@@ -219,9 +220,20 @@ def beams_in_each_cache_mode() -> list[Case]:
     return [replace(case, workload="beams", dtype="float32") for case in one_each(_TINY[:5], 1)]
 
 
+def with_no_kv_cache() -> list[Case]:
+    """Every step runs the whole text again, as tokens or as embeddings."""
+    ways: list[dict[str, Any]] = [{}, {"workload": "beams"}, {"workload": "contrastive"}, {"input_embeds": True}]
+    return [
+        replace(
+            case, reuse_cache=False, bucketing=("none", "external")[turn % 2], kv_cache=False, dtype="float32", **way
+        )
+        for turn, (case, way) in enumerate(zip(one_each(_TINY, 1), ways, strict=False), 1)
+    ]
+
+
 def on_fast_paths() -> list[Case]:
     """For a Gaudi, real or emulated, where a shape that changes would be compiled anew."""
-    cases = zip(_TINY, _FEATURES, strict=False)
+    cases = zip(_TINY, _FEATURES[:-1], strict=False)  # The processors run on the host.
     return [Case(spec, fast_path="graphs", **feature) for spec, feature in cases]
 
 

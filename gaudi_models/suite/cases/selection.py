@@ -159,7 +159,8 @@ class Selection:
             for size in self.world_sizes or ((1, 2, 4) if self.nightly else (1, 2)):
                 cases += lists.generation(size, thorough=bool(self.world_sizes) or (self.nightly and size < 4))
             if self._wants_one_rank:
-                cases += lists.beams_in_each_cache_mode() + lists.features_at_the_edges(quantized=False)
+                cases += lists.beams_in_each_cache_mode() + lists.with_no_kv_cache()
+                cases += lists.features_at_the_edges(quantized=False)
                 cases += lists.on_fast_paths() if self.platform.on_gaudi else []
         if self._wants("small") and self._in_earnest and self._wants_one_rank:
             cases += vary([Case(SMALL["llama"], dtype="float32")], workload=["beams"])

@@ -94,15 +94,30 @@ class SearchPlan:
     search: Search | None = None
     penalized: bool = False
     sampling: Sampling | None = None
+    settings: tuple[str, ...] = ()  # of transformers' logits processors; each gets a value that changes the text
 
 
+_PROCESSORS = (
+    "sequence_bias encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size min_length "
+    "forced_eos_token_id exponential_decay_length_penalty begin_suppress_tokens suppress_tokens"
+).split()
 SEARCHES = {
-    "beams": (SearchPlan(0, 12, BeamSearch(3, 2)), SearchPlan(1, 24, BeamSearch(4, 3, length_penalty=0.5))),
+    "beams": (
+        SearchPlan(0, 12, BeamSearch(3, 2)),
+        SearchPlan(1, 24, BeamSearch(4, 3, length_penalty=0.5)),
+        SearchPlan(1, 12, BeamSearch(2, 2, length_penalty=2.0, early_stopping="never")),
+    ),
     "contrastive": (SearchPlan(0, 12, ContrastiveSearch(4, 0.6)), SearchPlan(1, 24, ContrastiveSearch(3, 0.4), True)),
     "penalties": (
         SearchPlan(0, 16, penalized=True, sampling=CHAT_SAMPLINGS[1]),
         SearchPlan(1, 24, penalized=True),
         SearchPlan(1, 16, BeamSearch(2, early_stopping=True), penalized=True),
+    ),
+    "processors": (
+        *(SearchPlan(1, 10, settings=(name,)) for name in _PROCESSORS),
+        SearchPlan(0, 4, settings=("forced_bos_token_id", "begin_suppress_tokens")),
+        SearchPlan(1, 12, penalized=True, settings=("remove_invalid_values", "suppress_tokens")),
+        SearchPlan(1, 12, BeamSearch(3, 2), penalized=True, settings=("renormalize_logits",)),
     ),
 }
 

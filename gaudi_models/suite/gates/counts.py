@@ -32,13 +32,15 @@ def judge_counts(
     # With no cache, every step runs the whole text again.
     positions = prefill + passes - 1 if options.use_kv_cache else counts.positions
     stop_checks = observation.steps // _STEPS_BETWEEN_STOP_CHECKS if request.stop_token_ids else 0
+    # transformers' processors read each step's scores and tokens, and a beam's parents.
+    on_the_host = 3 * passes if request.penalties and request.penalties.processors else 0
     budgets = (
         ("graphs captured or compiled after warm-up", counts.graphs, 0),
         ("shapes compiled after warm-up", counts.compiled_shapes, 0),
         ("cache allocations", counts.cache_allocations, 0 if options.reuse_cache else len(capacities)),
         ("collectives per token", counts.collectives / passes, per_token),
         ("positions run through the model", counts.positions, positions),
-        ("waits for the card", counts.waits, _WAITS + stop_checks),
+        ("waits for the card", counts.waits, _WAITS + stop_checks + on_the_host),
     )
     return _over(budgets)
 

@@ -44,7 +44,8 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
     "qwen2": {
         "sliding_window": 64,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-        "rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 200},
+        "rope_theta": 1e8,  # Its large scores need a rotary pair that barely turns.
+        "rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 800},
         "hidden_act": "gelu_new",
     },
     "qwen2_moe": _ROUTED

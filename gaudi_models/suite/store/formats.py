@@ -59,9 +59,8 @@ class ReferenceRow:
     top_logprobs: list[dict[int, float]]  # per step, most likely first
     # By `direction_name`: how the log-probabilities move for each whole share by which that part is scaled.
     directions: dict[str, Table] = field(default_factory=dict)
-    experts_from: list[int] = field(
-        default_factory=list
-    )  # by expert: the first position that any layer gives it, or -1
+    # By expert: the first position that any layer gives it, or -1.
+    experts_from: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         reruns = [noise.rerun for noise in self.noise.values() if noise.rerun]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy
 
-from gaudi_models.base.request import Penalties, Request
+from gaudi_models.base.request import Request
 from gaudi_models.engines.protocol import ForcedRequest
 from gaudi_models.engines.registry import Capabilities
 from gaudi_models.suite.cases.generated import generated_requests
@@ -18,14 +18,13 @@ from gaudi_models.suite.cases.workloads import (
     GENERATED,
     SEARCHES,
     WARM_SAMPLING,
-    SearchPlan,
 )
+from gaudi_models.suite.gates.outputs.binding import searching
 from gaudi_models.suite.gates.outputs.draws import information_of, needed_information
 from gaudi_models.suite.reference.exact import row_for
 from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.store.formats import ReferenceRequest, ReferenceRow
 
-_REPETITION_PENALTY, _MIN_NEW_TOKENS = 1.3, 9
 _TEMPERATURE_OFF, _TEMPERATURE_POWER = 0.15, 0.99
 _FEW_REPEATS, _MOST_REPEATS = 2, 48  # of each chat
 _TAIL_GAP, _LONGEST_TAIL = 2.0, 10_000
@@ -59,7 +58,7 @@ def expected_for(scenario: Scenario, references: References, engine: Capabilitie
 
 def expected_requests(stored: Sequence[ReferenceRequest], workload: str = "") -> list[ExpectedRequest]:
     if workload in SEARCHES:
-        return [ExpectedRequest(_searching(stored[plan.request], plan), []) for plan in SEARCHES[workload]]
+        return [ExpectedRequest(searching(stored[plan.request], plan), []) for plan in SEARCHES[workload]]
     return [asked for each in stored for asked in _forced_requests(each)]
 
 
@@ -96,11 +95,3 @@ def _information(top: dict[int, float]) -> float:
     unlisted = listed[-1] - _TAIL_GAP
     count = min(max(1 - numpy.exp(listed).sum(), 0) / numpy.exp(unlisted), _LONGEST_TAIL)
     return information_of(numpy.append(listed, numpy.full(int(count), unlisted)) / WARM_SAMPLING.temperature)
-
-
-def _searching(stored: ReferenceRequest, plan: SearchPlan) -> Request:
-    """The bad words open the rows' greedy texts, so that they would be written."""
-    words = tuple(tuple(row.token_ids[:length]) for length, row in enumerate(stored.rows, 1))
-    penalties = Penalties(_REPETITION_PENALTY, words, _MIN_NEW_TOKENS) if plan.penalized else None
-    way = {"search": plan.search, "sampling": plan.sampling, "penalties": penalties}
-    return replace(stored.request(), max_new_tokens=plan.max_new_tokens, **way)  # type: ignore[arg-type]

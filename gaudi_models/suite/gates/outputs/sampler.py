@@ -1,17 +1,17 @@
 """Gate 1 for a sampler whose logits and random numbers are known: each draw must be the one that ours makes.
 
 Ours shares no code with an engine's. It applies the repetition penalty, the temperature, top_k, top_p and min_p,
-in that order, in float64.
+in that order, in float64. The filters by entropy and by a fixed cut come last.
 """
 
 import random
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy
-from scipy.special import softmax
+from scipy.special import entr, softmax
 
-from gaudi_models.base.request import Penalties, Request, Sampling
+from gaudi_models.base.request import Penalties, Processors, Request, Sampling
 from gaudi_models.engines.workers import jobs
 from gaudi_models.suite.gates.outputs.draws import Logprobs, named
 
@@ -24,6 +24,9 @@ _TRIALS = (
     (Sampling(top_k=2, seed=13), None),
     (Sampling(top_p=0.5, seed=14), None),
     (Sampling(min_p=0.4, seed=15), None),
+    (Sampling(1.5, 20, seed=17), Penalties(processors=Processors(typical_p=0.5))),
+    (Sampling(top_p=0.9, seed=18), Penalties(processors=Processors(epsilon_cutoff=0.05))),
+    (Sampling(seed=19), Penalties(1.8, processors=Processors(eta_cutoff=0.3))),
     (Sampling(2.5, 12, 0.7, 16, 0.25), Penalties(repetition=1.8)),
 )
 
@@ -57,7 +60,10 @@ def wrong_draws(request: Request, steps: list[tuple[Logprobs, list[int]]]) -> st
             text.add(token)
     if not wrong:
         return None
-    penalty = f", repetition penalty {request.penalties.repetition:g}" if request.penalties else ""
+    penalties = request.penalties or Penalties()
+    given = {"repetition penalty": penalties.repetition, **asdict(penalties.processors or Processors())}
+    idle = {"repetition penalty": 1, **asdict(Processors())}
+    penalty = "".join(f", {name} {value:g}" for name, value in given.items() if value != idle[name])
     return (
         f"{len(wrong)} of {len(steps) * len(texts)} draws under {named(request.sampling)}{penalty} are not those that "
         f"its own logits and seed give, first in {wrong[0]}"
@@ -86,4 +92,22 @@ def _shares(logits: Logprobs, seen: Collection[int], request: Request) -> Logpro
     if any(edge < len(ranked) and ranked[edge] > ranked[edge - 1] * (1 - _SLACK) for edge in edges):
         return None
     shares[shares < ranked[kept - 1]] = 0
-    return shares / shares.sum()
+    settings = request.penalties and request.penalties.processors
+    return _last_filter(shares / shares.sum(), settings) if settings else shares / shares.sum()
+
+
+def _last_filter(shares: Logprobs, settings: Processors) -> Logprobs | None:
+    """Applies typical_p (Meister et al., 2023) or a cut (Hewitt et al., 2022). A trial has only one of them."""
+    entropy = entr(shares).sum()
+    if settings.typical_p < 1:
+        with numpy.errstate(divide="ignore"):
+            gaps = numpy.abs(-numpy.log(shares) - entropy)
+        order = numpy.argsort(gaps)
+        totals = shares[order].cumsum()
+        edge = gaps[order[(totals < settings.typical_p).sum()]]
+        is_unsure = numpy.abs(totals - settings.typical_p).min() < _SLACK or (abs(gaps - edge) < _SLACK).sum() > 1
+        kept = gaps <= edge
+    else:
+        cut = settings.epsilon_cutoff or min(settings.eta_cutoff, settings.eta_cutoff**0.5 * numpy.exp(-entropy))
+        is_unsure, kept = numpy.abs(shares / cut - 1).min() < _SLACK, shares >= min(cut, shares.max())
+    return None if is_unsure else shares * kept / shares[kept].sum()

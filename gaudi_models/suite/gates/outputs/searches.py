@@ -19,6 +19,8 @@ def broken_penalties(request: Request, answers: Sequence[list[int]]) -> Iterator
         for word in (word for word in penalties.bad_words if len(word) > 1 or word[0] not in stops):
             if any(text[:end][-len(word) :] == word for end in range(len(prompt) + 1, len(text) + 1)):
                 yield f"row {row} holds the bad word {list(word)}"
+        if written := set(tokens) & set(penalties.suppressed):
+            yield f"row {row} holds the suppressed token {min(written)}"
         if tokens[-1] in stops and len(tokens) <= penalties.min_new_tokens:
             yield f"row {row} stopped after {len(tokens)} tokens, and min_new_tokens is {penalties.min_new_tokens}"
 
