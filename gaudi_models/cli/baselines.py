@@ -128,7 +128,7 @@ def _specs(args: argparse.Namespace) -> list[ModelSpec]:
     if custom := specs_from(args):
         return custom
     named = {
-        spec.name: spec for spec in NAMED.values() if spec.tier == args.tier and not (spec.segments or spec.is_odd)
+        spec.name: spec for spec in NAMED.values() if spec.tier == args.tier and not (spec.segments or spec.is_unstored)
     }
     if unknown := [name for name in args.only or () if name not in named]:
         raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(named)}")

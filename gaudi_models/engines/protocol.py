@@ -146,6 +146,7 @@ class Fp8Use:
     scales: dict[str, float]  # of each point that is rounded and each weight; of a weight with several, the largest
     caches: list[str]  # the attention modules whose cache holds FP8
     attention_kept: dict[str, float] = field(default_factory=dict)  # by module: its share of a long, even tail
+    by_channel: list[str] = field(default_factory=list)  # the weights that have a scale for each output
 
 
 class Engine(ABC):

@@ -24,7 +24,7 @@ CHECK = ["--engine", "transformers", "--device", "cpu", "--world_size", 1]
 
 @pytest.mark.parametrize("model_type", [*QUICK, *(pytest.param(each, marks=pytest.mark.nightly) for each in SLOW)])
 def test_a_healthy_run_in_bf16_passes_and_a_damaged_one_fails(model_type, tmp_path):
-    healthy, damaged = judged(tmp_path, runs(build(model_type, tmp_path), "bfloat16"))
+    healthy, damaged = judged(tmp_path, runs(build(model_type, tmp_path), "bfloat16", steps=16))
     assert (healthy.status, damaged.status) == (Status.PASS, Status.REGRESSION), (healthy.summary, damaged.summary)
 
 

@@ -20,7 +20,9 @@ _CASES_PER_DTYPE = 2
 @functools.cache
 def _ordinary_cases():
     """The triggers were written for the fixed workloads."""
-    fixed = [case for case in Selection().output_cases() if case.workload not in GENERATED and not case.spec.is_odd]
+    fixed = [
+        case for case in Selection().output_cases() if case.workload not in GENERATED and not case.spec.is_unstored
+    ]
     return [*fixed, *Selection().eval_cases()]
 
 

@@ -12,6 +12,8 @@ import traceback
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import torch
+
 from gaudi_models.devices import launch
 
 _MOST_BYTES = 8 * 2**30  # A mutant may ask for any amount of memory.
@@ -52,6 +54,7 @@ def _serve(folder, module, environment, streams):
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
         os.environ.update(environment)
+        torch.set_num_threads(1)  # Threads that load weights would race to make torch's pool anew.
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
         for name in [name for name in sys.modules if name.partition(".")[0] in ("gaudi_models", "tests")]:
             del sys.modules[name]

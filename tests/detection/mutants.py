@@ -1,4 +1,4 @@
-"""Runs mutants of our model code against the tiny cases of plain pytest, and lists those that survive.
+"""Runs mutants of our model code against the cases of plain pytest, and lists those that survive.
 
 A mutant meets the cases that run its line. Its ranks import a mutated copy of the package, and the suite does not.
 The work folder keeps each result. So a run that is stopped goes on where it was, and several runs share the work.
@@ -48,7 +48,7 @@ def main():
     mutants = {each.id: each for each in sample(args.seed, args.count) if not args.only or each.id in args.only}
     selection = Selection()
     every = [*selection.output_cases(), *selection.eval_cases(), *selection.training_cases()]
-    cases = {case.id: case for case in [*every, *selection.segmentation_cases()] if case.spec.tier == "tiny"}
+    cases = {case.id: case for case in [*every, *selection.segmentation_cases()]}
     work = args.work / digest_of_files([ROOT / RUNTIME], (".py",))
     with _suite_and_copy() as (suite, copy):
         covered = _shared(work / "lines", cases, lambda case, known: known or _coverage(suite, case))
@@ -114,9 +114,11 @@ def _cases_for(mutant, covered, cases, seconds):
     file, tree = mutant.file.removeprefix(f"{RUNTIME}/"), ast.parse((ROOT / mutant.file).read_text())
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     in_the_file = [name for name, (found, _) in covered.items() if file in found]
-    if any(node.body[0].lineno <= mutant.line <= node.end_lineno for node in functions):
+    if around := [node for node in functions if node.body[0].lineno <= mutant.line <= node.end_lineno]:
         left = [name for name in in_the_file if f"{file}:{mutant.line}" in covered[name][0]]
-        left = left or [name for name in in_the_file if cases[name].fast_path]  # Compiled lines are not seen to run.
+        # A line that runs only in a compiled region is not seen to run.
+        if not left and "compiling" in ast.unparse(around[0]):
+            left = [name for name in in_the_file if cases[name].fast_path]
     else:
         left = in_the_file or list(covered)  # A constant or a default may matter to any case that enters its file.
     words, count = Counter(), 0

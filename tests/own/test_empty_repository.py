@@ -70,7 +70,7 @@ def test_resume_sees_the_prompts_and_the_file_and_a_lost_model_is_trouble(tmp_pa
             )
         assert said in project.run("-k", "custom_llama-", "--resume")[1]
     status, output = project.run()
-    assert (status, "1 failed, 11 passed" in output, "lost is not a folder" in output) == (2, True, True), output
+    assert (status, "1 failed, 15 passed" in output, "lost is not a folder" in output) == (2, True, True), output
 
 
 @pytest.mark.nightly

@@ -12,6 +12,7 @@ from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.generation import beams, contrastive, penalties, strategy
 from gaudi_models.runtime.layers import attention
 from gaudi_models.runtime.parallel.group import RankGroup
+from gaudi_models.runtime.quant import fp8, meter
 from gaudi_models.runtime.training import ulysses
 from tests.faults import wrapping
 
@@ -54,6 +55,17 @@ def least_length_not_read():
         return penalties and replace(penalties, min_new_tokens=0)
 
     return wrapping(strategy, "read_penalties", read)
+
+
+def padding_measured():
+    return patch.object(meter.Meter, "_is_real", lambda self, slots: (slots >= 0) | (self._padding >= 0))
+
+
+def one_scale_for_all_channels():
+    def weights(original, self, *args, **keywords):
+        return [each._replace(scale=each.scale.max()) for each in original(self, *args, **keywords)]
+
+    return wrapping(fp8.Fp8Pass, "_weights", weights)
 
 
 def lora_scale_dropped():

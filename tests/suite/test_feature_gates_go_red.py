@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.case import AXES, Case
 from gaudi_models.suite.results import Status
 from gaudi_models.suite.samples.specs import TINY
 
@@ -29,6 +29,8 @@ def trained(family="llama", training="plain", dtype="float32", **axes):
         ("least_length_not_read", fp32(workload="penalties"), "min_new_tokens is 9"),
         ("repeated_ngrams_allowed", fp32(workload="processors"), "request 3: prompt . is answered with"),
         ("typical_p_ignored", fp32(workload="chat"), "typical_p 0.5"),
+        ("padding_measured", fp32("gemma2", workload="measure", trim_logits=False), "is measured as"),
+        ("one_scale_for_all_channels", Case(TINY["llama"], fp8=list(AXES["fp8"])[-1]), "weight has one scale"),
         ("lora_scale_dropped", Case(TINY["gemma2"], adapter="lora"), "first bad step 1: KL"),
         ("virtual_tokens_left_out", Case(TINY["llama"], adapter="prefix"), "first bad step 1: KL"),
         ("norm_has_no_gradient_through_its_mean", trained(dtype="bfloat16"), "gradient of model.layers.1"),

@@ -52,7 +52,8 @@ def observe_fp8(model: Decoder, backend: Backend) -> Fp8Use:
         for name, core in list(cores.items())[:1]  # all layers run the same code
         for keys in _PROBED_KEYS
     }
-    return Fp8Use(scales, caches, kept)
+    linears = (each for each in model.modules() if isinstance(each, Fp8Linear))
+    return Fp8Use(scales, caches, kept, [f"{each.stored_name}.weight" for each in linears if each.weight_scale.dim()])
 
 
 def attention_kept(core: Fp8MatmulCore, backend: Backend, keys: int, head_dim: int) -> float:

@@ -128,6 +128,19 @@ def serve_freely(setup: Setup, request: Request) -> list[list[int]]:
     return [row.token_ids for row in loaded.warm_engine(setup).generate(request)]
 
 
+def measure_for_fp8(setup: Setup, forced: ForcedRequest) -> dict[str, float]:
+    """Returns the largest value at each point that FP8 rounds. The model keeps its hooks, so it is dropped."""
+    from gaudi_models.runtime.quant.meter import Meter
+
+    engine: Any = loaded.new_engine(setup)
+    try:
+        meter = Meter(engine.model)
+        engine.observe(forced)
+        return meter.result(engine.group)
+    finally:
+        loaded.drop()
+
+
 def name_the_card(options: RunOptions) -> str:
     return open_backend(options).fp8_card
 

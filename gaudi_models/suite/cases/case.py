@@ -7,7 +7,7 @@ from typing import Any
 from gaudi_models.base.fp8_config import Fp8Config
 from gaudi_models.base.options import EMULATED, EMULATED_CARDS, FUSED_OPS, HPU_MODES, RunOptions
 from gaudi_models.errors import OptionError
-from gaudi_models.suite.cases.workloads import FINETUNE, GENERATED, PROMPTS, SEARCHES
+from gaudi_models.suite.cases.workloads import FINETUNE, GENERATED, MEASURE, PROMPTS, SEARCHES
 from gaudi_models.suite.samples.specs import NAMED, ModelSpec, is_custom
 
 BUCKET_SIZE = 32
@@ -15,7 +15,7 @@ WORLD_SIZES = (1, 2, 4, 8)
 SEEDED_ADAPTERS = ("lora", "prefix")
 SEEDED = "seeded:"  # starts the options' name for one, until its folder has been built
 _PARALLEL_TRAINING = ("zero1", "zero2", "zero3", "ulysses", "ulysses_zero3")
-_WORKLOADS = ("long", "chat", "tiled", "32k", *GENERATED, *SEARCHES, FINETUNE, PROMPTS)
+_WORKLOADS = ("long", "chat", "tiled", "32k", *GENERATED, *SEARCHES, MEASURE, FINETUNE, PROMPTS)
 _OF_SEGMENTATION = ("dtype", "fast_path", "hpu_mode", "emulated_card")
 
 # Each axis, with the word that each of its values puts in an id. An axis added later must
@@ -106,9 +106,16 @@ class Case:
             or (self.fp8 and (self.dtype == "float16" or self.spec.is_gptq))
             or (self.flash_fp8 and (self.attention == "eager" or not self.fp8))
             or (self.fp8 and (self.adapter or self.workload in SEARCHES))
+            or (self.workload == MEASURE and not self._can_measure)
             or (self.adapter == "lora" and self.spec.is_gptq)
             or not (self._can_train if self.training else not self.checkpointing and self.workload != FINETUNE)
         )
+
+    @property
+    def _can_measure(self) -> bool:
+        """As the reference measures: plain weights in fp32, and the head at every position."""
+        changed = self.fp8, self.adapter, self.fast_path, self.trim_logits, self.batch_split, self.spec.is_gptq
+        return self.dtype == "float32" and not any(changed)
 
     @property
     def _can_train(self) -> bool:

@@ -9,8 +9,19 @@ from gaudi_models.suite.cases.case import AXES, SEEDED_ADAPTERS, WORLD_SIZES, Ca
 from gaudi_models.suite.cases.matrix import cells, cover, one_each, vary
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.run_flags import flagged_case
-from gaudi_models.suite.cases.workloads import FINETUNE, FRESH, PROMPTS, SEARCHES
-from gaudi_models.suite.samples.specs import FULL, ODD, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, TINY_GPTQ, ModelSpec
+from gaudi_models.suite.cases.workloads import FINETUNE, FRESH, MEASURE, PROMPTS, SEARCHES
+from gaudi_models.suite.samples.specs import (
+    BARE,
+    FULL,
+    ODD,
+    SEGMENTERS,
+    SMALL,
+    SMALL_GPTQ,
+    SPECS,
+    TINY,
+    TINY_GPTQ,
+    ModelSpec,
+)
 
 _FAST_PATHS = ("graphs", "decode_graphs", "compile")
 _COMPILED_ON_A_CPU = {
@@ -59,6 +70,7 @@ def edges(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list
     for size in world_sizes or (WORLD_SIZES if nightly else (1, 2, 4)):
         if size == 1:
             cases += vary([*_dealt(every, "float32"), *_dealt(every[::-1], "bfloat16")[:_CELLS]], workload=["edges"])
+            cases += vary(one_each(list(BARE.values()), 1), dtype=["float32"])
             far = one_each([TINY[family] for family in _FAR_FAMILIES], 1, turn=1)
             cases += vary(far[: 1 if platform.device == EMULATED else None], workload=["far_edges"])
             # With a vocabulary of real size, or on the emulator, the farthest edges would take many minutes.
@@ -80,11 +92,13 @@ def _dealt(specs: Sequence[ModelSpec], dtype: str) -> list[Case]:
 def features_at_the_edges(quantized: bool) -> list[Case]:
     if quantized:
         cases = [Case(TINY["qwen3_moe"], fp8=_USUAL, flash_fp8=True), Case(TINY_GPTQ["mixtral"], dtype="float32")]
-        return vary(cases, workload=["edges"])
+        measured = [Case(TINY[family], dtype="float32", trim_logits=False) for family in ("qwen2_moe", "gemma2")]
+        return [*vary(cases, workload=["edges"]), *vary(measured, workload=[MEASURE]), Case(ODD["gemma2"], fp8=_USUAL)]
     cases = [Case(TINY["qwen2"], dtype="float32", adapter=kind) for kind in SEEDED_ADAPTERS]
     cases.append(Case(TINY["gemma"], dtype="float32", input_embeds=True, batch_split=True))
+    beams = Case(TINY["mistral"], dtype="float32", workload="beams", input_embeds=True)
     # Only a row of its own takes dynamic rope past its trained length.
-    return [*vary(cases, workload=["edges"]), Case(ODD["gemma"], dtype="float32", workload="long")]
+    return [*vary(cases, workload=["edges"]), beams, Case(ODD["gemma"], dtype="float32", workload="long")]
 
 
 def small(world_sizes: Sequence[int], thorough: bool, platform: Platform) -> list[Case]:

@@ -71,15 +71,15 @@ class Selection:
             for family, size in (("gemma", sizes[0]), ("qwen2_moe", max(self.world_sizes, default=2))):
                 cases.append(Case(TINY[family], world_size=size, dtype="float32"))
 
-        drop = self.platform.eval_drop
+        drop, cases = self.platform.eval_drop, self.platform.in_turns(cases)
+        if self._adds_the_emulator:  # Only where shapes are compiled is scoring padded to buckets.
+            cases += Platform.emulated().in_turns([Case(TINY["gemma"], dtype="float32")])
 
         def rows(case: Case) -> int:
             quick = case.spec.tier == "small" and not (self._in_earnest or drop)
             return QUICK_EVAL_ROWS if quick else recorded_rows(case.spec, drop)
 
-        return [
-            replace(case, eval_rows=rows(case)) for case in _for_engine(self.platform.in_turns(cases), self.platform)
-        ]
+        return [replace(case, eval_rows=rows(case)) for case in _for_engine(cases, self.platform)]
 
     def throughput_cases(self) -> list[Case]:
         specs = list(self._in_the_matrix)

@@ -80,6 +80,7 @@ class Reach:
 FRESH = "fresh_edges"  # The others always have the seed 0.
 GENERATED = {"edges": Reach(33, 129, 257), "far_edges": Reach(129, 257, 1025), FRESH: Reach(257, 1025, 4097)}
 FINETUNE = "finetune"
+MEASURE = "measure"  # the mixed workload, of which FP8's measurements are judged too
 PROMPTS = "prompts"  # the user's own
 _FEWEST_TOKENS_A_PASSAGE = 60
 _LOOKS_FOR_ONE_POINT = 800, 1600, 4400  # The first lets a run that loses one answer stop.

@@ -9,6 +9,7 @@ from gaudi_models.engines.workers.jobs import Setup
 from gaudi_models.errors import first_broken
 from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.cases.workloads import MEASURE
 from gaudi_models.suite.reference.lookup import References
 
 _DEADLINES = {"tiny": SHORT_DEADLINE, "small": 1200}  # seconds for one job, by tier
@@ -31,6 +32,7 @@ def capabilities_for(scenario: Scenario, references: References, workers: Worker
         (engine.can_score or not scenario.workload.eval_rows, CANNOT_SCORE),
         (engine.can_search or not searches, "it is not driven with searches or penalties"),
         (engine.rounds_to_fp8 or not options.quantizes, "it does not round to FP8 where the reference does"),
+        (engine.rounds_to_fp8 or scenario.workload.name != MEASURE, "it makes no measurements for FP8"),
         (engine.takes_adapters or not options.adapter, "it is not driven with adapters"),
         (engine.takes_embeddings or not options.input_embeds, "it is not given embeddings"),
         (engine.splits_batches or max(options.batch_split, options.decode_batch_split) == 1, "it splits no batch"),

@@ -13,7 +13,7 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.measurements import measurements_path, read_measurements, write_measurements
 from gaudi_models.suite.cases.case import SEEDED
 from gaudi_models.suite.cases.scenario import Scenario
-from gaudi_models.suite.cases.workloads import GENERATED, LONG_WORKLOADS, PROMPTS, SEARCHES
+from gaudi_models.suite.cases.workloads import GENERATED, LONG_WORKLOADS, MEASURE, PROMPTS, SEARCHES
 from gaudi_models.suite.reference.exact import ExactRows
 from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.rows import ReferenceModel
@@ -54,7 +54,7 @@ class References:
         self.require(scenario)
         spec, name = (
             scenario.spec,
-            "mixed" if scenario.workload.name in (*SEARCHES, PROMPTS) else scenario.workload.name,
+            "mixed" if scenario.workload.name in (*SEARCHES, MEASURE, PROMPTS) else scenario.workload.name,
         )
         if _needs_variant(scenario):
             how = scenario.options.precision, self.rounding(scenario), self.with_files(scenario).options.adapter
@@ -113,5 +113,5 @@ class References:
 def _needs_variant(scenario: Scenario) -> bool:
     options = scenario.options
     changed = bool(options.quantizes or options.adapter)
-    is_unusual = scenario.spec.is_odd or scenario.workload.name in (*LONG_WORKLOADS, *GENERATED)
+    is_unusual = scenario.spec.is_unstored or scenario.workload.name in (*LONG_WORKLOADS, *GENERATED)
     return changed or is_unusual or options.precision not in STORED_PRECISIONS

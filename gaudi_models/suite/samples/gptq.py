@@ -22,6 +22,7 @@ class Packing:
     act_order: bool = False
     version: int = 1
     declared_in: str = "config.json"  # or quantize_config.json; empty: nowhere, as in the first checkpoints
+    by_word: bool = False  # GPTQModel takes version 1's ones off whole words, and its config says `pack_dtype`.
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -31,6 +32,7 @@ class Packing:
             "sym": self.symmetric,
             "desc_act": self.act_order,
             "checkpoint_format": "gptq" if self.version == 1 else "gptq_v2",
+            **({"pack_dtype": "int32"} if self.by_word else {}),
         }
 
 
@@ -40,6 +42,7 @@ TINY_PACKINGS = {
     "qwen2": Packing(bits=8, act_order=True, version=2),
     "qwen2_moe": Packing(symmetric=True, declared_in="quantize_config.json"),
     "gemma": Packing(group_size=-1, version=2),
+    "qwen3": Packing(by_word=True),
 }
 SMALL_PACKING = Packing(group_size=64, act_order=True)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -95,10 +98,12 @@ def packed(name: str, weight: Tensor, packing: Packing) -> Weights:
     scales = ((high - low) / top).clamp(min=2**-14).half().float()
     zeros = torch.full_like(scales, (top + 1) / 2) if packing.symmetric else (-low / scales).round().clamp(0, top)
     codes = (weight.T / scales[groups] + zeros[groups]).round().clamp(0, top)
-    stored_zeros = (zeros - int(packing.version == 1)) % (top + 1)
+    stored_zeros = _words((zeros - int(packing.version == 1)) % (top + 1), packing.bits)
+    if packing.by_word:
+        stored_zeros = _words(zeros, packing.bits) - _words(torch.ones_like(zeros), packing.bits)
     parts = {
         "qweight": _words(codes.T, packing.bits).T.contiguous(),
-        "qzeros": _words(stored_zeros, packing.bits),
+        "qzeros": stored_zeros,
         "scales": scales.half() if packing.declared_in else scales,
     }
     parts |= {"g_idx": groups.int()} if packing.declared_in or packing.act_order else {}

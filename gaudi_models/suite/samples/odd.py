@@ -43,6 +43,7 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
     },
     "qwen2": {
         "sliding_window": 64,
+        "max_window_layers": 0,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
         "rope_theta": 1e8,  # Its large scores need a rotary pair that barely turns.
         "rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 800},

@@ -42,8 +42,12 @@ class ModelSpec:
 
     @property
     def is_odd(self) -> bool:
-        """Whether it is a family's second tiny checkpoint, whose references are never stored."""
         return self.label == "odd" and not self.source
+
+    @property
+    def is_unstored(self) -> bool:
+        """The references of a family's odd and bare checkpoints are computed in each run."""
+        return self.label in ("odd", "bare") and not self.source
 
     @property
     def segments(self) -> bool:
@@ -85,8 +89,10 @@ class ModelSpec:
                 built(self.name, lambda to: build_gptq(UNQUANTIZED[self].checkpoint(), to, SMALL_PACKING))
             )
         if self.tier == "tiny":
-            from gaudi_models.suite.samples.tiny import build_tiny
+            from gaudi_models.suite.samples.tiny import build_bare, build_tiny
 
+            if self.label == "bare":
+                return DecoderCheckpoint(built(self.name, partial(build_bare, self.family)))
             settings = odd_settings(self.family) if self.is_odd else {}
             return DecoderCheckpoint(built(self.name, partial(build_tiny, self.family, **settings)))
         from gaudi_models.suite.samples.derived import build_derived
@@ -136,10 +142,12 @@ FULL = (
 SPECS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": FULL}
 TINY_GPTQ = {family: ModelSpec(family, "tiny", label="gptq") for family in FAMILIES}
 ODD = {family: ModelSpec(family, "tiny", label="odd") for family in FAMILIES}
+BARE = {family: ModelSpec(family, "tiny", label="bare") for family in FAMILIES}
 SMALL_GPTQ = ModelSpec("llama", "small", label="gptq")
 UNQUANTIZED = {SMALL_GPTQ: SMALL["llama"]}
 SEGMENTERS = {tier: ModelSpec(_CLIPSEG, tier, DEFAULT_MODEL if tier == "full" else "") for tier in TIERS}
-_ALL = (*TINY.values(), *SMALL.values(), *FULL, *ODD.values(), *TINY_GPTQ.values(), SMALL_GPTQ, *SEGMENTERS.values())
+_BY_FAMILY = (spec for specs in (TINY, SMALL, ODD, BARE, TINY_GPTQ) for spec in specs.values())
+_ALL = (*_BY_FAMILY, *FULL, SMALL_GPTQ, *SEGMENTERS.values())
 NAMED = {spec.name: spec for spec in _ALL}
 
 

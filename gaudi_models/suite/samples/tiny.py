@@ -36,13 +36,37 @@ _SHARED: dict[str, Any] = {
     "eos_token_id": 2,
     "pad_token_id": 2,
 }
+_BARE = {
+    "vocab_size": 259,
+    "hidden_size": 64,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 16,
+}
+_BARE_BY_FAMILY: dict[str, dict[str, Any]] = {
+    # These default to 32 KV heads, or to large experts.
+    **{family: {"hidden_size": 128, "num_attention_heads": 32} for family in ("qwen2", "qwen3")},
+    **{family: {"num_hidden_layers": 1} for family in ("qwen2_moe", "qwen3_moe")},
+    "mistral": {"rope_scaling": {"rope_type": "default"}},
+}
 
 
 def build_tiny(family: str, folder: Path, seed: int = 0, **overrides: Any) -> None:
-    settings = _SHARED | FAMILIES[family].SAMPLE | {"model_type": family} | overrides
-    weights = _TinyWeights(read_config(settings, f"the sample of {family}"), seed).draw_all()
-    save_checkpoint(folder, settings, weights, shards=3 if family in ("llama", "qwen2_moe") else 1)
-    _save_tokenizer(folder, adds_bos=not family.startswith("qwen"))
+    _build(_SHARED | FAMILIES[family].SAMPLE | {"model_type": family} | overrides, folder, seed, large_scores=True)
+
+
+def build_bare(family: str, folder: Path) -> None:
+    """Its config gives only the sizes, so every other setting is a default."""
+    _build(_BARE | _BARE_BY_FAMILY.get(family, {}) | {"model_type": family}, folder, 0, large_scores=False)
+
+
+def _build(settings: dict[str, Any], folder: Path, seed: int, large_scores: bool) -> None:
+    config = read_config(settings, f"the sample of {settings['model_type']}")
+    weights, is_qwen = _TinyWeights(config, seed).draw_all(), config.family.startswith("qwen")
+    if large_scores and config.family.startswith("qwen2") and config.qkv_bias:
+        add_large_scores(weights, 0, config.head_dim)
+    save_checkpoint(folder, settings, weights, shards=3 if config.family in ("llama", "qwen2_moe") else 1)
+    _save_tokenizer(folder, adds_bos=not is_qwen)
 
 
 class _TinyWeights:
@@ -64,8 +88,6 @@ class _TinyWeights:
         for layer in range(config.num_layers):
             for part in self._layer(layer):
                 weights |= part
-        if self.family.startswith("qwen2") and config.qkv_bias:
-            add_large_scores(weights, 0, config.head_dim)
         return weights
 
     def _layer(self, layer: int) -> Iterator[Weights]:

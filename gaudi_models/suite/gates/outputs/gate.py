@@ -20,13 +20,13 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import load_tokenizer, positions_of, stop_token_ids
 from gaudi_models.suite.cases.edges import sent_by
 from gaudi_models.suite.cases.scenario import Scenario
-from gaudi_models.suite.cases.workloads import GENERATED, PROMPTS
+from gaudi_models.suite.cases.workloads import GENERATED, MEASURE, PROMPTS
 from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT
 from gaudi_models.suite.gates.counts import judge_counts
 from gaudi_models.suite.gates.outputs.draws import beyond_top_k, forced_draws, judge_draws
 from gaudi_models.suite.gates.outputs.expected import ExpectedRequest, expected_for, expected_requests
 from gaudi_models.suite.gates.outputs.findings import ROWS_SHOWN, Findings
-from gaudi_models.suite.gates.outputs.fp8 import judge_fp8
+from gaudi_models.suite.gates.outputs.fp8 import judge_fp8, judge_measurements
 from gaudi_models.suite.gates.outputs.prompts import places_of, portions, prompt_requests, render_steadily
 from gaudi_models.suite.gates.outputs.rows import Finding
 from gaudi_models.suite.gates.outputs.sampler import compare_draws, trials
@@ -146,6 +146,9 @@ class OutputCase:
             self._check_prompts(findings)
         if (config := self.setup.options.quantizes) and (uses := [rank.fp8 for rank in ranks if rank.fp8]):
             findings.add(FP8, judge_fp8(self.fp8_scales, uses, config))
+        if self.workload == MEASURE:
+            found = self.call(jobs.measure_for_fp8, self.setup, self.expected[0].forced())[0]
+            findings.add(FP8, judge_measurements(self.checkpoint, self.expected[0].rows, found))
         for index, asked in enumerate(self.expected):
             observations, bad = [rank.observations[index] for rank in ranks], []
             for row, (reference, observed) in enumerate(zip(asked.rows, observations[0].rows, strict=True)):
