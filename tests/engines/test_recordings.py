@@ -44,9 +44,8 @@ def check(tmp_path, capsys):
 
 
 @pytest.mark.usefixtures("real_weights")
-@pytest.mark.parametrize(
-    ("name", "status"), [("sample-healthy", 0), pytest.param("sample-padding-attended", 1, marks=pytest.mark.nightly)]
-)
+@pytest.mark.nightly
+@pytest.mark.parametrize(("name", "status"), [("sample-healthy", 0), ("sample-padding-attended", 1)])
 def test_recordings_made_elsewhere(check, name, status):
     samples = os.environ.get(SAMPLES_VARIABLE) or pytest.skip(f"{SAMPLES_VARIABLE} is not set")
     found, output = check(Path(samples, f"{name}.jsonl"), model=SMALL_MODEL)

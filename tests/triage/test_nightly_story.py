@@ -4,6 +4,8 @@ import re
 import shlex
 import shutil
 
+import pytest
+
 from gaudi_models.report.run_file import read_run
 from tests.helpers import ROOT, run_program
 
@@ -11,6 +13,7 @@ SOUND, BROKEN = (f"gemma-tiny-{path}-reuse-bucket_internal-tp1-bf16" for path in
 PLANT = "--plant=tests.faults:causal_flag_forgets_padding"
 
 
+@pytest.mark.nightly
 def test_red_then_known_then_mended(tmp_path, command):
     baselines, reports = shutil.copytree(ROOT / "baselines", tmp_path / "my baselines"), tmp_path / "reports"
 
