@@ -96,9 +96,12 @@ def features_at_the_edges(quantized: bool) -> list[Case]:
         return [*vary(cases, workload=["edges"]), *vary(measured, workload=[MEASURE]), Case(ODD["gemma2"], fp8=_USUAL)]
     cases = [Case(TINY["qwen2"], dtype="float32", adapter=kind) for kind in SEEDED_ADAPTERS]
     cases.append(Case(TINY["gemma"], dtype="float32", input_embeds=True, batch_split=True))
-    beams = Case(TINY["mistral"], dtype="float32", workload="beams", input_embeds=True)
-    # Only a row of its own takes dynamic rope past its trained length.
-    return [*vary(cases, workload=["edges"]), beams, Case(ODD["gemma"], dtype="float32", workload="long")]
+    others = [
+        Case(TINY["mistral"], workload="beams", input_embeds=True),
+        Case(ODD["gemma2"], adapter="lora"),
+        Case(ODD["gemma"], workload="long"),  # Only a row of its own takes dynamic rope past its trained length.
+    ]
+    return vary(cases, workload=["edges"]) + vary(others, dtype=["float32"])
 
 
 def small(world_sizes: Sequence[int], thorough: bool, platform: Platform) -> list[Case]:
@@ -274,6 +277,7 @@ def quantized_quick() -> list[Case]:
     """Each family in FP8 and in GPTQ, and each way of sharding them."""
     cases = _fp8_in_turns(1) + _gptq_in_turns(1) + [Case(TINY["mistral"], "flash_causal", workload="tiled")]
     cases += [
+        Case(TINY["gemma2"], bucketing="none", dtype="float32", workload="tiled"),  # One layer has no window.
         Case(TINY["qwen2_moe"], world_size=2, fp8=_PER_CHANNEL, flash_fp8=True),
         Case(TINY["gemma"], world_size=4, fp8=_USUAL),
     ]

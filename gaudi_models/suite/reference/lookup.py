@@ -84,7 +84,7 @@ class References:
             from gaudi_models.suite.samples.adapters import build_adapter
 
             kind, base = scenario.options.adapter.removeprefix(SEEDED), spec.checkpoint()
-            folder = built(f"{kind}-{base.fingerprint()}", partial(build_adapter, kind, base))
+            folder = built(f"{kind}-{base.fingerprint()}", partial(build_adapter, kind, base, is_odd=spec.is_odd))
             scenario = scenario.with_options(adapter=str(folder))
         config = scenario.options.quantizes
         if not config or config.stats_path or not config.needs_measurements:

@@ -12,12 +12,14 @@ _RANK, _ALPHA, _STRENGTH = 4, 12, 0.3  # the last as a share of the adapted weig
 _VIRTUAL_TOKENS = 7
 
 
-def build_adapter(kind: str, base: DecoderCheckpoint, folder: Path) -> None:
+def build_adapter(kind: str, base: DecoderCheckpoint, folder: Path, is_odd: bool = False) -> None:
+    """An odd LoRA has DoRA's magnitudes, rsLoRA's scale, and another alpha for one projection."""
     config = base.config
     if kind == "lora":
         targets = ["q_proj", "v_proj", "o_proj", *([] if config.moe else ["up_proj", "down_proj"])]
         settings = {"peft_type": LORA, "r": _RANK, "lora_alpha": _ALPHA, "target_modules": targets}
-        weights = _lora_weights(base, targets)
+        settings |= {"use_dora": True, "use_rslora": True, "alpha_pattern": {"v_proj": 5}} if is_odd else {}
+        weights = _lora_weights(base, targets, is_odd)
     else:
         width = config.num_kv_heads * config.head_dim
         settings = {"peft_type": PREFIX, "num_virtual_tokens": _VIRTUAL_TOKENS, "num_layers": config.num_layers}
@@ -27,7 +29,7 @@ def build_adapter(kind: str, base: DecoderCheckpoint, folder: Path) -> None:
     save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
 
-def _lora_weights(base: DecoderCheckpoint, targets: list[str]) -> Weights:
+def _lora_weights(base: DecoderCheckpoint, targets: list[str], with_magnitudes: bool) -> Weights:
     weights = {}
     for name in base.tensor_files:
         if (module := name.removesuffix(".weight")).rpartition(".")[2] in targets:
@@ -35,4 +37,7 @@ def _lora_weights(base: DecoderCheckpoint, targets: list[str]) -> Weights:
             size = _STRENGTH * float(f"{base.read(name).float().std():.2g}") * _RANK**0.5 / _ALPHA
             weights[f"base_model.model.{module}.lora_A.weight"] = draw(f"{module} A", _RANK, inputs) * size**0.5
             weights[f"base_model.model.{module}.lora_B.weight"] = draw(f"{module} B", outputs, _RANK) * size**0.5
+            if with_magnitudes:
+                lengths = base.read(name).float().norm(dim=1) * (1 + draw(f"{module} M", outputs) / 8)
+                weights[f"base_model.model.{module}.lora_magnitude_vector"] = lengths
     return weights

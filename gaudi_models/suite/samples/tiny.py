@@ -43,29 +43,32 @@ _BARE = {
     "num_hidden_layers": 2,
     "num_attention_heads": 16,
 }
+_WIDE = {"hidden_size": 128, "num_attention_heads": 32}  # for a default of 32 KV heads
 _BARE_BY_FAMILY: dict[str, dict[str, Any]] = {
-    # These default to 32 KV heads, or to large experts.
-    **{family: {"hidden_size": 128, "num_attention_heads": 32} for family in ("qwen2", "qwen3")},
-    **{family: {"num_hidden_layers": 1} for family in ("qwen2_moe", "qwen3_moe")},
+    # Qwen2's window has no effect without its switch.
+    "qwen2": _WIDE | {"sliding_window": 8, "max_window_layers": 0},
+    "qwen3": _WIDE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0},
+    **{family: {"num_hidden_layers": 1} for family in ("qwen2_moe", "qwen3_moe")},  # Their default experts are large.
     "mistral": {"rope_scaling": {"rope_type": "default"}},
 }
 
 
 def build_tiny(family: str, folder: Path, seed: int = 0, **overrides: Any) -> None:
-    _build(_SHARED | FAMILIES[family].SAMPLE | {"model_type": family} | overrides, folder, seed, large_scores=True)
+    _build(_SHARED | FAMILIES[family].SAMPLE | {"model_type": family} | overrides, folder, seed, is_bare=False)
 
 
 def build_bare(family: str, folder: Path) -> None:
-    """Its config gives only the sizes, so every other setting is a default."""
-    _build(_BARE | _BARE_BY_FAMILY.get(family, {}) | {"model_type": family}, folder, 0, large_scores=False)
+    """Its config gives little but the sizes, so other settings have their defaults. Its weights are in fp32."""
+    _build(_BARE | _BARE_BY_FAMILY.get(family, {}) | {"model_type": family}, folder, 0, is_bare=True)
 
 
-def _build(settings: dict[str, Any], folder: Path, seed: int, large_scores: bool) -> None:
+def _build(settings: dict[str, Any], folder: Path, seed: int, is_bare: bool) -> None:
     config = read_config(settings, f"the sample of {settings['model_type']}")
     weights, is_qwen = _TinyWeights(config, seed).draw_all(), config.family.startswith("qwen")
-    if large_scores and config.family.startswith("qwen2") and config.qkv_bias:
+    if not is_bare and config.family.startswith("qwen2") and config.qkv_bias:
         add_large_scores(weights, 0, config.head_dim)
-    save_checkpoint(folder, settings, weights, shards=3 if config.family in ("llama", "qwen2_moe") else 1)
+    shards = 3 if config.family in ("llama", "qwen2_moe") else 1
+    save_checkpoint(folder, settings, weights, shards, "float32" if is_bare else "bfloat16")
     _save_tokenizer(folder, adds_bos=not is_qwen)
 
 

@@ -46,16 +46,18 @@ def add_large_scores(weights: Weights, layer: int, head_dim: int) -> None:
         bias[head_dim // 2 - 1 :: head_dim] = round((_LARGE_SCORE * head_dim**0.5) ** 0.5)
 
 
-def save_checkpoint(folder: Path, config: dict[str, Any], weights: Weights, shards: int = 1) -> None:
-    """In bf16 and in transformers 4's spelling, as published checkpoints are, which every release reads."""
+def save_checkpoint(
+    folder: Path, config: dict[str, Any], weights: Weights, shards: int = 1, dtype: str = "bfloat16"
+) -> None:
+    """In transformers 4's spelling, as published checkpoints are, which every release reads."""
     architecture = "".join(map(str.capitalize, config["model_type"].split("_"))) + "ForCausalLM"
     own_name = read_config(config, "config.json").own_name
     weights = {own_name(name): weight for name, weight in weights.items()}
-    save_json(folder / "config.json", config | {"architectures": [architecture], "torch_dtype": "bfloat16"})
+    save_json(folder / "config.json", config | {"architectures": [architecture], "torch_dtype": dtype})
     files: dict[str, str] = {}
     for shard in range(shards):
         file = f"model-{shard + 1:05}-of-{shards:05}.safetensors" if shards > 1 else "model.safetensors"
-        part = {name: weights[name].bfloat16().contiguous() for name in list(weights)[shard::shards]}
+        part = {name: weights[name].to(getattr(torch, dtype)).contiguous() for name in list(weights)[shard::shards]}
         save_file(part, folder / file, metadata={"format": "pt"})
         files |= dict.fromkeys(part, file)
     if shards > 1:
