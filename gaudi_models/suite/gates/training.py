@@ -61,7 +61,9 @@ def gradient_errors(
     typical = median(noise.values())
     for name in sorted(exact.keys() - found.keys()):
         yield Measure(GRADIENTS, f"the gradient of {name} is missing: its error", NOT_FINITE, _FLOOR)
-    for name in reversed(list(found)):
+    for name in sorted(found.keys() - exact.keys()):
+        yield Measure(GRADIENTS, f"the reference has no gradient of {name}: its error", NOT_FINITE, _FLOOR)
+    for name in reversed([name for name in found if name in exact]):
         error = brief(relative_error(found[name], exact[name]))
         what = f"the gradient of {name}: its relative error"
         yield Measure(GRADIENTS, what, error, _limit(max(noise[name], typical), precision))
