@@ -8,8 +8,10 @@ import argparse
 import ast
 import contextlib
 import importlib
+import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -43,12 +45,13 @@ def main():
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--seconds", type=float, default=10, help="what a mutant's cases may take when healthy")
     parser.add_argument("--only", nargs="+", metavar="MUTANT", help="these of the sample, as it lists them")
+    parser.add_argument("--cases", default="", metavar="PATTERN", help="only the cases whose ids have this")
     parser.add_argument("--work", type=Path, default=ROOT / "reports" / "mutants")
     args = parser.parse_args()
     mutants = {each.id: each for each in sample(args.seed, args.count) if not args.only or each.id in args.only}
     selection = Selection()
     every = [*selection.output_cases(), *selection.eval_cases(), *selection.training_cases()]
-    cases = {case.id: case for case in [*every, *selection.segmentation_cases()]}
+    cases = {case.id: case for case in [*every, *selection.segmentation_cases()] if re.search(args.cases, case.id)}
     work = args.work / digest_of_files([ROOT / RUNTIME], (".py",))
     with _suite_and_copy() as (suite, copy):
         covered = _shared(work / "lines", cases, lambda case, known: known or _coverage(suite, case))
@@ -110,7 +113,7 @@ def _coverage(suite, case):
 
 
 def _cases_for(mutant, covered, cases, seconds):
-    """Yields at least three cases, if there are so many. They differ in as many words as the time allows."""
+    """Yields at least three cases, if there are so many. Those with rare words go first, while there is time."""
     file, tree = mutant.file.removeprefix(f"{RUNTIME}/"), ast.parse((ROOT / mutant.file).read_text())
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     in_the_file = [name for name, (found, _) in covered.items() if file in found]
@@ -121,14 +124,15 @@ def _cases_for(mutant, covered, cases, seconds):
             left = [name for name in in_the_file if cases[name].fast_path]
     else:
         left = in_the_file or list(covered)  # A constant or a default may matter to any case that enters its file.
-    words, count = Counter(), 0
-    while left and (seconds > 0 or count < 3):
-        best = max(
-            left, key=lambda name: sum(0.3 ** words[word] for word in name.split("-")) / (covered[name][1] + 0.3)
-        )
-        words.update(best.split("-"))
+    words = {name: [cases[name].spec.name, *cases[name].words.values()] for name in left}
+    rarity = {word: count**-0.5 for word, count in Counter(itertools.chain(*words.values())).items()}
+    for count in range(len(left)):
+        if seconds <= 0 and count >= 3:
+            return
+        best = max(left, key=lambda name: sum(map(rarity.get, words[name])) / (covered[name][1] + 1) ** 0.5)
+        rarity |= {word: rarity[word] / 4 for word in words[best]}
         left.remove(best)
-        seconds, count = seconds - covered[best][1], count + 1
+        seconds -= covered[best][1]
         yield best
 
 
