@@ -120,7 +120,7 @@ def _cases_for(mutant, covered, cases, seconds):
     if around := [node for node in functions if node.body[0].lineno <= mutant.line <= node.end_lineno]:
         left = [name for name in in_the_file if f"{file}:{mutant.line}" in covered[name][0]]
         # A line that runs only in a compiled region is not seen to run.
-        if not left and "compiling" in ast.unparse(around[0]):
+        if not left and "compil" in ast.unparse(around[0]):
             left = [name for name in in_the_file if cases[name].fast_path]
     else:
         left = in_the_file or list(covered)  # A constant or a default may matter to any case that enters its file.
