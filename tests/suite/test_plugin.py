@@ -82,6 +82,7 @@ def test_an_install_changes_nothing_for_other_projects(tmp_path):
     assert "--world-size" in run_program("pytest", "-p", "gaudi_models.plugin", "--help", cwd=tmp_path).stdout
 
 
+@pytest.mark.nightly
 def test_the_example_of_another_repository_keeps_its_own_baselines(make_tiny, tmp_path):
     project, model = shutil.copytree(ROOT / "examples/own_suite", tmp_path / "theirs"), make_tiny("qwen3", seed=1)
     settings = project / "pytest.ini"
