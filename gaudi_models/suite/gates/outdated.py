@@ -37,7 +37,8 @@ def _logprobs_hold(workloads: Workloads, reference_model: ReferenceModel, precis
         return bool(errors.max() <= limits.step and errors.mean() <= limits.mean)
 
     def all_hold(groups: list[list[ReferenceRow]], model: Any) -> bool:
-        return all(row_holds(model, row, Noises(rows, precision)) for rows in groups for row in rows)
+        pooled = ((rows, Noises(rows, precision)) for rows in groups if rows)
+        return all(row_holds(model, row, noises) for rows, noises in pooled for row in rows)
 
     groups = [[row for request in requests for row in request.rows] for requests in workloads.values()]
     return all(reference_model.run("checking the stored reference", all_hold, [groups]))

@@ -168,8 +168,9 @@ class Findings:
 
     def _edges(self) -> Edges:
         """A recording does not tell its batches, so it has none."""
-        wanted = wanted_edges(self.checkpoint, self._bucket_size, self._experts)
-        return edges_of(wanted, self._sent) if self._requests_closed else Edges()
+        if not self._requests_closed:
+            return Edges()
+        return edges_of(wanted_edges(self.checkpoint, self._bucket_size, self._experts), self._sent)
 
     def _accuracy(self) -> Accuracy | None:
         if not (verdicts := list(self.verdicts.values())):

@@ -153,9 +153,8 @@ class OutputCase:
             observations, bad = [rank.observations[index] for rank in ranks], []
             for row, (reference, observed) in enumerate(zip(asked.rows, observations[0].rows, strict=True)):
                 is_greedy = asked.request.sampling is None
-                if (
-                    verdict := findings.judge(findings.label(index, row), reference, observed, noises, is_greedy)
-                ).finding:
+                verdict = findings.judge(findings.label(index, row), reference, observed, noises, is_greedy)
+                if verdict.finding:
                     bad.append(row)
                 unseen = len(reference.token_ids) - len(verdict.errors)
                 findings.leave_out(
@@ -287,9 +286,9 @@ class OutputCase:
     def _show_texts(self, index: int, bad: list[int], seen: Observation, findings: Findings) -> None:
         """Runs the failing request again with nothing forced, to show what a user would have read."""
         asked = self.expected[index]
-        likeliest = [[next(iter(top)) for top in row.top_logprobs] for row in asked.rows]
         if self.workload in GENERATED:  # Its texts are not the model's own, so each side's choices are shown.
-            wanted, found = likeliest, [row.chosen for row in seen.rows]
+            wanted = [[next(iter(top)) for top in row.top_logprobs] for row in asked.rows]
+            found = [row.chosen for row in seen.rows]
         else:
             wanted = [row.token_ids for row in asked.rows]
             found = self.call(jobs.serve_freely, self.setup, asked.request)[0]
