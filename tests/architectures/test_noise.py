@@ -10,6 +10,7 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.reference import passes, spill
 from gaudi_models.suite.reference.choices import steered
+from gaudi_models.suite.reference.forward import Span
 from gaudi_models.suite.reference.limits import Noises
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.routing import FLIPS, Routing
@@ -133,13 +134,29 @@ def test_a_window_that_only_the_cache_knows_is_refused(tmp_path, monkeypatch):
         judged(tmp_path, [rows])
 
 
+def winners_tried(folder, exact, later=None):
+    """Returns each copy's winners. A gap errs by 0.001, and `later` are the scores once earlier ties have flipped."""
+    model = load_reference(Checkpoint(build("mixtral", folder, num_local_experts=6, num_experts_per_tok=2)))
+    routing, choice, span = Routing(), next(iter(traits_of(model).choices)), Span(1, 0, 1, 0)
+    routing._errors["bfloat16", choice] += torch.tensor([1e-6, 1])
+    exact, later = (torch.tensor(each).expand(len(FLIPS), 1, 1, -1) for each in (exact, later or exact))
+    with patch("gaudi_models.suite.reference.routing._routed", lambda _, steer: steer):
+        routing.recorded(model)(choice, span, exact)
+        winners = routing.flipped(model, range(len(FLIPS)), "bfloat16")(choice, span, later)
+    return [frozenset(each.flatten().tolist()) for each in winners]
+
+
 def test_each_outcome_of_a_tie_among_four_experts_is_tried(tmp_path):
-    model = load_reference(Checkpoint(build("mixtral", tmp_path, num_local_experts=6, num_experts_per_tok=2)))
-    routing, tried = Routing(), set()
-    scores = torch.tensor([0.2003, 0.2002, 0.2001, 0.2, 0.1, 0.1]).expand(len(FLIPS), 1, 1, -1)
-    for choice in traits_of(model).choices:
-        routing._errors["bfloat16", choice] += torch.tensor([1e-6, 1])
-        with patch("gaudi_models.suite.reference.routing._routed", lambda _, steer: steer):
-            winners = routing.flipped(model, range(len(FLIPS)), "bfloat16")(choice, None, scores)
-        tried |= {frozenset(each.flatten().tolist()) for each in winners}
+    tried = set(winners_tried(tmp_path, [0.2003, 0.2002, 0.2001, 0.2, 0.1, 0.1]))
     assert tried - {frozenset({0, 1})} == {frozenset({kept, gainer}) for kept in (0, 1) for gainer in (2, 3)}
+
+
+@pytest.mark.parametrize("later", [[0.4, 0.2, 0.2001, 0.1, 0.05, 0.05], [0.4, 0.25, 0.15, 0.1, 0.05, 0.05]])
+def test_a_tie_flips_whatever_earlier_flips_did_to_it(tmp_path, later):
+    assert winners_tried(tmp_path, [0.4, 0.2001, 0.2, 0.1, 0.05, 0.05], later)[0] == {0, 2}
+
+
+@pytest.mark.parametrize(("deviations", "flips"), [(7, True), (11, False)])
+def test_a_tie_is_as_wide_as_twice_the_noise_makes_it(tmp_path, deviations, flips):
+    tried = winners_tried(tmp_path, [0.4, 0.2 * (1 + deviations / 1000), 0.2, 0.1, 0.05, 0.05])
+    assert ({0, 2} in tried) == flips

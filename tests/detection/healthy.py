@@ -3,8 +3,6 @@
 import random
 from dataclasses import dataclass, replace
 
-import numpy
-
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.workloads import WORKLOADS
@@ -73,14 +71,6 @@ class Draw:
         case = OutputCase(checkpoint, replace(setup, folder=str(folder)), stored["mixed"], call, shows_texts=False)
         case.expected = [_batch_of(variant.batch, request) for request in case.stored]
         return case
-
-
-def tail_rate(shares):
-    """Returns the chance of a share over 1, if the highest tenth goes on as a power law. Few tails are heavier."""
-    ranked = numpy.sort(shares)[::-1]
-    count = max(2, len(ranked) // 10)
-    index = 1 / numpy.log(ranked[:count] / ranked[count]).mean()  # Hill's estimate
-    return min(1.0, count / len(ranked) * ranked[count] ** index)
 
 
 def _batch_of(size, stored):

@@ -31,7 +31,6 @@ from tests.helpers import ROOT
 
 PARTS = ("faults", "healthy", "sensitivity", "fp8")
 _LOCATED_SHARE = 0.9
-_ENOUGH_FOR_A_TAIL = 30
 
 
 def main():
@@ -40,7 +39,7 @@ def main():
     parser.add_argument("--eval-rows", type=int, default=EVAL_ROWS, help="for the lm-eval column; 0 leaves it out")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these faults, or the healthy runs of these families")
     parser.add_argument(
-        "--seeds", nargs=2, type=int, default=(1000, 2000), metavar=("FIRST", "END"), help="of the draws"
+        "--seeds", nargs=2, type=int, default=(2000, 3000), metavar=("FIRST", "END"), help="of the draws"
     )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
@@ -135,10 +134,9 @@ def score_healthy(suite, eval_rows, only, seeds):
     for variant in (healthy.VARIANTS[index] for index in (0, 2, 6, 8) if eval_rows):
         judged["lm-eval"] += 1
         alarms["lm-eval"] += lm_eval_alarm(suite, variant.case(SMALL["llama"]), eval_rows)
-    _row("Rounding", "Runs", "Median share of the limit", "Largest", "Chance of an alarm, from the tail")
+    _row("Rounding", "Runs", "Median share of the limit", "Largest")
     for rounding, found in shares.items():
-        rate = f"{healthy.tail_rate(found):.0e}" if len(found) >= _ENOUGH_FOR_A_TAIL else ""
-        _row(healthy.ROUNDINGS[rounding], len(found), f"{median(found):.0%}", f"{max(found):.0%}", rate)
+        _row(healthy.ROUNDINGS[rounding], len(found), f"{median(found):.0%}", f"{max(found):.0%}")
     print()
     _row("", *CHECKS)
     _row("false alarms", *(f"{alarms[check]} of {judged[check]}" for check in CHECKS))

@@ -48,6 +48,15 @@ def test_a_near_tie_between_experts_excuses_its_own_step_alone():
     assert finding(with_step(1, [-0.9, -1.0]), reference).step == 1
 
 
+def test_wide_ties_excuse_one_step_of_a_short_row_and_no_second():
+    reference = replace(REFERENCE, noise={"bfloat16": Noise(1e-3, 1e-2, [0] * 4, wide_routing=[0, 0.1, 0.1, 0])})
+    once = with_step(2, [-0.9, -1.0])
+    assert finding(once, reference) is None
+    assert finding(with_step(0, [-0.9, -1.0]), reference).step == 0
+    twice = replace(once, logprobs=[once.logprobs[step] for step in (0, 2, 2, 3)])
+    assert "KL" in finding(replace(twice, chosen_logprobs=[each[0] for each in twice.logprobs]), reference).reason
+
+
 def test_a_near_tie_may_fall_either_way_and_a_clear_lead_may_not():
     def chosen_second(top):
         observed = ObservedRow([7] * 4, "length", [list(top.values())] * 4, [7, 9, 7, 7], [0.0] * 4)

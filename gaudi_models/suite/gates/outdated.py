@@ -33,7 +33,7 @@ def _logprobs_hold(workloads: Workloads, reference_model: ReferenceModel, precis
         logprobs = score(model, row.prompt_token_ids, row.token_ids)[0]
         found = [step[list(top)].tolist() for step, top in zip(logprobs, row.top_logprobs, strict=True)]
         errors = distances([list(top.values()) for top in row.top_logprobs], found, precision)
-        errors, limits = beyond_flips(errors.tolist(), row.noise[precision].routing, precision), noises.limits(row)
+        errors, limits = beyond_flips(errors.tolist(), row.noise[precision], precision), noises.limits(row)
         return bool(errors.max() <= limits.step and errors.mean() <= limits.mean)
 
     def all_hold(groups: list[list[ReferenceRow]], model: Any) -> bool:

@@ -10,7 +10,7 @@ winners of that choice are replaced, so the weights that follow from them are st
 
 import contextlib
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,9 +21,28 @@ from gaudi_models.suite.reference.forward import Span
 from gaudi_models.suite.reference.traits import traits_of
 
 _TIE_WIDTH = 5.0  # standard deviations of the rounding error in a gap between two scores
-# For each copy of a text: how far above the last winner the expert that loses its place stands, how far below the
-# runner-up the one that takes it stands, and the share of such near ties that flip. More than two experts may tie.
-FLIPS = ((0, 0, 1.0), *[(0, 0, 0.5)] * 5, (1, 0, 1.0), (0, 1, 1.0), (1, 1, 1.0))
+
+
+class Flip(NamedTuple):
+    """Which near ties fall the other way in one copy of a text. More than two experts may tie."""
+
+    above: int = 0  # how far above the last winner the expert that loses its place stands
+    below: int = 0  # how far below the runner-up the one that takes it stands
+    share: float = 1.0  # of such ties
+    width: float = _TIE_WIDTH
+
+    @property
+    def is_wide(self) -> bool:
+        return self.width > _TIE_WIDTH
+
+    @property
+    def is_usual(self) -> bool:
+        return not (self.above or self.below or self.is_wide)
+
+
+# A healthy accelerator may err twice as far as transformers does, and then ties twice as wide fall either way.
+_WIDE = Flip(width=2 * _TIE_WIDTH), Flip(share=0.5, width=2 * _TIE_WIDTH)
+FLIPS = (Flip(), *[Flip(share=0.5)] * 4, Flip(1, 0), Flip(0, 1), Flip(1, 1), *_WIDE)
 
 
 class Routing:
@@ -35,7 +54,7 @@ class Routing:
         They are by layer number, [1, tokens, experts], and the experts with the highest figures win.
         """
         self._preferences = preferences or {}
-        # By choice and reading: the winners and then the runner-up [tokens, groups, count + 1], and their scores.
+        # By choice and reading: the winners and then two runners-up [tokens, groups, count + 2], and their scores.
         self._ranked: dict[tuple[Choice, int], tuple[Tensor, Tensor]] = {}
         self._has_negatives: set[Choice] = set()
         # By precision and choice: the sum of the gaps' squared errors, and their number.
@@ -50,7 +69,7 @@ class Routing:
         firsts = [-1] * max((choice.width for choice, _ in self._ranked), default=0)
         for (choice, _), (experts, _) in self._ranked.items():
             for position, winners in enumerate(
-                experts[..., :-1].flatten(1).tolist() if choice.width == len(firsts) else ()
+                experts[..., : choice.count].flatten(1).tolist() if choice.width == len(firsts) else ()
             ):
                 for expert in (each for each in winners if not 0 <= firsts[each] <= position):
                     firsts[expert] = position
@@ -58,12 +77,12 @@ class Routing:
 
     def recorded(self, model: Any) -> contextlib.AbstractContextManager[None]:
         def keep(choice: Choice, span: Span, scores: Tensor) -> Tensor:
-            values, experts = scores[0].topk(choice.count + 1)
+            values, experts = _ranking(choice, scores[0])
             if ((scores < 0) & scores.isfinite()).any():
                 self._has_negatives.add(choice)
             earlier = self._ranked.get((choice, span.reading), (experts[:0], values[:0]))
             self._ranked[choice, span.reading] = torch.cat([earlier[0], experts]), torch.cat([earlier[1], values])
-            return experts[None, ..., :-1]
+            return experts[None, ..., : choice.count]
 
         return _routed(model, keep)
 
@@ -76,7 +95,7 @@ class Routing:
                 return preferred[:, span.start : span.end, None].topk(choice.count).indices.expand(copies, -1, -1, -1)
             if (choice, span.reading) not in self._ranked:
                 return None
-            experts, exact = (each[span.start : span.end] for each in self._ranked[choice, span.reading])
+            experts, exact = (each[..., : choice.count + 1] for each in self._recorded(choice, span))
             experts = experts.expand(copies, -1, -1, -1)
             errors = self._gap(choice, scores.gather(3, experts)) - self._gap(choice, exact)
             errors = errors[errors.isfinite()]
@@ -89,24 +108,39 @@ class Routing:
         """Near ties fall the other way, in each of the `copies` as `FLIPS` says."""
         generator = torch.Generator().manual_seed(copies.start)
 
-        def flip(choice: Choice, _: Span, scores: Tensor) -> Tensor:
+        def flip(choice: Choice, span: Span, scores: Tensor) -> Tensor:
             squares, number = self._errors[precision, choice].tolist()
-            width = _TIE_WIDTH * (squares / max(number, 1)) ** 0.5
-            values, experts = scores.topk(min(choice.count + 2, scores.shape[-1]))
+            deviation = (squares / max(number, 1)) ** 0.5
+            (values, experts), (were, exact) = _ranking(choice, scores), self._recorded(choice, span)
             coins, winners = torch.rand(values.shape[:-1], generator=generator), experts[..., : choice.count].clone()
-            for copy, (above, below, share) in enumerate(FLIPS[copies.start : copies.stop]):
+            for copy, (above, below, share, width) in enumerate(FLIPS[copies.start : copies.stop]):
                 loser, gainer = choice.count - 1 - above, choice.count + below
                 if loser >= 0 and gainer < values.shape[-1]:
-                    swaps = (self._gap(choice, values[copy][..., [loser, gainer]]) < width) & (coins[copy] < share)
-                    winners[copy, ..., loser] = experts[copy, ..., gainer].where(swaps, experts[copy, ..., loser])
+                    was_tied, is_tied = (
+                        self._gap(choice, each[..., [loser, gainer]]) < width * deviation
+                        for each in (exact, values[copy])
+                    )
+                    # Earlier flips may have turned a tie already, and flipping it again would undo that.
+                    order = were.where(was_tied[..., None], experts[copy])
+                    swaps = (was_tied | is_tied) & (coins[copy] < share)
+                    winners[copy] = order[..., : choice.count]
+                    winners[copy, ..., loser] = order[..., gainer].where(swaps, order[..., loser])
             return winners
 
         return _routed(model, flip)
+
+    def _recorded(self, choice: Choice, span: Span) -> tuple[Tensor, Tensor]:
+        experts, scores = self._ranked[choice, span.reading]
+        return experts[span.start : span.end], scores[span.start : span.end]
 
     def _gap(self, choice: Choice, ranked: Tensor) -> Tensor:
         """Returns the last winner's lead. The error of a probability grows with its size, and of its logarithm not."""
         pair = ranked[..., -2:] if choice in self._has_negatives else ranked[..., -2:].log()
         return pair[..., 0] - pair[..., 1]
+
+
+def _ranking(choice: Choice, scores: Tensor) -> tuple[Tensor, Tensor]:
+    return scores.topk(min(choice.count + 2, scores.shape[-1]))
 
 
 def _routed(model: Any, steer: Steer) -> contextlib.AbstractContextManager[None]:

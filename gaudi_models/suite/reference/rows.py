@@ -55,6 +55,7 @@ class Row:
     routing: Routing = field(default_factory=Routing)
     rounding: dict[str, Distances] = field(default_factory=dict)  # by precision: [shifts, lead + steps]
     flips: dict[str, list[float]] = field(default_factory=dict)
+    wide_flips: dict[str, list[float]] = field(default_factory=dict)
     reruns: dict[str, Rerun] = field(default_factory=dict)
     directions: dict[str, bytes] = field(default_factory=dict)
     worst_error: float = 0.0  # in any one of the likely tokens' log-probabilities
@@ -124,9 +125,12 @@ class Row:
                     found.append(self._distances(model, [0] * len(copies), precision))
             # Costs within ordinary rounding are left out, so that only the steps at stake are excused. A wider tie
             # falls the other way too seldom to move a row's mean, so only its large costs count.
-            least = numpy.array([[rounding.max() if above or below else rounding.mean()] for above, below, _ in FLIPS])
+            least = numpy.array([[rounding.mean() if flip.is_usual else rounding.max()] for flip in FLIPS])
             costs = numpy.concatenate(found)[:, self.lead :]
-            self.flips[precision] = list(map(_brief, numpy.where(costs > least, costs, 0.0).max(0)))
+            costs, is_wide = numpy.where(costs > least, costs, 0.0), numpy.array([flip.is_wide for flip in FLIPS])
+            near, wide = costs[~is_wide].max(0), costs[is_wide].max(0)
+            self.flips[precision] = list(map(_brief, near))
+            self.wide_flips[precision] = list(map(_brief, numpy.where(wide > near, wide, 0.0)))
 
     def finish(self, text: str, finish_reason: str) -> ReferenceRow:
         noise = {
@@ -135,6 +139,7 @@ class Row:
                 _brief(found.max()),
                 self.flips.get(precision, []),
                 self.reruns.get(precision),
+                self.wide_flips.get(precision, []),
             )
             for precision, found in self.rounding.items()
         }

@@ -37,6 +37,7 @@ class Noise:
     worst: float
     routing: list[float]  # per step: what flipping the experts' near ties can cost; empty without experts
     rerun: Rerun | None = None  # fp32 has none, and nor have baselines without directions.
+    wide_routing: list[float] = field(default_factory=list)  # per step: what wider ties can cost, where that is more
 
 
 def direction_name(kind: str, layers: Sequence[int] = ()) -> str:
@@ -64,7 +65,8 @@ class ReferenceRow:
 
     def __post_init__(self) -> None:
         reruns = [noise.rerun for noise in self.noise.values() if noise.rerun]
-        per_step = [*(noise.routing for noise in self.noise.values()), *(each.distances for each in reruns)]
+        per_step = [each for noise in self.noise.values() for each in (noise.routing, noise.wide_routing)]
+        per_step += [each.distances for each in reruns]
         if not self.token_ids or {len(self.top_logprobs), *map(len, filter(None, per_step))} != {len(self.token_ids)}:
             raise ValueError("token_ids, top_logprobs, routing and distances must have one entry for each step")
         if len({len(step) for step in self.top_logprobs}) != 1:
@@ -86,7 +88,7 @@ class ReferenceRow:
             rerun = noise.rerun and Rerun(
                 noise.rerun.distances[steps], noise.rerun.errors[cells], noise.rerun.rounds_coarsely
             )
-            return replace(noise, routing=noise.routing[steps], rerun=rerun)
+            return replace(noise, routing=noise.routing[steps], rerun=rerun, wide_routing=noise.wide_routing[steps])
 
         return ReferenceRow(
             self.prompt_token_ids + self.token_ids[:start],

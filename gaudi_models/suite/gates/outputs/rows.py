@@ -69,7 +69,7 @@ def judge_row(
     tops, measure = reference.top_logprobs[:steps], measure_name(precision)
 
     def beyond(figures: Sequence[float]) -> Distances:
-        return beyond_flips(figures, reference.noise[precision].routing, precision)
+        return beyond_flips(figures, reference.noise[precision], precision)
 
     if listings:
         pairs = zip((each.expected for each in listings), observed.logprobs, strict=False)
