@@ -14,10 +14,11 @@ REPORTS ?= reports
 STACK_PYTHON ?= python3.10
 STACK_VENV ?= .venv-gaudi-stack
 OPTIMUM_VENV ?= .venv-optimum-habana
+VLLM_VENV ?= .venv-vllm
 
 .PHONY: check install test test_nightly test_perf test_hpu hpu_thresholds hpu_environment test_gaudi_stack
 .PHONY: test_segmentation test_faults test_mutants test_peers optimum_habana_environment baselines bench lint style
-.PHONY: unfinished hpu_unfinished
+.PHONY: unfinished hpu_unfinished test_vllm vllm_environment
 
 # On a Gaudi host, only the environment that keeps Intel's torch can reach the cards.
 GAUDI_HOST := $(shell command -v hl-smi)
@@ -59,7 +60,16 @@ test_mutants: $(INSTALLED)
 	$(BIN)/python -m tests.detection.mutants $(ARGS)
 
 test_peers: unfinished $(INSTALLED) optimum_habana_environment
-	OPTIMUM_HABANA_PYTHON=$(OPTIMUM_VENV)/bin/python $(PYTEST) tests/peers $(ARGS)
+	OPTIMUM_HABANA_PYTHON=$(OPTIMUM_VENV)/bin/python $(PYTEST) tests/peers --ignore tests/peers/test_vllm.py $(ARGS)
+
+test_vllm: unfinished $(INSTALLED) vllm_environment
+	VLLM_PYTHON=$(abspath $(VLLM_VENV))/bin/python $(PYTEST) tests/peers/test_vllm.py $(ARGS)
+
+vllm_environment: $(VLLM_VENV)/.installed
+
+$(VLLM_VENV)/.installed: scripts/vllm_environment.py
+	$(PYTHON) scripts/vllm_environment.py $(VLLM_VENV)
+	touch $@
 
 optimum_habana_environment: $(OPTIMUM_VENV)/.installed
 

@@ -17,8 +17,8 @@ from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import greedy_tokens
 
 ROOT = Path(__file__).parent.parent
-_REPORTS = tempfile.TemporaryDirectory(prefix="gaudi-models-reports-")
-atexit.register(_REPORTS.cleanup)
+REPORTS = tempfile.TemporaryDirectory(prefix="gaudi-models-reports-")
+atexit.register(REPORTS.cleanup)
 PROMPTS = [[1, *range(40, 44)], [1, *range(60, 90)], [1, *range(100, 117)]]
 CACHE_MODES = {
     "plain": {},
@@ -50,7 +50,7 @@ def environment_with(**variables):
     """As a user's shell has it, with this environment's programs first. A variable set to None is unset."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    inherited["GAUDI_MODELS_REPORTS"] = _REPORTS.name  # not into this run's own history
+    inherited["GAUDI_MODELS_REPORTS"] = REPORTS.name  # not into this run's own history
     return {name: value for name, value in (inherited | {"PATH": path} | variables).items() if value is not None}
 
 

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 from gaudi_models.base import limits
 from gaudi_models.errors import CheckpointError, GaudiModelsError
 
+REPORTS_VARIABLE = "GAUDI_MODELS_REPORTS"
 LFS_POINTER = b"version https://git-lfs"
 _PIECE = 2**20
 _held: set[tuple[int, Path]] = set()  # the locks of this process, by thread
@@ -93,6 +94,11 @@ def _is_too_deep(value: Any) -> bool:
             return False
         level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
     return True
+
+
+def reports_folder() -> Path:
+    """Returns where a command keeps what it has to show, unless it is told another place."""
+    return Path(os.environ.get(REPORTS_VARIABLE) or "reports")
 
 
 def prepare_folder(folder: Path) -> None:

@@ -10,6 +10,8 @@ from gaudi_models.errors import OptionError, Rule, first_broken
 DTYPES = ("float32", "bfloat16", "float16")
 ATTENTION_PATHS = ("eager", "flash", "flash_causal")
 FUSED_OPS = ("rope", "rms_norm", "experts")
+CONCURRENCIES = tuple(2**exponent for exponent in range(10))
+OF_A_SERVER = ("prefix_cache", "chunked_prefill", "small_cache", "fp8_cache")  # fields of `RunOptions`
 HPU_MODES = ("lazy", "eager")
 EMULATED = "hpu-emulated"
 GAUDI_DEVICES = ("hpu", EMULATED)
@@ -61,6 +63,15 @@ class RunOptions:
     batch_split: int = 1  # parts of the batch in prefill's attention
     decode_batch_split: int = 1
     engine_rounds: tuple[str, ...] = ()  # those of ROUNDINGS that count beside the checkpoint's own, or NOTHING
+    # These are for an engine that starts a server.
+    prefix_cache: bool = False
+    chunked_prefill: bool = False  # with a small token budget
+    small_cache: bool = False  # so that a few requests fill it
+    fp8_cache: bool = False
+
+    @property
+    def sets_a_server(self) -> bool:
+        return any(getattr(self, name) for name in OF_A_SERVER)
 
     @property
     def quantizes(self) -> Fp8Config | None:

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(which, "--model", metavar="M", help="a hub name or a folder")
     add_flag(record, "--only", nargs="+", metavar="NAME", help="these checkpoints of the tier, such as qwen2-full_7b")
     add_flag(record, "--gate", choices=_GATES, help="default: each gate that has a case for the checkpoint")
-    for flag in ("--trust_remote_code", "--label", "--tasks"):
+    for flag in ("--trust_remote_code", "--label", "--tasks", "--num_fewshot"):
         add_flag(record, flag, **SPEC_FLAGS[flag])
     add_flag(record, "--eval_drop", **PLATFORM_FLAGS["--eval_drop"])
     add_eval_data(record)

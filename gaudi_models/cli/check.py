@@ -12,17 +12,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaudi_models.base.files import printable
-from gaudi_models.base.options import rounding_flaw
+from gaudi_models.cli.check_recorded import check_recorded, record_traffic
 from gaudi_models.cli.parsing import add_device, add_eval_data, add_flag, add_gaudi_flags, at_least, read_platform
 from gaudi_models.engines.flags import ENGINE_FLAGS, read_engine
-from gaudi_models.engines.recording import read_recording
 from gaudi_models.errors import GaudiModelsError, OptionError, first_line
 from gaudi_models.report.folder import PAGE
 from gaudi_models.report.judged import closing_lines
 from gaudi_models.report.results import Declarations, case_result, repeated_words, unopened_result
 from gaudi_models.report.writing import finish_report, new_run, opened_report, save_progress
 from gaudi_models.suite.cases.case import WORLD_SIZES
-from gaudi_models.suite.cases.chosen import SPEC_FLAGS, asked_spec
+from gaudi_models.suite.cases.chosen import SPEC_FLAGS, asked_spec, carded_model
 from gaudi_models.suite.cases.listed import ListedModel, cause_of
 from gaudi_models.suite.cases.models_file import read_models
 from gaudi_models.suite.cases.platform import Platform, refuse_quant_config
@@ -40,18 +39,16 @@ _CHECKS = {
     "cost": "check_cost",
     "training": "check_training",
 }
-_OF_A_RECORDING = ("--trust_remote_code", "--engine_rounds")
-_OF_A_RUN = ("hpu_mode", "emulated_card", "emulated_release", "world_size", "case_timeout", "baselines", "report_dir")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    which = parser.add_mutually_exclusive_group(required=True)
+    which = parser.add_mutually_exclusive_group()
     add_flag(which, "--model", "--model_name_or_path", metavar="M", help="a hub name or a folder")
     add_flag(which, "--models", metavar="FILE", help="a YAML file that lists models, with their engines and gates")
     add_flag(parser, "--recorded", metavar="FILE", help="judge this recording of the model, and run no engine")
+    add_flag(parser, "--record", metavar="FILE", help="keep a server's traffic there, for --recorded to judge")
     for flag, settings in (SPEC_FLAGS | ENGINE_FLAGS).items():
-        if flag != "--tasks":  # Only a models file asks for the lm-eval gate.
-            add_flag(parser, flag, **settings)
+        add_flag(parser, flag, **settings)
     add_device(parser)
     add_gaudi_flags(parser, default_mode="both, in turns")
     add_flag(parser, "--world_size", type=int, choices=WORLD_SIZES, help="ranks of the sharded case (default: 2)")
@@ -62,8 +59,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, words: Sequence[str]) -> int:
+    if args.models is None and not (model := args.model or carded_model(args)):
+        raise OptionError("one of the arguments --model --models is required")
+    args.model = None if args.models is not None else model
     if args.recorded is not None:
-        return _check_recording(args)
+        return check_recorded(args)
+    if args.record is not None:
+        if args.models:
+            raise OptionError("--record keeps the traffic of one server, so it needs --model")
+        [listed] = _models(args, None, read_platform(args, read_engine(args)))
+        return record_traffic(args, listed)
     reports = Path(args.report_dir) if args.report_dir else None
     with opened_report(reports) if reports else contextlib.nullcontext() as folder:
         started, listing = time.time(), None if args.models is None else Path(args.models).expanduser()
@@ -90,7 +95,8 @@ def _models(args: argparse.Namespace, listing: Path | None, platform: Platform) 
         return read_models(listing, args, platform)
     asked = asked_spec(args.model, args)
     platform.require_run_flags(asked.run_flags)
-    model = ListedModel(asked, platform, sharded=args.world_size)
+    gates = ("outputs", "lm-eval") if args.tasks or asked.card else ("outputs",)
+    model = ListedModel(asked, platform, gates, sharded=args.world_size)
     return [model] if model.cases else []  # With one model, what stops it is the command's own error.
 
 
@@ -108,9 +114,10 @@ def _judge(args: argparse.Namespace, models: list[ListedModel], known: Declarati
             settings = SuiteSettings(
                 model.platform,
                 Path(scratch),
-                baselines=Path(args.baselines or "baselines") if args.models else None,
+                baselines=Path(args.baselines or "baselines") if args.models or args.tasks else None,
                 eval_data=args.eval_data,
                 deadline=args.case_timeout,
+                reports=known.reports,
                 workloads=[name for name in WORKLOADS if name in (*asked, "mixed")],
             )
             with contextlib.closing(Suite(settings)) as suite:
@@ -146,7 +153,8 @@ def _open(model: ListedModel, suite: "Suite") -> None:
     name = spec.label if model.place else spec.source
     print(f"{name} ({spec.family}): {len(cases)} cases {where}, against transformers in fp32", flush=True)
     served = (case for case, reason in zip(cases, reasons, strict=True) if not reason)
-    if first := next((case for case in served if case in model.cases.get("outputs", ())), None):
+    first = next((case for case in served if case in model.cases.get("outputs", ())), None)
+    if first and not engine.client:  # A server's rows are its own, so no reference can be made ahead.
         suite.references.requests(suite.scenario(first))
 
 
@@ -177,32 +185,3 @@ def _conclude(run: Run, started: float, folder: Path | None) -> int:
     if run.results or run.unreached:
         print(printable("\n".join(closing_lines(run))))
     return run.exit_status
-
-
-def _check_recording(args: argparse.Namespace) -> int:
-    flags = [flag[2:] for flag in (*ENGINE_FLAGS, *SPEC_FLAGS) if flag not in _OF_A_RECORDING]
-    names = ["models", *flags, *_OF_A_RUN]
-    given = [name for name in names if getattr(args, name, None)]
-    if given or args.device != "auto":
-        flag = (given[0] if given else "device").replace("_", "-")
-        raise OptionError(f"--recorded runs no engine, so --{flag} has nothing to act on")
-    refuse_quant_config("check")
-    spec = asked_spec(args.model, args)
-    rows = read_recording(Path(args.recorded), spec.files(weights=False).vocab_size)
-    if args.engine_rounds is not None:
-        rounds = tuple(sorted({word.strip() for word in args.engine_rounds.split(",")}))
-        if flaw := rounding_flaw(rounds):
-            raise OptionError(f"--engine-rounds {flaw}")
-        if other := [line for line, row in rows.items() if row.engine_rounds and set(row.engine_rounds) != set(rounds)]:
-            raise OptionError(f"{args.recorded}, line {other[0]}: its engine_rounds contradict --engine-rounds")
-        rows = {line: replace(row, engine_rounds=rounds) for line, row in rows.items()}
-
-    from gaudi_models.suite.gates.outputs.replay import judge_recording
-
-    print(f"{args.recorded}: {len(rows)} rows of {args.model}, against transformers in fp32", flush=True)
-    outcome = judge_recording(spec.files(), rows)
-    print(f"{outcome.status.value}: {outcome.summary}\n{outcome.details}".rstrip())
-    result = Result.of(args.recorded, "outputs", outcome)
-    judged = replace(new_run(Platform(), Path.cwd()), results=[result], interrupted=False)
-    print(printable("\n".join(closing_lines(judged))))
-    return judged.exit_status

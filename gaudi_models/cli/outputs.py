@@ -11,7 +11,7 @@ from gaudi_models.errors import OptionError
 
 _INPUTS = (
     "model model_name_or_path peft_model quant_config chat_template prompt_file dataset_name samples metadata "
-    "eval_data baselines recorded earlier prompts models"
+    "eval_data baselines recorded earlier prompts models eval_card"
 )
 _RECORDING = r'\A\{"version":\d+,.*"token_ids":'
 _EVAL_RESULT = r'(?s)\A\{\s*"results":.*"args":'
@@ -32,7 +32,8 @@ def check_outputs(args: argparse.Namespace) -> None:
             refuse_to_overwrite([path], inputs)  # only for its message: an earlier output may lie in an input folder
             if path.stat().st_size:
                 raise OptionError(f"cannot write {path}: this command did not write the file that is there; move it")
-        if hasattr(args, "baselines") and place.parent.parent == Path(os.path.realpath(args.baselines)) != Path.cwd():
+        baselines = getattr(args, "baselines", None)
+        if baselines and place.parent.parent == Path(os.path.realpath(baselines)) != Path.cwd():
             raise OptionError(f"cannot write {path}: it is part of the input {args.baselines}; name another output")
 
 
@@ -45,6 +46,8 @@ def _outputs(args: argparse.Namespace) -> list[tuple[Path, str]]:
         outputs.append((Path(args.output), trace))
     if args.command == "generate" and args.record:
         outputs.append((Path(args.record), _RECORDING))
+    if args.command == "check" and args.record:
+        outputs.append((Path(args.record), format_mark("gaudi-models/traffic")))
     if args.command == "generate" and args.output_dir:
         outputs.append((Path(args.output_dir, "results.json"), format_mark("gaudi-models/results")))
         if args.debug:

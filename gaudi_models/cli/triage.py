@@ -1,9 +1,11 @@
 """Shrink a failure to the smallest set-up that still fails, and name the operation at fault."""
 
 import argparse
+import tempfile
 import time
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,10 +23,10 @@ from gaudi_models.cli.triage_start import FromCase, FromFlags
 from gaudi_models.engines.flags import ENGINE_FLAGS, engine_words, read_engine
 from gaudi_models.engines.measures import EVAL_TASKS
 from gaudi_models.engines.workers.faults import FAULT_FLAG, checked_fault
-from gaudi_models.errors import OptionError
+from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS
 from gaudi_models.suite.cases.platform import PLATFORM_FLAGS
-from gaudi_models.suite.evidence import COUNTS, PROMPT, SPEED
+from gaudi_models.suite.evidence import COUNTS, FAILURE, PROMPT, SPEED
 from gaudi_models.suite.results import Outcome, Status, exit_status
 
 if TYPE_CHECKING:
@@ -90,13 +92,16 @@ def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | 
     if not start.generates:
         print("\nOnly generation is shrunk and traced; the findings above name the place, and --bisect the commit.")
         return
-    if symptom == PROMPT:
+    if symptom == PROMPT and not start.platform.engine.client:
         print("\nThe prompt is wrong before the model runs, so no flag matters: look at the chat template's use.")
         return
     if start.gate == "throughput" and symptom in (SPEED, COUNTS):
         print("\nA limit on speed holds for this case alone, so nothing can be shrunk; --bisect finds the commit.")
         return
     print("\nShrinking", flush=True)
+    if start.platform.engine.client and start.gate != "lm-eval":
+        _shrink_traffic(suite, start, outcome)
+        return
     shrunk = shrink(
         start.scenario(suite),
         outcome,
@@ -106,12 +111,14 @@ def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | 
     _print(f"\nThe smallest set-up that fails, after {shrunk.runs} runs: {shrunk.outcome.summary}")
     _print(f"Cause:  {shrunk.sentence}")
     _print(f"Where:  {locate(suite, shrunk.roomy, shrunk.roomy_outcome).summary}")
-    evaluates = bool(shrunk.scenario.workload.eval_rows)
+    evaluates, card = bool(shrunk.scenario.workload.eval_rows), start.spec.card
     given = {
         "--plant": args.plant,
         "--baselines": args.baselines != "baselines" and args.baselines,
         "--eval-data": evaluates and args.eval_data,
-        "--tasks": evaluates and start.spec.tasks != EVAL_TASKS and ",".join(start.spec.tasks),
+        "--tasks": evaluates and start.spec.tasks != EVAL_TASKS and not card and ",".join(start.spec.tasks),
+        "--num-fewshot": evaluates and start.spec.shots is not None and str(start.spec.shots),
+        "--eval-card": evaluates and card and card.path,
     }
     own = engine_words(start.platform.engine) + [
         word for flag, value in given.items() if value for word in (flag, value)
@@ -121,6 +128,31 @@ def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | 
     checkpoint, scenario = suite.references.checkpoint(start.spec), suite.references.with_files(shrunk.scenario)
     scenario = with_fp8_files(scenario, checkpoint, spill.with_name(f"fp8-{stamp}"))
     _print(f"Replay: {replay_command(scenario, checkpoint, own, spill)}")
+
+
+def _shrink_traffic(suite: "Suite", start: FromCase | FromFlags, outcome: Outcome) -> None:
+    from gaudi_models.suite.gates.outputs.gate import spelt_out
+    from gaudi_models.triage.shrink import shrink
+    from gaudi_models.triage.traffic import phase_at_fault
+
+    with tempfile.TemporaryDirectory(prefix="gaudi-models-tries-") as folder:
+        trying = suite.with_reports(Path(folder))
+        try:
+            scenario = spelt_out(start.scenario(trying), trying.references, trying.workers)
+        except GaudiModelsError as error:
+            hint = "; --engine vllm starts it again for each try" if FAILURE in outcome.evidence.symptoms else ""
+            _print(f"Nothing was shrunk, since the server no longer serves: {error}{hint}")
+            return
+        judge = partial(trying.judge, shows_texts=False)
+        shrunk = shrink(scenario, outcome, judge, lambda line: _print(f"  {line}"))
+        phase = phase_at_fault(shrunk.scenario, shrunk.outcome, judge)
+        suite.close()  # A started server's log lies in that folder.
+    last = suite.judge(shrunk.scenario)  # This run saves the script.
+    if last.status is not Status.REGRESSION:
+        _print(f"\nThe smallest traffic did not fail again ({last.summary}), so use the script of the whole case.")
+        return
+    _print(f"\nThe smallest traffic that fails, after {shrunk.runs} runs: {last.summary}")
+    _print(f"Cause:  {shrunk.sentence}", f"Where:  {phase}", last.details.rpartition("\n")[2])
 
 
 def _print(*lines: str) -> None:

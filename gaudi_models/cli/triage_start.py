@@ -16,6 +16,7 @@ from gaudi_models.devices.mode import with_its_mode
 from gaudi_models.engines.flags import engine_device
 from gaudi_models.engines.protocol import EngineChoice
 from gaudi_models.errors import OptionError
+from gaudi_models.inputs.eval_card import read_card
 from gaudi_models.inputs.prompt_file import PromptFile
 from gaudi_models.inputs.text import load_tokenizer
 from gaudi_models.suite.cases.case import Case, parse_case
@@ -80,13 +81,17 @@ class FromFlags:
         flags.device = engine_device(engine, flags.device)
         self._file = _prompt_file(flags)
         options, self._prompts = with_its_mode(run_options(flags)), Prompts(flags)
-        if engine.server and replace(options, dtype="float32") == UNFLAGGED:
-            options = RunOptions(attention="flash", dtype=engine.server.dtype)  # a server runs as it is configured
+        if engine.client and replace(options, device="cpu", dtype="float32", hpu_mode="") == UNFLAGGED:
+            # A server runs as it is configured.
+            dtype = engine.server.dtype if engine.server else options.dtype
+            options = RunOptions(options.device, dtype, "flash", hpu_mode=options.hpu_mode)
         options = replace(options, engine_rounds=engine.rounds)
         for name in filter(vars(flags).get, _NOT_REPLAYED):
             print(f"--{name} is left out: the suite's ranks do not take it")
         self.gate, self.spec = args.gate or "outputs", flagged_spec(flags)
-        self.spec = replace(self.spec, tasks=flags.tasks or self.spec.tasks)
+        card = read_card(flags.eval_card) if flags.eval_card else None
+        tasks = card.tasks if card else flags.tasks or self.spec.tasks
+        self.spec = replace(self.spec, tasks=tasks, shots=flags.num_fewshot, card=card)
         self.platform = replace(Platform.of(options, engine), eval_drop=args.eval_drop or 0.0)
         self._shrinks = not (args.replay or args.bisect)
         self._scenario, self._given = Scenario(self.spec, options, flags.world_size or 1), args.requests
@@ -142,10 +147,10 @@ def _generate_flags(args: argparse.Namespace) -> argparse.Namespace:
         raise OptionError("--label goes with a case id, not with generate's flags")
     parser = Parser(prog="gaudi-models triage --", allow_abbrev=False)
     generate.add_arguments(parser)
-    for flag in ("--prompts", "--tasks"):
+    for flag in ("--prompts", "--tasks", "--num_fewshot", "--eval_card"):
         add_flag(parser, flag, **SPEC_FLAGS[flag])
     before = {flag[2:]: getattr(args, flag[2:]) for flag in SPEC_FLAGS}
-    parser.set_defaults(**{name: value for name, value in before.items() if value not in (None, False)})
+    parser.set_defaults(**{name: value for name, value in before.items() if value is not None and value is not False})
     flags = parser.parse_args(args.generate_flags)
     if flags.prompts is not None:
         others = (args.requests, flags.prompt, flags.prompt_file, flags.dataset_name, flags.chat_template)

@@ -16,6 +16,8 @@ from typing import Any
 
 RENDEZVOUS_VARIABLE = "GAUDI_MODELS_RENDEZVOUS"
 SCRATCH_VARIABLE = "GAUDI_MODELS_RANK_SCRATCH"  # a folder that goes when the ranks do
+USERS_PATH_VARIABLE = "GAUDI_MODELS_USERS_PATH"  # PYTHONPATH as the user set it
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _PACKAGE = Path(__file__).parent.parent
 _PARENT_VARIABLE = "GAUDI_MODELS_PARENT"
 _LAST_WORDS_SECONDS = 5
@@ -82,6 +84,7 @@ class LocalRanks:
         self.processes: list[subprocess.Popen[bytes]] = []
         shared = {
             "OMP_NUM_THREADS": str(threads_for(size)),
+            USERS_PATH_VARIABLE: os.environ.get("PYTHONPATH", ""),
             **os.environ,
             **environment,
             **_LOOPBACK,

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
@@ -12,14 +12,16 @@ from tqdm import tqdm
 
 from gaudi_models.base.buckets import EVAL_BUCKETS
 from gaudi_models.base.request import Request, Sampling
-from gaudi_models.engines.protocol import Engine, Pair, ScoreRequest
-from gaudi_models.errors import OptionError
+from gaudi_models.base.traffic import Wave
+from gaudi_models.engines.protocol import Engine, Feature, Pair, ScoreRequest
+from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import pad_token_id
 from gaudi_models.inputs.transformers_compat import transformers_config
 from gaudi_models.runtime.generation.scoring import bucket_for
 
 _DEFAULT_NEW_TOKENS = 256
+_MOST_STOPS = 4  # OpenAI's API takes no more, and the text is cut at all of them afterwards.
 
 
 class GaudiModelsLM(TemplateLM):
@@ -33,13 +35,14 @@ class GaudiModelsLM(TemplateLM):
         max_length: int | None = None,
         seed: int = Sampling.seed,
         quiet: bool = False,
+        template_arguments: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.engine, self.checkpoint, self.tokenizer = engine, checkpoint, tokenizer
         self.batch_size, self.buckets = batch_size, tuple(buckets)
         self.max_length = max_length or resolve_max_length(transformers_config(checkpoint), tokenizer)
         self._next_seed = seed
-        self._quiet = quiet
+        self._quiet, self._template_arguments = quiet, template_arguments or {}
 
     @property
     def eot_token_id(self) -> int:
@@ -59,6 +62,7 @@ class GaudiModelsLM(TemplateLM):
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            **self._template_arguments,
         )
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
@@ -108,6 +112,30 @@ class GaudiModelsLM(TemplateLM):
         if budget >= self.max_length:
             raise OptionError(f"max_gen_toks = {budget} leaves no room within max_length = {self.max_length}")
         prompts = [self.tok_encode(text)[budget - self.max_length :] or [self.prefix_token_id] for text in contexts]
+        texts = (self._served if self.engine.takes_traffic else self._generated)(prompts, budget, until, settings)
+        return [min((text.split(stop)[0] for stop in until if stop), key=len, default=text) for text in texts]
+
+    def _served(self, prompts: list[list[int]], budget: int, until: list[str], settings: dict[str, Any]) -> list[str]:
+        """A server's own text is scored, since that is what its users read."""
+        profile, longest = self.engine.profile(), max(map(len, prompts))
+        if 0 < profile.context < longest + budget:
+            raise OptionError(
+                f"a question has {longest:,} tokens and may get {budget:,} more, and the server takes "
+                f"{profile.context:,}; start it with a longer context"
+            )
+        stops = tuple(filter(None, until))[:_MOST_STOPS] if profile.has(Feature.STOP_STRINGS) else ()
+        wave = Wave.of(Request(prompts, budget, sampling=self._sampling(settings)))
+        # A server that gives no text must list its tokens.
+        [replies] = self.engine.send([wave.with_each(stop_strings=stops, listed=0 if stops else 1)]).replies
+        if any(len(reply.rows) != 1 for reply in replies):
+            raise GaudiModelsError("the server did not answer each question with one row")
+        rows = [reply.rows[0] for reply in replies]
+        texts = self.tokenizer.batch_decode([row.token_ids for row in rows], skip_special_tokens=True)
+        return [text if row.text is None else row.text for row, text in zip(rows, texts, strict=True)]
+
+    def _generated(
+        self, prompts: list[list[int]], budget: int, until: list[str], settings: dict[str, Any]
+    ) -> list[str]:
         request = Request(
             prompts=prompts + prompts[-1:] * (self.batch_size - len(prompts)),
             max_new_tokens=budget,
@@ -120,9 +148,8 @@ class GaudiModelsLM(TemplateLM):
         def all_ended(rows: list[list[int]]) -> bool:
             return all(any(stop in self.tokenizer.decode(row) for stop in until if stop) for row in rows)
 
-        rows = self.engine.generate_until(request, all_ended)[: len(contexts)]
-        texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True)
-        return [min((text.split(stop)[0] for stop in until if stop), key=len, default=text) for text in texts]
+        rows = self.engine.generate_until(request, all_ended)[: len(prompts)]
+        return self.tokenizer.batch_decode(rows, skip_special_tokens=True)
 
     def _sampling(self, settings: dict[str, Any]) -> Sampling | None:
         if unknown := sorted(settings.keys() - {"do_sample", "temperature", "top_k", "top_p"}):

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -27,18 +28,49 @@ Answers = dict[str, list[Answer]]  # by task
 
 
 def answers_from(samples: Mapping[str, Sequence[dict[str, Any]]]) -> Answers:
-    """From the `samples` of lm-eval's results."""
+    """From the `samples` of lm-eval's results. These list a question once for each filter, and gsm8k has two."""
 
-    def answer(sample: dict[str, Any]) -> Answer:
-        responses = [each[0] if isinstance(each, list | tuple) else each for each in sample["filtered_resps"]]
-        asked = json.dumps([sample["arguments"], sample["filter"]], default=str)
+    def answer(alike: list[dict[str, Any]]) -> Answer:
+        first = alike[0]
+        responses = [each[0] if isinstance(each, list | tuple) else each for each in first["filtered_resps"]]
+        asked = json.dumps([first["arguments"], first["filter"]], default=str)
         return Answer(
             question=hashlib.sha256(asked.encode()).hexdigest()[:10],
-            correct={metric: bool(sample[metric]) for metric in _RIGHT_OR_WRONG if metric in sample},
+            correct={
+                metric + (f",{sample['filter']}" if len(alike) > 1 else ""): bool(sample[metric])
+                for sample in alike
+                for metric in _RIGHT_OR_WRONG
+                if metric in sample
+            },
             loglikelihoods=[round(each, 5) for each in responses if isinstance(each, float)],
         )
 
-    return {task: [answer(sample) for sample in rows] for task, rows in samples.items()}
+    def by_question(rows: Sequence[dict[str, Any]]) -> Iterable[list[dict[str, Any]]]:
+        found = defaultdict(list)
+        for sample in rows:
+            found[sample["doc_id"]].append(sample)
+        return found.values()
+
+    return {task: list(map(answer, by_question(rows))) for task, rows in samples.items()}
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One task or group of lm-eval."""
+
+    questions: int
+    scores: dict[str, float]  # by metric and filter
+
+
+def measured_from(results: Mapping[str, Any]) -> dict[str, Measured]:
+    def questions(name: str) -> int:
+        own = results["n-samples"].get(name, {}).get("effective", 0)
+        return own or sum(map(questions, results.get("group_subtasks", {}).get(name, ())))
+
+    def scores(values: Mapping[str, Any]) -> dict[str, float]:
+        return {key: float(value) for key, value in values.items() if "," in key and isinstance(value, int | float)}
+
+    return {name: Measured(questions(name), scores(values)) for name, values in results["results"].items()}
 
 
 @dataclass(frozen=True)
@@ -92,6 +124,7 @@ class Timing:
     first_token: float
     decode: float  # per step
     probe: float
+    output_token: float = 0.0  # of a server under load: the whole run's, for each token of all its answers
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What an engine is asked, and what it reports."""
 
+import enum
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Envelope, Request, Sampling
+from gaudi_models.base.traffic import Wave
 from gaudi_models.errors import GaudiModelsError
 
 if TYPE_CHECKING:
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from gaudi_models.inputs.checkpoint import Checkpoint
 
 NATIVE = "gaudi-models"
-TOP_TOKENS = 20
 _CLOCK_TICK = 1e-6  # seconds
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation
@@ -27,12 +28,33 @@ class CannotError(GaudiModelsError):
     """An open engine finds that it lacks an ability. The case is reported as not run."""
 
 
+class ServerFailure(GaudiModelsError):
+    """A server that has been healthy dies, hangs or fails on a valid request. That is a regression."""
+
+
+class ServerNaN(ServerFailure):
+    """A server says that its figures are not finite."""
+
+
 @dataclass(frozen=True)
 class Server:
     base_url: str
     model: str = ""  # empty: the only one that it lists
     dtype: str = "bfloat16"
     timeout: float = 120.0  # seconds of silence
+    context: int = 2**14  # No request is longer, whatever the server takes.
+    load: int = 2**15  # A cache of more tokens is not filled.
+    token_budget: int = 0  # the most tokens of one step; 0: it is found out
+    concurrency: tuple[int, ...] = (1, 8)  # how many requests are in the server while it is timed
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start a server."""
+
+    client: Server  # with no address yet
+    python: str = ""  # empty: this interpreter
+    flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +63,12 @@ class EngineChoice:
     python: str = ""  # empty: this interpreter
     server: Server | None = None
     rounds: tuple[str, ...] = ()  # what it rounds to FP8 beside the weights; see `RunOptions.engine_rounds`
+    launch: Launch | None = None  # if the suite starts the server, in place of `server`
+
+    @property
+    def client(self) -> Server | None:
+        """Returns the client's settings, if the engine is a server of either kind."""
+        return self.launch.client if self.launch else self.server
 
 
 @dataclass(frozen=True)
@@ -52,6 +80,7 @@ class Setup:
     world_size: int = 1
     engine: EngineChoice = EngineChoice()
     trusts_code: bool = False  # whether the checkpoint's own Python code may run
+    reports: str = "reports"  # the folder for what it keeps, such as a log
 
     def checkpoint(self) -> "Checkpoint":
         from gaudi_models.inputs.checkpoint import Checkpoint
@@ -149,6 +178,77 @@ class Fp8Use:
     by_channel: list[str] = field(default_factory=list)  # the weights that have a scale for each output
 
 
+class Feature(str, enum.Enum):
+    """What a server may lack."""
+
+    STREAMS = "streaming"
+    TEXT = "prompts as text"
+    CHAT = "the chat route"
+    ANSWERS = "n"
+    STOP_TOKENS = "stop_token_ids"
+    STOP_STRINGS = "stop strings"
+    IGNORE_EOS = "ignore_eos"
+    MIN_P = "min_p"
+    PENALTIES = "presence and frequency penalties"
+    REPETITION = "repetition_penalty"
+    SEEDS = "seeds"
+    PATTERNS = "structured output"
+    RAW_LOGPROBS = "log-probabilities from before the temperature"
+    SALT = "cache_salt"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What is known of a server. A size that it does not tell is 0."""
+
+    model: str  # its own name for it
+    name: str = ""  # for the verdict
+    software: str = ""
+    is_vllm: bool = False
+    context: int = 0
+    block_size: int = 0
+    cache_tokens: int = 0
+    token_budget: int = 0
+    cache_dtype: str = ""
+    caches_prefixes: bool | None = None
+    adapters: dict[str, str] = field(default_factory=dict)  # by name, where the server has it
+    features: list[Feature] = field(default_factory=list)
+    is_probed: bool = False
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
+
+
+@dataclass(frozen=True)
+class Reply:
+    rows: list[GeneratedRow]  # none, if the call was cancelled
+    prompt_token_ids: list[int] | None = None  # what the server made of a text or a chat
+    cached_tokens: int | None = None
+    new_tokens: int | None = None  # by its usage, of all the rows
+    times: list[float] = field(default_factory=list)  # the seconds from the call to each piece of a stream
+    sent: float = 0.0  # in seconds, by the client's own clock
+
+
+@dataclass(frozen=True)
+class Counters:
+    """How far a server's own counters moved. One that it lacks is None."""
+
+    cache_hits: int | None = None  # in tokens
+    preemptions: int | None = None
+    new_tokens: int | None = None
+    steps: int | None = None  # that gave a token
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Some traffic, and all that the server said to it."""
+
+    profile: Profile
+    waves: list[Wave]
+    replies: list[list[Reply]]  # [wave][call]
+    counters: Counters = Counters()
+
+
 class Engine(ABC):
     """Made anew for each case, in each rank's process. Import heavy libraries inside `open`."""
 
@@ -170,6 +270,8 @@ class Engine(ABC):
     can_train = False  # whether this package's training loop runs its models
     can_segment = False  # whether this package's CLIPSeg is its own
     loads_checkpoints = True  # If not, it serves one checkpoint, and a cost's unquantised side is the reference.
+    takes_traffic = False  # whether it has `profile` and `send`, and is judged by those
+    starts_a_server = False  # If so, it runs in one process that holds all the cards, and has a server's options.
 
     backend: Any = None  # This package's `Backend`, if the engine runs on one.
 
@@ -197,6 +299,12 @@ class Engine(ABC):
 
     def observe(self, forced: ForcedRequest) -> Observation:
         raise NotImplementedError(f"{type(self).__name__} cannot be given tokens")
+
+    def profile(self) -> Profile:
+        raise NotImplementedError(f"{type(self).__name__} is no server")
+
+    def send(self, waves: Sequence[Wave]) -> Exchange:
+        raise NotImplementedError(f"{type(self).__name__} is no server")
 
     def draws(self, request: Request) -> list[tuple["Tensor", list[int]]]:
         """Returns each step's logits [rows, V] and drawn tokens.

@@ -9,12 +9,13 @@ from gaudi_models.engines.protocol import NATIVE, Engine, EngineChoice, Setup
 from gaudi_models.errors import OptionError, first_line
 
 ENTRY_POINT_GROUP = "gaudi_models.engines"
-SERVER = "openai"
+SERVER, VLLM = "openai", "vllm"
 BUILT_IN = {
     NATIVE: "gaudi_models.engines.native.engine:NativeEngine",
     "optimum-habana": "gaudi_models.engines.optimum_habana:OptimumHabanaEngine",
     "transformers": "gaudi_models.engines.stock:StockEngine",
-    SERVER: "gaudi_models.engines.server:ServerEngine",
+    SERVER: "gaudi_models.engines.serving.engine:ServerEngine",
+    VLLM: "gaudi_models.engines.serving.vllm:VllmEngine",
 }
 
 
@@ -40,9 +41,10 @@ class Capabilities:
     can_train: bool = True
     can_segment: bool = True
     loads_checkpoints: bool = True
+    takes_traffic: bool = False
+    starts_a_server: bool = False
     can_score: bool = True  # whether it has its own `score`, or can be given tokens
     times_itself: bool = True  # whether it has its own `time`
-    identity: str = ""  # its name and its `identity`; empty for this package's engine, whose stored keys have neither
 
 
 def require_known(name: str) -> str:
@@ -67,15 +69,18 @@ def engine_class(name: str) -> type[Engine]:
 def abilities_of(choice: EngineChoice) -> Capabilities:
     """Returns what holds for every case, so no checkpoint is needed."""
     kind = engine_class(choice.name)
-    name = "" if choice.name == NATIVE else choice.name
     derived: dict[str, Any] = {
         "cannot": None,
         "can_score": kind.forces_greedy or kind.score is not Engine.score,
         "times_itself": kind.time is not Engine.time,
-        "identity": f"{name} {kind.identity(choice)}".strip(),
     }
     declared = {field.name: getattr(kind, field.name) for field in fields(Capabilities) if field.name not in derived}
     return Capabilities(**declared | derived)
+
+
+def identity_of(choice: EngineChoice) -> str:
+    """Returns the engine's name and its `identity`. It is empty for this package's, whose stored keys have neither."""
+    return "" if choice.name == NATIVE else f"{choice.name} {engine_class(choice.name).identity(choice)}".strip()
 
 
 def declare(setup: Setup) -> Capabilities:

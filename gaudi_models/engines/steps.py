@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gaudi_models.base.request import Ending
-from gaudi_models.engines.protocol import TOP_TOKENS, ForcedRequest, GeneratedRow, ObservedRow, ScoredRow
+from gaudi_models.base.traffic import TOP_TOKENS
+from gaudi_models.engines.protocol import ForcedRequest, GeneratedRow, ObservedRow, ScoredRow
 
 
 def generated_rows(

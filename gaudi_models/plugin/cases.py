@@ -9,7 +9,7 @@ import pytest
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.devices.choosing import require_expected
-from gaudi_models.plugin.plan import PLAN, RunPlan
+from gaudi_models.plugin.plan import PLAN, RunPlan, report_folder
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.listed import ListedModel
 from gaudi_models.suite.cases.selection import recorded_rows
@@ -110,6 +110,7 @@ def suite(request: pytest.FixtureRequest) -> Iterator["Suite"]:
             update_thresholds=option.update_baselines,
             deadline=option.case_timeout,
             fault=plan.fault,
+            reports=report_folder(request.config),
         )
     )
     yield running

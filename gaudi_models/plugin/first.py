@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
+from gaudi_models.base.files import REPORTS_VARIABLE
 from gaudi_models.report.folder import mark_before_pytest
 
-REPORTS_VARIABLE = "GAUDI_MODELS_REPORTS"
 _ONLY_LISTING = "collectonly help version markers showfixtures show_fixtures_per_test setuponly setupplan cacheshow"
 
 

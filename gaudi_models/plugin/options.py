@@ -8,12 +8,12 @@ from typing import Any
 
 import pytest
 
+from gaudi_models.base.files import REPORTS_VARIABLE
 from gaudi_models.base.options import EMULATED_CARDS, HPU_MODES
 from gaudi_models.devices.choosing import DEVICES
 from gaudi_models.engines.flags import ENGINE_FLAGS
 from gaudi_models.engines.workers.faults import FAULT_FLAG
 from gaudi_models.inputs import DATA_VARIABLE
-from gaudi_models.plugin.first import REPORTS_VARIABLE
 from gaudi_models.plugin.plan import PLAN, for_a_worker
 from gaudi_models.suite.cases.case import WORLD_SIZES
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS

@@ -21,7 +21,7 @@ from gaudi_models.errors import OptionError
 from gaudi_models.plugin.first import default_report_folder, runs_tests
 from gaudi_models.report.results import Declarations
 from gaudi_models.suite.cases.case import WORLD_SIZES, Case, parse_case
-from gaudi_models.suite.cases.chosen import specs_from
+from gaudi_models.suite.cases.chosen import carded_model, specs_from
 from gaudi_models.suite.cases.listed import ListedModel
 from gaudi_models.suite.cases.models_file import FILE_NAMES, read_models
 from gaudi_models.suite.cases.platform import Platform, refuse_quant_config, seed_or_today
@@ -75,6 +75,8 @@ def read_plan(config: pytest.Config) -> RunPlan:
     if runs_tests(option):
         refuse_quant_config("pytest")
     engine = read_engine(option)
+    if not (option.model or option.models) and (model := carded_model(option)):
+        option.model = [model]
     if engine.server and not (option.model or option.case or option.models):
         raise OptionError("--engine openai needs --model: the checkpoint that the server serves")
     if shared := _from_the_controller(config):
@@ -116,6 +118,7 @@ def read_plan(config: pytest.Config) -> RunPlan:
     usual_gates = (*contract, "outputs", "lm-eval", *cost, "training", "segmentation")
     if narrowed:
         usual_gates = tuple(dict.fromkeys(case.gate for case in named)) or ("outputs",)
+        usual_gates += ("lm-eval",) if option.eval_card and not named else ()
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     if not shared and runs_tests(option):
         require_expected(device, _expected_cards(option, device, named))

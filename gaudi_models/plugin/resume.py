@@ -68,7 +68,7 @@ def _inputs(config: pytest.Config) -> dict[str, str]:
 
 def _engines_code(plan: RunPlan) -> str:
     found = []
-    for engine in dict.fromkeys(replace(model.platform.engine, server=None) for model in plan.listed):
+    for engine in dict.fromkeys(replace(model.platform.engine, server=None, launch=None) for model in plan.listed):
         with contextlib.suppress(GaudiModelsError):  # That engine's cases name the cause, and the others still run.
             found.append(inputs.engine_code(engine))
     return inputs.digest(found)
@@ -83,6 +83,7 @@ def _users_files(plan: RunPlan) -> dict[str, str]:
     found: dict[str, object] = {
         "models file": plan.models_file and inputs.digest_of_files([plan.models_file]),
         "prompts": [spec.prompts.digest for spec in specs if spec.prompts],
+        "model cards and shots": [(spec.card, spec.shots) for spec in specs if spec.card or spec.shots is not None],
         "models' tasks and flags": specs and [[spec.tasks for spec in specs], flags, inputs.digest_of_files(named)],
     }
     return {what: inputs.digest(value) for what, value in found.items() if value}

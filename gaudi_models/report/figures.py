@@ -21,7 +21,9 @@ def first_token_ms(speed: Speed) -> Spread:
 
 
 def tokens_per_second(speed: Speed) -> Spread:
-    """In decode, of the whole batch."""
+    """In decode, of the whole batch. A server's counts its prefills too."""
+    if whole := speed.seconds.get("output_token"):
+        return _spread([1 / run for runs in whole for run in runs])
     return _spread([speed.batch_size / run for runs in speed.seconds["decode"] for run in runs])
 
 

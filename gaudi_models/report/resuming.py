@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from gaudi_models.devices.software import changed_values
-from gaudi_models.engines.registry import SERVER
+from gaudi_models.engines.registry import SERVER, VLLM
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.report.folder import RUN_FILE
 from gaudi_models.report.run_file import read_run
@@ -14,6 +14,7 @@ from gaudi_models.suite.results import Run
 from gaudi_models.suite.samples.specs import ModelSpec
 
 MAX_AGE_HOURS = 20  # less than a day, so that a nightly never takes over the last night's verdicts
+_SERVERS = SERVER, VLLM
 _A_SERVER = "a server cannot show that its code and weights are the same"
 
 
@@ -32,7 +33,10 @@ def resumed(folder: Path, now: Run, specs: Iterable[ModelSpec]) -> tuple[Run, li
     stored = {(result.checkpoint, result.fingerprint) for result in settled if result.checkpoint}
     changed = {(name, then) for name, then in stored if not _is_unchanged(by_name.get(name), then)}
     kept = [result for result in settled if (result.checkpoint, result.fingerprint) not in changed]
-    served, kept = [each for each in kept if each.engine == SERVER], [each for each in kept if each.engine != SERVER]
+    served, kept = (
+        [each for each in kept if each.engine in _SERVERS],
+        [each for each in kept if each.engine not in _SERVERS],
+    )
     lines = [f"resuming the run of {last.started}, with its {len(kept)} results"]
     lines += [
         f"not kept: the verdicts of {name}, whose weights or settings have changed" for name, _ in sorted(changed)
@@ -45,7 +49,7 @@ def _objections(last: Run, now: Run) -> Iterator[str]:
     if not last.inputs:
         yield "that run did not record its inputs"
         return
-    if now.engine == SERVER:
+    if now.engine in _SERVERS:
         yield _A_SERVER
     if not all(_is_recent(started, now) for started in (last.started, last.resumed_from) if started):
         yield f"that run did not start within the last {MAX_AGE_HOURS} hours"

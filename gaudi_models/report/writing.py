@@ -40,7 +40,7 @@ def new_run(platform: Platform, project: Path, models_file: Path | None = None) 
     commit = git_says(project, "describe", "--always", "--dirty")
     engine = models_file.name if models_file else platform.engine.name
     run = Run(now(), 0.0, platform.device, engine, installed_versions(), [], commit, interrupted=True)
-    return replace(run, deployment=platform.abilities.identity.removeprefix(platform.engine.name).strip())
+    return replace(run, deployment=platform.deployment)
 
 
 def save_progress(folder: Path, run: Run) -> None:

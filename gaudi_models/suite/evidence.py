@@ -19,6 +19,7 @@ LOSS = "a wrong loss"
 GRADIENTS = "wrong gradients"
 SPEED = "a slowdown"
 CRASH = "a crash with"
+FAILURE = "a failed request"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class BadRow:
     request: int
     row: int
     step: int
+    token_ids: list[int] = field(default_factory=list)  # of a server's row, to some steps past that one
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gaudi_models.base.files import printable
+from gaudi_models.engines.registry import SERVER
 from gaudi_models.errors import UNFINISHED, GaudiModelsError, without_secrets
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.evidence import Evidence, Location
@@ -150,7 +151,10 @@ class Run:
 
     @property
     def title(self) -> str:
-        words = [f"{self.engine} on {self.device}" if self.engine else "a run that did not start"]
+        where = f"on {self.device}" + (f", {self.deployment}" if self.deployment else "")
+        # The client of a running server is always on the CPU, which says nothing.
+        words = [self.deployment if self.engine == SERVER and self.deployment else f"{self.engine} {where}"]
+        words = words if self.engine else ["a run that did not start"]
         if self.plant:
             words.append(f"with the planted fault {self.plant}")
         if self.shard:

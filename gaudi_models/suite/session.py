@@ -2,15 +2,17 @@
 
 import contextlib
 import copy
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gaudi_models.base.files import reports_folder
 from gaudi_models.base.options import RunOptions
 from gaudi_models.devices.choosing import SmallHostError, require_devices
-from gaudi_models.engines.protocol import CannotError
+from gaudi_models.engines.protocol import CannotError, ServerFailure, ServerNaN
 from gaudi_models.engines.registry import Capabilities
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.crew import Workers
@@ -20,7 +22,7 @@ from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.scenario import Scenario, Workload
 from gaudi_models.suite.cases.selection import COST_ROWS, COST_WINDOWS
-from gaudi_models.suite.evidence import CRASH, Evidence, Judged
+from gaudi_models.suite.evidence import CRASH, FAILURE, NUMBERS, Evidence, Judged
 from gaudi_models.suite.gates.cost import CostPlan, cost_gate, with_judged
 from gaudi_models.suite.gates.outdated import still_holds
 from gaudi_models.suite.gates.outputs.gate import outputs_gate
@@ -34,6 +36,7 @@ from gaudi_models.suite.reference.stored import StoredReferences
 from gaudi_models.suite.results import NotRun, Outcome, Status
 from gaudi_models.suite.samples.specs import UNQUANTIZED
 from gaudi_models.suite.store.folder import BaselineStore, Thresholds
+from gaudi_models.suite.store.traffic import RecordedCase
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class SuiteSettings:
     workloads: Sequence[str] = ()  # those that a computed reference needs; empty: all
     fault: str | None = None  # for every case; see `RankPool.call`
     computes_missing: bool = False  # whether a reference that is not stored is computed, whatever the tier
+    reports: Path | None = None  # for a server's logs and saved requests; None: the usual folder
 
 
 class Suite:
@@ -58,12 +62,19 @@ class Suite:
             self.store, settings.scratch, settings.update_references, settings.workloads, settings.computes_missing
         )
         self.references = References(stored, settings.scratch, settings.eval_data, self._name_the_card)
-        self.workers = Workers(settings.platform.engine, settings.deadline, settings.fault)
+        reports = os.path.abspath(settings.reports or reports_folder())
+        self.workers = Workers(settings.platform.engine, settings.deadline, settings.fault, reports)
 
     def with_fault(self, fault: str | None) -> "Suite":
         """Returns a suite with this fault in its ranks. It shares this one's references and pools."""
         other = copy.copy(self)
         other.settings, other.workers = replace(self.settings, fault=fault), replace(self.workers, fault=fault)
+        return other
+
+    def with_reports(self, folder: Path) -> "Suite":
+        """Returns a suite that saves a server's logs and failed requests there. It shares all else."""
+        other = copy.copy(self)
+        other.workers = replace(self.workers, reports=str(folder))
         return other
 
     def close(self) -> None:
@@ -86,6 +97,22 @@ class Suite:
 
     def check_outputs(self, case: Case) -> Outcome:
         return self.judge(self.scenario(case))
+
+    def record(self, case: Case) -> RecordedCase:
+        """Sends a server its traffic, and leaves the judging for later."""
+        from gaudi_models.suite.gates.serving.gate import record_case
+
+        scenario, recorded = self.scenario(case), []
+
+        def send() -> Outcome:
+            recorded.append(record_case(scenario, self.references, self.workers))
+            return Outcome(Status.PASS, "")
+
+        outcome = outcome_of(send, lambda: self._require_room(scenario), self.workers.engine.name)
+        if recorded:
+            return recorded[0]
+        ending: Any = {"status_name": outcome.status.name, "summary": outcome.summary}
+        return RecordedCase(case.workload, **ending, symptoms=outcome.evidence.symptoms)
 
     def check_scores(self, case: Case) -> Outcome:
         return self.judge(self.scenario(case))
@@ -186,6 +213,9 @@ def outcome_of(check: Callable[[], Outcome], require_room: Callable[[], None], e
         return Outcome(Status.NOT_RUN, str(error))
     except CannotError as error:
         return Outcome(Status.NOT_RUN, f"{engine}: {error}")
+    except ServerFailure as error:
+        symptom = NUMBERS if isinstance(error, ServerNaN) else FAILURE
+        return Outcome(Status.REGRESSION, str(error), evidence=Evidence(symptoms=[symptom]))
     except RankCrash as error:
         return crashed(error)
     except RankError as error:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gaudi_models.base.request import Request
+from gaudi_models.base.traffic import Wave
 from gaudi_models.errors import OptionError
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.evidence import NUMBERS
 from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.triage.factors import DEVICE, FLAGS, LAST, RANKS, Factor
+from gaudi_models.triage.traffic import TrafficSearch, needs_of
 
 # A smaller request must fail by this many times its limit, or as clearly as the last did: a search among
 # many small samples would otherwise end on one that fails by chance.
@@ -29,9 +31,15 @@ class Shrunk:
 
     @property
     def needs(self) -> list[str]:
-        scenario, request = self.scenario, self.scenario.requests[-1]
+        scenario = self.scenario
         names = {RANKS: f"{scenario.world_size} ranks", DEVICE: scenario.options.device}
         present = [factor for factor in (*FLAGS, *LAST) if factor.present(scenario) and factor.name not in self.untried]
+        if waves := scenario.workload.traffic:
+            of_a_server = [names.get(factor, factor.name) for factor in present if factor.costly]
+            return of_a_server + needs_of(waves)
+        if not scenario.requests:
+            return [names.get(factor, factor.name) for factor in present]
+        request = scenario.requests[-1]
         longest, shortest = max(map(len, request.prompts)), min(map(len, request.prompts))
         of_requests = (
             (len(self.scenario.requests) > 1, "an earlier request"),
@@ -67,6 +75,9 @@ def shrink(
     """`outcome` is the scenario's, and a regression. `say` hears of each run."""
     search = _Search(Shrunk(scenario, outcome, scenario, outcome), judge, say)
     best = search.best
+    if scenario.workload.traffic:
+        search.shrink_traffic()
+        return best
     search.remove_together([factor for factor in FLAGS if factor.costly])
     for factor in FLAGS:
         search.remove(factor)
@@ -128,6 +139,16 @@ class _Search:
                 scenario = factor.removed(scenario)
             if self.attempt(f"without {_listed(names)}", scenario):
                 self.best.spared += names
+
+    def shrink_traffic(self) -> None:
+        """The requests go first, since a server that the suite starts is started anew for each other setting."""
+
+        def attempt(what: str, waves: Sequence[Wave]) -> bool:
+            return self.attempt(what, self.best.scenario.with_workload(traffic=tuple(waves)), firmly=True)
+
+        TrafficSearch(lambda: (self.best.scenario, self.best.outcome), attempt).shrink()
+        for factor in (factor for factor in FLAGS if factor.costly):
+            self.remove(factor, firmly=True)
 
     def shrink_requests(self) -> None:
         self._fewer_requests()

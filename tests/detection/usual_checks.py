@@ -98,7 +98,7 @@ def lm_eval_alarm(suite, case, rows, plant=None):
     setup, call = ranks_for(suite.scenario(case), suite.references, suite.with_fault(plant).workers)
 
     def falls(task):
-        answers = call(jobs.evaluate, setup, [task], rows, data)[0][1][task]
+        answers = call(jobs.evaluate, setup, [task], rows, None, data)[0][1][task]
         return _accuracy(answers) < LOWEST_SCORE * _accuracy(stored[task][:rows])
 
     try:

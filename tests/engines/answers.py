@@ -4,15 +4,19 @@ import codecs
 import functools
 
 from gaudi_models.base.options import RunOptions
-from gaudi_models.engines.omitted import token_bytes_of
-from gaudi_models.engines.protocol import EngineChoice, Server, Setup
-from gaudi_models.engines.registry import declare
-from gaudi_models.engines.server import ServerEngine
-from gaudi_models.engines.workers.jobs import Generated
+from gaudi_models.engines.protocol import EngineChoice, Exchange, Profile, Server, Setup
+from gaudi_models.engines.serving.connection import Connection
+from gaudi_models.engines.serving.engine import ServerEngine
+from gaudi_models.engines.serving.omitted import token_bytes_of
+from gaudi_models.engines.serving.sending import Sender
 from gaudi_models.inputs.text import load_tokenizer
-from gaudi_models.suite.gates.outputs.expected import ExpectedRequest
-from gaudi_models.suite.gates.outputs.gate import OutputCase
+from gaudi_models.suite.cases.scenario import Scenario, Workload
+from gaudi_models.suite.gates.outputs.findings import Findings
+from gaudi_models.suite.gates.serving.gate import judge_case
+from gaudi_models.suite.gates.serving.planning import planned
 from gaudi_models.suite.samples.specs import TINY
+from gaudi_models.suite.store.traffic import RecordedCase
+from tests.helpers import REPORTS
 
 SILENCE = object()
 
@@ -52,11 +56,17 @@ def as_llama_cpp(row, spellings=None):
     return {"choices": [choice], "usage": {"completion_tokens": len(row.token_ids)}}
 
 
+def client_of(url, model="m", timeout=120.0):
+    choice = EngineChoice("openai", server=Server(url, model, timeout=timeout))
+    folder = str(TINY["llama"].checkpoint().folder)
+    return ServerEngine.open(Setup(folder, RunOptions(), engine=choice, reports=REPORTS.name))
+
+
 def judge_server(url, request, dtype="float32"):
-    """The outputs gate on one request, with the client in this process."""
-    checkpoint, choice = TINY["llama"].checkpoint(), EngineChoice("openai", server=Server(url, "m", dtype))
-    setup = Setup(str(checkpoint.folder), RunOptions(attention="flash", dtype=dtype), engine=choice)
-    case = OutputCase(checkpoint, setup, [], None, declare(setup), shows_texts=False)
-    case.expected = [ExpectedRequest(request, [])]
-    answers = list(map(ServerEngine.open(setup).generate, case.free_requests))
-    return case.judge_free([Generated("a server", [], answers)])
+    """The outputs gate on one request to a server with no features, with the client in this process."""
+    profile, checkpoint = Profile("m", "a server"), TINY["llama"].files()
+    scenario = Scenario(TINY["llama"], RunOptions(), workload=Workload(requests=(request,)))
+    waves, _ = planned(scenario, checkpoint, profile, Server(url), None)
+    sender = Sender(Connection(Server(url)), profile, lambda: token_bytes_of(tokenizer()))
+    case = RecordedCase("", dtype, exchange=Exchange(profile, waves, sender.send(waves)))
+    return judge_case(case, Findings(checkpoint, wants_texts=False), None)

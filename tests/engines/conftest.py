@@ -4,14 +4,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from gaudi_models.engines import server
+from gaudi_models.engines.serving import connection
 from tests.engines.answers import SILENCE
 
 
 @pytest.fixture
 def serve(monkeypatch):
     """Takes a function from a request's body to a status and an answer; returns the URL and the requests seen."""
-    monkeypatch.setattr(server, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(connection, "_PAUSE_SECONDS", 0)
     seen, scripts, over = [], [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):

@@ -5,12 +5,11 @@ import pytest
 from gaudi_models.base.options import RunOptions
 from gaudi_models.engines import CannotError, EngineChoice, ScoreRequest, Setup
 from gaudi_models.engines.protocol import GeneratedRow, ScoredRow, Server
-from gaudi_models.engines.registry import abilities_of, engine_class
-from gaudi_models.engines.server import ServerEngine
+from gaudi_models.engines.registry import engine_class, identity_of
 from gaudi_models.engines.workers.cost import compare_window
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.samples.specs import TINY
-from tests.engines.answers import as_llama_cpp, as_vllm
+from tests.engines.answers import as_llama_cpp, as_vllm, client_of
 from tests.engines.stand_in import StandIn, transformers_model
 from tests.helpers import PROMPTS
 
@@ -61,7 +60,7 @@ def test_it_lists_the_likeliest_tokens(engine, exact):
 )
 def test_a_server_without_echo_cannot_score(serve, answer):
     with pytest.raises(CannotError, match="no log-probabilities for a prompt"):
-        ServerEngine(Server(serve(lambda body: answer)[0])).score(ONE_PAIR)
+        client_of(serve(lambda body: answer)[0]).score(ONE_PAIR)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +74,7 @@ def test_a_server_without_echo_cannot_score(serve, answer):
 )
 def test_other_trouble_is_an_error_and_no_excuse(serve, exact, spoil, cause):
     with pytest.raises(GaudiModelsError, match=cause) as raised:
-        ServerEngine(Server(serve(lambda body: spoil(body, StandIn(exact)))[0])).score(ONE_PAIR)
+        client_of(serve(lambda body: spoil(body, StandIn(exact)))[0]).score(ONE_PAIR)
     assert not isinstance(raised.value, CannotError)
 
 
@@ -87,8 +86,9 @@ def test_kl_is_over_the_tokens_that_both_sides_list():
     assert (swapped.kl, swapped.agreement) == (pytest.approx(0.7068 / 2, abs=1e-3), 0.5)
 
 
-def test_no_two_engines_or_servers_share_an_identity():
-    servers = [Server("http://127.0.0.1:1/v1"), Server("http://127.0.0.1:2/v1"), Server("http://127.0.0.1:2/v1", "b")]
+def test_no_two_engines_or_servers_share_an_identity(serve):
+    url, _ = serve(None)
+    servers = [Server(url), Server(url.replace("/v1", "/other/v1")), Server(url, "b")]
     choices = [EngineChoice(), EngineChoice("transformers"), *(EngineChoice("openai", server=s) for s in servers)]
-    identities = [abilities_of(choice).identity for choice in choices]
+    identities = [identity_of(choice) for choice in choices]
     assert (identities[0], len(set(identities))) == ("", 5)

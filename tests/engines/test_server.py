@@ -1,21 +1,23 @@
 """The client's side of --engine openai, against a scripted server. tests/peers has a real one."""
 
 import json
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from gaudi_models.base.request import Sampling
 from gaudi_models.cli.main import main
-from gaudi_models.engines import Request, server
-from gaudi_models.engines.completions import read_completion
-from gaudi_models.engines.protocol import GeneratedRow, Server
+from gaudi_models.engines import Request
+from gaudi_models.engines.protocol import GeneratedRow, ServerFailure, ServerNaN
+from gaudi_models.engines.serving.completions import read_completion
 from gaudi_models.errors import GaudiModelsError, without_secrets
-from gaudi_models.suite.evidence import DRAWS
+from gaudi_models.suite.evidence import DRAWS, NUMBERS
 from gaudi_models.suite.results import Status
 from gaudi_models.suite.samples.specs import TINY
-from tests.engines.answers import SILENCE, as_llama_cpp, as_vllm, judge_server
-from tests.helpers import PROMPTS, load_engine
+from tests.engines.answers import SILENCE, as_llama_cpp, as_vllm, client_of, judge_server
+from tests.helpers import PROMPTS, load_engine, run_program
 
 REQUEST = Request([[1, 5]], 1)
 ROW = GeneratedRow([7], [{7: -0.5, 8: -1.5}], "length")
@@ -25,15 +27,15 @@ def test_a_busy_server_is_asked_again_with_the_key(serve, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret\n")
     answers = iter([(503, "loading"), (429, "busy"), (200, as_vllm(ROW))])
     url, seen = serve(lambda body: next(answers))
-    assert server.ServerEngine(Server(url)).generate(REQUEST) == [ROW]
+    assert client_of(url, "").generate(REQUEST) == [ROW]
     assert [(key, body["model"], body["prompt"]) for key, body in seen] == [("Bearer secret", "the-model", [1, 5])] * 3
 
 
 @pytest.mark.parametrize(
     ("answer", "tries", "cause"),
     [
-        ((500, "broken"), 4, "answered 500"),
-        (SILENCE, 4, "in 4 tries of up to 0.5 s"),
+        ((500, "broken"), 1, "answered 500"),
+        (SILENCE, 1, "no sign of work for 0.5 s"),
         ((401, "no such key: secret"), 1, r"no such key: \*\*\*.*check OPENAI_API_KEY"),
         ((302, ""), 1, "answered 302"),
         ((200, {"choices": [{"finish_reason": "length", "logprobs": None}]}), 1, "reports no log-probabilities"),
@@ -45,16 +47,48 @@ def test_trouble_is_one_error_after_bounded_tries(serve, monkeypatch, answer, tr
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     url, seen = serve(lambda body: answer)
     with pytest.raises(GaudiModelsError, match=cause) as raised:
-        server.ServerEngine(Server(url, "m", timeout=0.5 if answer is SILENCE else 60)).generate(REQUEST)
+        client_of(url, timeout=0.5 if answer is SILENCE else 60).generate(REQUEST)
     assert len(seen) == tries
     assert "secret" not in str(raised.value)
+    assert not isinstance(raised.value, ServerFailure)
+
+
+@pytest.mark.parametrize(
+    ("answer", "tries", "cause"),
+    [((500, "broken"), 1, "answered 500"), ((502, ""), 4, "stopped answering"), (SILENCE, 1, "the server hangs")],
+    ids=["failing", "dead", "silent"],
+)
+def test_a_server_that_has_been_healthy_fails_and_the_request_is_saved(serve, monkeypatch, answer, tries, cause):
+    monkeypatch.setenv("OPENAI_API_KEY", "a-long-secret")
+    url, seen = serve(lambda body: (200, as_vllm(ROW)) if body["prompt"] == [1, 5] else answer)
+    client = client_of(url, timeout=0.5 if answer is SILENCE else 60)
+    assert client.generate(REQUEST) == [ROW]
+    with pytest.raises(ServerFailure, match=cause) as raised:
+        client.generate(Request([[1, 6, 6]], 1))
+    assert len(seen) == 1 + tries
+    script = Path(str(raised.value).rpartition("python ")[2])
+    assert ('"prompt": [1, 6, 6]' in script.read_text(), "a-long-secret" in script.read_text()) == (True, False)
+    again = run_program(sys.executable, "-I", "-S", script)
+    assert (again.returncode, "FAILED" in again.stdout) == (1, True), again.stderr
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_nan_is_a_regression_from_the_first_answer(serve, status):
+    url, _ = serve(lambda body: (status, {"error": {"message": "Out of range float values are not JSON compliant"}}))
+    with pytest.raises(ServerNaN):
+        client_of(url).generate(REQUEST)
+
+
+def test_null_for_a_figure_is_nan(serve):
+    url, _ = serve(lambda body: (200, as_vllm(GeneratedRow([7], [{7: None, 8: None}], "length"))))
+    assert judge_server(url, REQUEST).evidence.symptoms[:1] == [NUMBERS]
 
 
 @pytest.mark.parametrize("missing", [40, None], ids=["short_of_its_length", "of_no_stated_length"])
 def test_an_answer_that_breaks_off_is_asked_for_again(serve, missing):
     answers = iter([(200, json.dumps(as_vllm(ROW)).encode()[:-40], missing), (200, as_vllm(ROW))])
     url, seen = serve(lambda body: next(answers))
-    assert (server.ServerEngine(Server(url)).generate(REQUEST), len(seen)) == ([ROW], 2)
+    assert (client_of(url, "").generate(REQUEST), len(seen)) == ([ROW], 2)
 
 
 @pytest.mark.parametrize("slash", ["/", r"\/", r"\\\/", r"\u002F", "%2F", "%252f", "&#x2F;", "&#47;", "&sol;"])
@@ -62,7 +96,7 @@ def test_an_echoed_key_is_hidden_however_it_is_escaped(serve, monkeypatch, slash
     monkeypatch.setenv("OPENAI_API_KEY", "front/back-end")
     url, _ = serve(lambda body: (401, f"no such key: front{slash}back-end".encode()))
     with pytest.raises(GaudiModelsError, match=r"no such key: \*\*\*'"):
-        server.ServerEngine(Server(url, "m")).generate(REQUEST)
+        client_of(url).generate(REQUEST)
     assert without_secrets(f"front{slash}back-end!") == "[secret]!"
 
 
@@ -124,26 +158,6 @@ def test_a_servers_draws_are_judged_under_every_filter(serve, honest, ignored):
     assert outcome.status is (Status.REGRESSION if ignored else Status.PASS)
 
 
-def test_check_judges_the_cases_that_a_server_has(serve, capsys, make_tiny):
-    folder = make_tiny("llama")
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')  # no chat case
-    engine, lock = load_engine(folder), threading.Lock()
-
-    def complete(body):
-        with lock:
-            return 200, as_vllm(engine.generate(Request([body["prompt"]], body["max_tokens"], stop_token_ids=(2,)))[0])
-
-    url, _ = serve(complete)
-    status = main(
-        ["check", "--model", str(folder), "--engine", "openai", "--base-url", url, "--server-dtype", "float32"]
-    )
-    output = capsys.readouterr().out
-    assert status == 0, output
-    passed = [line.split()[1] for line in output.splitlines() if "% of the limit" in line]
-    assert passed == [f"flash-no_reuse-bucket_none-tp1-fp32{workload}" for workload in ("", "-edges", "-long")]
-    assert "not run" not in output
-
-
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -153,6 +167,9 @@ def test_check_judges_the_cases_that_a_server_has(serve, capsys, make_tiny):
         ("--engine openai --base-url http://127.0.0.1/v1 --server-timeout 0", "must be a positive"),
         ("--engine openai --base-url http://127.0.0.1/v1 --device hpu-emulated", "has no say"),
         ("--base-url http://127.0.0.1/v1", "needs --engine openai"),
+        ("--engine vllm --base-url http://127.0.0.1/v1", "needs --engine openai"),
+        ("--engine transformers --server-load 4096", "needs --engine openai or vllm"),
+        ("--engine vllm --server-flags=--host=0.0.0.0", "--host is set by the suite"),
     ],
 )
 def test_flags_that_cannot_work(capsys, flags, cause):
@@ -160,19 +177,3 @@ def test_flags_that_cannot_work(capsys, flags, cause):
     error = capsys.readouterr().err
     assert cause in error
     assert "secret" not in error
-
-
-@pytest.mark.nightly
-def test_triage_shrinks_a_servers_failure(serve, capsys):
-    engine = load_engine(TINY["llama"].checkpoint().folder)
-
-    def forgets_all_but_twenty_tokens(body):
-        return 200, as_vllm(
-            engine.generate(Request([body["prompt"][-20:]], body["max_tokens"], stop_token_ids=(2,)))[0]
-        )
-
-    flags = ["--engine", "openai", "--base-url", serve(forgets_all_but_twenty_tokens)[0], "--server-dtype", "float32"]
-    assert main(["triage", *flags, "--", "--model", "llama-tiny", "--max_new_tokens", "4"]) == 1
-    output = capsys.readouterr().out
-    assert "needs a prompt of 21 tokens" in output
-    assert "a server's layers cannot be seen" in output

@@ -102,4 +102,4 @@ def _described(setup: jobs.Setup) -> tuple[str, dict[str, str]]:
 
 
 def _answers(setup: jobs.Setup, order: CostOrder) -> Answers:
-    return jobs.evaluate(setup, order.tasks, order.rows, order.data_folder)[1] if order.rows else {}
+    return jobs.evaluate(setup, order.tasks, order.rows, None, order.data_folder)[1] if order.rows else {}

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.engines.protocol import EngineChoice, Setup
-from gaudi_models.engines.registry import Capabilities, abilities_of, declare
+from gaudi_models.engines.registry import Capabilities, abilities_of, declare, identity_of
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.pool import RankError, RankPool
 from gaudi_models.errors import OptionError
@@ -14,6 +14,8 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 
 # Runs a job with its arguments on every rank, and returns each rank's result.
 Call = Callable[..., list[Any]]
+
+Answer = TypeVar("Answer")
 
 SHORT_DEADLINE = 600  # seconds for one job
 
@@ -25,6 +27,7 @@ class Workers:
     engine: EngineChoice
     deadline: float | None = None  # It takes the place of each job's usual one.
     fault: str | None = None  # See `RankPool.call`.
+    reports: str = "reports"  # See `Setup.reports`.
     _pools: dict[str, RankPool] = field(default_factory=dict)  # by purpose
 
     def pool(self, size: int, device: str = "cpu", hpu_mode: str = "") -> RankPool:
@@ -32,7 +35,9 @@ class Workers:
         return self._open("jobs", size, device, hpu_mode)
 
     def setup(self, checkpoint: Checkpoint, options: RunOptions, world_size: int) -> jobs.Setup:
-        return jobs.Setup(str(checkpoint.folder), options, world_size, self.engine, checkpoint.trusts_code, self.fault)
+        return jobs.Setup(
+            str(checkpoint.folder), options, world_size, self.engine, checkpoint.trusts_code, self.reports, self.fault
+        )
 
     def caller(self, options: RunOptions, world_size: int, usual_seconds: float = SHORT_DEADLINE) -> Call:
         def call(job: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -48,7 +53,10 @@ class Workers:
     def capabilities(self, setup: Setup) -> Capabilities:
         return self._ask(declare, setup)
 
-    def _ask(self, job: Callable[[Any], Capabilities], argument: Any) -> Capabilities:
+    def identity(self) -> str:
+        return self._ask(identity_of, self.engine)
+
+    def _ask(self, job: Callable[[Any], Answer], argument: Any) -> Answer:
         """The engine is asked in its own environment, and with no card taken."""
         if not self.engine.python:
             return job(argument)
@@ -64,8 +72,9 @@ class Workers:
 
     def _open(self, purpose: str, size: int, device: str, hpu_mode: str) -> RankPool:
         pool = self._pools.get(purpose)
-        if not (pool and pool.alive and (pool.size, pool.device, pool.hpu_mode) == (size, device, hpu_mode)):
+        if not (pool and pool.alive and (pool.cards, pool.device, pool.hpu_mode) == (size, device, hpu_mode)):
             if pool:
                 self._pools.pop(purpose).close()
-            pool = self._pools[purpose] = RankPool(size, device, hpu_mode, self.engine.python)
+            ranks = 1 if self.engine.launch else size  # A server starts its own.
+            pool = self._pools[purpose] = RankPool(ranks, device, hpu_mode, self.engine.python, size)
         return pool

@@ -13,16 +13,18 @@ from typing import Any
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Envelope, Request
+from gaudi_models.base.traffic import Wave
 from gaudi_models.engines import protocol
-from gaudi_models.engines.measures import Answers, answers_from
-from gaudi_models.engines.protocol import Engine, ForcedRequest, Fp8Use, GeneratedRow, Observation
-from gaudi_models.engines.registry import abilities_of, engine_class
+from gaudi_models.engines.measures import Answers, Measured, answers_from, measured_from
+from gaudi_models.engines.protocol import Engine, Exchange, ForcedRequest, Fp8Use, GeneratedRow, Observation, Profile
+from gaudi_models.engines.registry import engine_class, identity_of
 from gaudi_models.errors import require_extra
+from gaudi_models.inputs.eval_card import EvalCard
 from gaudi_models.inputs.text import encode, load_tokenizer, render_chat
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.opening import open_backend
 
-_EVAL_BATCH_SIZE = 8
+_EVAL_BATCH_SIZE, _SERVED_BATCH_SIZE = 8, 64
 
 # Given the engine and a request's index, it returns the context in which that request is served.
 Around = Callable[[Engine, int], AbstractContextManager[Any]]
@@ -128,6 +130,14 @@ def serve_freely(setup: Setup, request: Request) -> list[list[int]]:
     return [row.token_ids for row in loaded.warm_engine(setup).generate(request)]
 
 
+def profile_server(setup: Setup) -> Profile:
+    return loaded.warm_engine(setup).profile()
+
+
+def send_traffic(setup: Setup, waves: list[Wave]) -> Exchange:
+    return loaded.warm_engine(setup).send(waves)
+
+
 def measure_for_fp8(setup: Setup, forced: ForcedRequest) -> dict[str, float]:
     """Returns the largest value at each point that FP8 rounds. The model keeps its hooks, so it is dropped."""
     from gaudi_models.runtime.quant.meter import Meter
@@ -164,26 +174,41 @@ def run_contract(options: RunOptions, test: str, parameters: str) -> tuple[str, 
     return backend.describe(), ""
 
 
-def evaluate(setup: Setup, names: list[str], rows: int, data_folder: str | None) -> tuple[str, Answers]:
+def evaluate(
+    setup: Setup, names: list[str], rows: int, shots: int | None, data_folder: str | None
+) -> tuple[str, Answers]:
+    device, results = _evaluated(setup, names, data_folder, {"limit": rows, "num_fewshot": shots})
+    return device, answers_from(results["samples"]) if results else {}  # lm-eval answers on the first rank alone
+
+
+def evaluate_card(setup: Setup, card: EvalCard, data_folder: str | None) -> tuple[str, dict[str, Measured]]:
+    asked, model = card.prompting | {"limit": card.rows}, {"template_arguments": card.template_arguments}
+    device, results = _evaluated(setup, list(card.tasks), data_folder, asked, max_length=card.max_length, **model)
+    return device, measured_from(results) if results else {}
+
+
+def _evaluated(
+    setup: Setup, names: list[str], data_folder: str | None, asked: dict[str, Any], **settings: Any
+) -> tuple[str, Any]:
+    """`asked` is for lm-eval, and `settings` are for its model."""
     require_extra("eval", f"lm-eval in the engine's environment ({sys.executable})")
     from lm_eval import simple_evaluate
 
     from gaudi_models.engines.evaluation import GaudiModelsLM
     from gaudi_models.inputs.tasks import load_tasks
 
-    tasks, manager = load_tasks(names, data_folder)
+    tasks, manager = load_tasks(names, data_folder, needs_examples=bool(asked["num_fewshot"]))
     engine, checkpoint = loaded.new_engine(setup), setup.checkpoint()
-    model = GaudiModelsLM(engine, checkpoint, load_tokenizer(checkpoint), _EVAL_BATCH_SIZE)
-    results = simple_evaluate(model, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
-    answers = answers_from(results["samples"]) if results else {}  # lm-eval answers on the first rank alone
-    return engine.describe(), answers
+    batch_size = _SERVED_BATCH_SIZE if engine.takes_traffic else _EVAL_BATCH_SIZE
+    model = GaudiModelsLM(engine, checkpoint, load_tokenizer(checkpoint), batch_size, **settings)
+    return engine.describe(), simple_evaluate(model, tasks=tasks, task_manager=manager, bootstrap_iters=0, **asked)
 
 
 def software_of(engine: Engine, setup: Setup) -> dict[str, str]:
     """Returns the versions and the engine's identity, which key its thresholds together with the device."""
     versions, identity = (
         engine.backend.software() if isinstance(engine.backend, Backend) else {},
-        abilities_of(setup.engine).identity,
+        identity_of(setup.engine),
     )
     return versions | ({"engine": identity} if identity else {})
 

@@ -16,7 +16,7 @@ from gaudi_models.base.options import EMULATED
 from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.devices.choosing import Reservation
 from gaudi_models.devices.launch import LocalRanks, threads_for
-from gaudi_models.engines.protocol import CannotError
+from gaudi_models.engines.protocol import CannotError, ServerFailure, ServerNaN
 from gaudi_models.errors import GaudiModelsError, UnavailableError
 
 Result = TypeVar("Result")
@@ -24,6 +24,8 @@ Result = TypeVar("Result")
 _LOG_TAIL_BYTES = 6000
 _GRACE_SECONDS = 1.0
 _RELEASE_SECONDS = 20.0
+# The errors that reach the parent as what they are. A subclass stands before its base.
+REFUSALS = {each.__name__: each for each in (ServerNaN, ServerFailure, CannotError, UnavailableError, GaudiModelsError)}
 
 
 class RankError(GaudiModelsError):
@@ -43,11 +45,11 @@ class RankCrash(RankError):
 
 
 class RankPool:
-    def __init__(self, size: int, device: str = "cpu", hpu_mode: str = "", python: str = "") -> None:
-        """Waits until that many cards are free, and holds them until `close`."""
-        self.size, self.device, self.hpu_mode = size, device, hpu_mode
+    def __init__(self, size: int, device: str = "cpu", hpu_mode: str = "", python: str = "", cards: int = 0) -> None:
+        """Waits until the cards are free, and holds them until `close`. Without `cards`, each rank has one."""
+        self.size, self.device, self.hpu_mode, self.cards = size, device, hpu_mode, cards or size
         self._log_starts = [0] * size
-        self._reservation = Reservation(device, size, hpu_mode)
+        self._reservation = Reservation(device, self.cards, hpu_mode)
         environment = self._reservation.environment | {
             "PYTHONUNBUFFERED": "1",
             **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(threads_for(size))),
@@ -131,9 +133,8 @@ class RankPool:
     def _unwrap(self, rank: int, reply: dict[str, Any]) -> Any:
         if "result" in reply:
             return reply["result"]
-        refusals = {"refused": GaudiModelsError, "unavailable": UnavailableError, "cannot": CannotError}
-        if reply["kind"] in refusals:
-            raise refusals[reply["kind"]](reply["error"])
+        if reply["kind"] in REFUSALS:
+            raise REFUSALS[reply["kind"]](reply["error"])
         if self.size > 1:
             time.sleep(_GRACE_SECONDS)  # a survivor's broken collective can arrive before the death behind it
         if deaths := self._deaths():

@@ -13,8 +13,8 @@ from typing import Any
 
 from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.devices.launch import end_with_parent
-from gaudi_models.engines.protocol import CannotError
-from gaudi_models.errors import GaudiModelsError, UnavailableError, first_line, is_out_of_memory
+from gaudi_models.engines.workers.pool import REFUSALS
+from gaudi_models.errors import GaudiModelsError, first_line, is_out_of_memory
 
 
 def serve() -> None:
@@ -34,10 +34,8 @@ def _answer(order: dict[str, Any]) -> dict[str, Any]:
         arguments = list(map(from_plain, kinds, order["arguments"]))
         with pkgutil.resolve_name(order["fault"])() if order["fault"] else contextlib.nullcontext():
             return {"result": to_plain(job(*arguments), result_type)}
-    except CannotError as error:
-        return {"kind": "cannot", "error": str(error)}
     except GaudiModelsError as error:
-        return {"kind": "unavailable" if isinstance(error, UnavailableError) else "refused", "error": str(error)}
+        return {"kind": next(name for name, kind in REFUSALS.items() if isinstance(error, kind)), "error": str(error)}
     except Exception as error:
         traceback.print_exc()
         memory = is_out_of_memory(error)

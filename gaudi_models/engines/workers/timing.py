@@ -10,8 +10,10 @@ import torch
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request
+from gaudi_models.base.traffic import Wave
 from gaudi_models.engines.measures import Timed, Timing, Traffic
 from gaudi_models.engines.protocol import CannotError
+from gaudi_models.engines.serving.load import ONE_TOKEN, time_wave
 from gaudi_models.engines.workers.jobs import Setup, loaded, software_of
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.opening import open_backend
@@ -23,8 +25,14 @@ def time_runs(setup: Setup, request: Request, count: int) -> Timed:
     runs = []
     for _ in range(count + 1):
         if (pace := engine.time(request)).steps < 2:
-            raise CannotError("every row ends at its first token, so decoding cannot be timed")
+            raise CannotError(ONE_TOKEN)
         runs.append(Timing(pace.first_token, pace.later_tokens / (pace.steps - 1), probe()))
+    return Timed(engine.describe(), software_of(engine, setup), runs[1:])  # the first run warms up
+
+
+def time_load(setup: Setup, wave: Wave, count: int) -> Timed:
+    engine, probe = loaded.warm_engine(setup), machine_probe(_host())
+    runs = [replace(time_wave(engine, wave), probe=probe()) for _ in range(count + 1)]
     return Timed(engine.describe(), software_of(engine, setup), runs[1:])  # the first run warms up
 
 

@@ -5,9 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from gaudi_models.base.fp8_config import Fp8Config
-from gaudi_models.base.options import EMULATED, EMULATED_CARDS, FUSED_OPS, HPU_MODES, RunOptions
+from gaudi_models.base.options import (
+    CONCURRENCIES,
+    EMULATED,
+    EMULATED_CARDS,
+    FUSED_OPS,
+    HPU_MODES,
+    OF_A_SERVER,
+    RunOptions,
+)
 from gaudi_models.errors import OptionError
-from gaudi_models.suite.cases.workloads import FINETUNE, GENERATED, MEASURE, PROMPTS, SEARCHES
+from gaudi_models.suite.cases.workloads import FINETUNE, GENERATED, MEASURE, PROMPTS, SEARCHES, TRAFFIC
 from gaudi_models.suite.samples.specs import NAMED, ModelSpec, is_custom
 
 BUCKET_SIZE = 32
@@ -15,7 +23,7 @@ WORLD_SIZES = (1, 2, 4, 8)
 SEEDED_ADAPTERS = ("lora", "prefix")
 SEEDED = "seeded:"  # starts the options' name for one, until its folder has been built
 _PARALLEL_TRAINING = ("zero1", "zero2", "zero3", "ulysses", "ulysses_zero3")
-_WORKLOADS = ("long", "chat", "tiled", "32k", *GENERATED, *SEARCHES, MEASURE, FINETUNE, PROMPTS)
+_WORKLOADS = ("long", "chat", "tiled", "32k", *GENERATED, *SEARCHES, MEASURE, FINETUNE, PROMPTS, *TRAFFIC)
 _OF_SEGMENTATION = ("dtype", "fast_path", "hpu_mode", "emulated_card")
 
 # Each axis, with the word that each of its values puts in an id. An axis added later must
@@ -36,6 +44,8 @@ AXES: dict[str, dict[Any, str]] = {
     "flash_fp8": {False: "", True: "flash_fp8"},
     "fast_path": {"": "", "graphs": "graphs", "decode_graphs": "decode_graphs", "compile": "compile"},
     "trim_logits": {True: "", False: "all_logits"},
+    **{name: {False: "", True: name} for name in OF_A_SERVER},
+    "concurrency": {0: ""} | {count: f"concurrency{count}" for count in CONCURRENCIES},
     "workload": {"mixed": ""} | {name: name for name in _WORKLOADS},
     "adapter": {"": ""} | {kind: kind for kind in SEEDED_ADAPTERS},
     "input_embeds": {False: "", True: "embeds"},
@@ -75,6 +85,11 @@ class Case:
     training: str = ""  # if set, the ranks are those of ZeRO or Ulysses, and not of tensor parallelism
     checkpointing: bool = False
     kv_cache: bool = True
+    prefix_cache: bool = False
+    chunked_prefill: bool = False
+    small_cache: bool = False
+    fp8_cache: bool = False
+    concurrency: int = 0  # how many requests are in a server while it is timed
     eval_rows: int = 0  # If set, it is a case of the lm-eval gate, with this many questions of each task.
 
     @property
@@ -163,6 +178,7 @@ class Case:
             input_embeds=self.input_embeds,
             batch_split=1 + self.batch_split,
             decode_batch_split=1 + self.batch_split,
+            **{name: getattr(self, name) for name in OF_A_SERVER},
         )
 
 

@@ -18,6 +18,7 @@ from dataclasses import replace
 from typing import Any
 
 from gaudi_models.errors import OptionError
+from gaudi_models.inputs.eval_card import read_card
 from gaudi_models.inputs.prompt_file import NEW_TOKENS, PromptFile
 from gaudi_models.suite.samples.specs import ModelSpec, custom_spec, usual_label
 
@@ -42,10 +43,18 @@ def _new_tokens(text: str) -> int:
     return int(text)
 
 
+def _shots(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,3}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of examples")
+    return int(text)
+
+
 SPEC_FLAGS: dict[str, dict[str, Any]] = {
     "--trust_remote_code": {"action": "store_true", "help": "let the checkpoint's own Python code run"},
     "--label": {"type": _label, "metavar": "NAME", "help": "the model's name in case ids (default: its folder's)"},
     "--tasks": {"type": _tasks, "metavar": "TASK[,TASK]", "help": "the tasks of the lm-eval gate"},
+    "--num_fewshot": {"type": _shots, "metavar": "N", "help": "examples before each question (default: the task's)"},
+    "--eval_card": {"metavar": "FILE", "help": "hold lm-eval's scores to this model card of vLLM or vllm-gaudi"},
     "--run_flags": {
         "type": lambda text: tuple(shlex.split(text)),
         "metavar": "FLAGS",
@@ -77,6 +86,11 @@ def specs_from(args: argparse.Namespace) -> list[ModelSpec]:
     return specs
 
 
+def carded_model(args: argparse.Namespace) -> str | None:
+    """Returns the model that a card names, for a command that names none."""
+    return read_card(args.eval_card).model if args.eval_card else None
+
+
 def asked_spec(source: str, args: argparse.Namespace) -> ModelSpec:
     """Returns the spec without its family, which only the checkpoint can tell."""
     given, file = _given(args), None
@@ -88,13 +102,20 @@ def asked_spec(source: str, args: argparse.Namespace) -> ModelSpec:
         file.prompts  # noqa: B018
     elif unused := [name for name in _OF_PROMPTS if name in given]:
         raise OptionError(f"{_spelt(unused[0])} needs --prompts")
-    label, tasks = given.get("label") or usual_label(source), given.get("tasks", ModelSpec.tasks)
-    return ModelSpec("", "custom", source, label, "trust_remote_code" in given, tasks, file, given.get("run_flags", ()))
+    card = read_card(given["eval_card"]) if "eval_card" in given else None
+    if card and (twice := [name for name in ("tasks", "num_fewshot") if name in given]):
+        raise OptionError(f"--eval-card and {_spelt(twice[0])} contradict each other: the card says what is asked")
+    label, tasks = (
+        given.get("label") or usual_label(source),
+        card.tasks if card else given.get("tasks", ModelSpec.tasks),
+    )
+    asked = tasks, file, given.get("run_flags", ()), given.get("num_fewshot"), card
+    return ModelSpec("", "custom", source, label, "trust_remote_code" in given, *asked)
 
 
 def _given(args: argparse.Namespace) -> dict[str, Any]:
     values = {flag[2:]: getattr(args, flag[2:], None) for flag in SPEC_FLAGS}
-    return {name: value for name, value in values.items() if value not in (None, False, ())}
+    return {name: value for name, value in values.items() if value not in (None, ()) and value is not False}
 
 
 def spec_words(spec: ModelSpec) -> list[str]:
@@ -105,7 +126,9 @@ def spec_words(spec: ModelSpec) -> list[str]:
         "model": spec.source,
         "trust_remote_code": spec.trusts_code,
         "label": spec.label != usual_label(spec.source) and spec.label,
-        "tasks": spec.tasks != ModelSpec.tasks and ",".join(spec.tasks),
+        "tasks": spec.tasks != ModelSpec.tasks and not spec.card and ",".join(spec.tasks),
+        "num_fewshot": spec.shots is not None and str(spec.shots),
+        "eval_card": spec.card and spec.card.path,
     }
     if file := spec.prompts:
         values |= {"prompts": file.path, "column_name": file.column, "use_chat_template": file.as_chats}

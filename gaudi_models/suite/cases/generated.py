@@ -7,6 +7,7 @@ prompt's forced answer. So each case gets requests of its own, and they cost the
 import itertools
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from gaudi_models.base.request import Request
@@ -22,32 +23,53 @@ _ROWS_A_TEXT = 8
 _WORTH_A_NEIGHBOUR = 130  # A longer prompt mostly runs alone, since its neighbours would be padded to its width.
 
 
-def seeded_texts(
-    checkpoint: Checkpoint, tokenizer: Any, reach: Reach, positions: int | None, is_tiny: bool
-) -> list[list[int]]:
-    """Returns one long text and some short ones. Passages are cut up, and every edge of the vocabulary is put in.
+@dataclass(frozen=True)
+class Passages:
+    """The tokens that texts are made of.
 
     A real model gets only tokens that its tokenizer can make. A tiny one knows no language, so half of its are random.
     """
-    chooser, passages = random.Random("texts"), tokenizer.encode(prompt_text(0), verbose=False)
-    opening = passages[:1] if passages[:1] == [tokenizer.bos_token_id] else []
-    size = checkpoint.vocab_size if is_tiny else min(checkpoint.vocab_size, len(tokenizer))
-    special = set() if is_tiny else {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
-    ordinary = [token for token in passages if token not in special and token < size] or [0]
-    edges = [token for token in token_edges(size) if token not in special]
+
+    opening: list[int]
+    ordinary: list[int]
+    special: set[int]
+    vocab_size: int
+    is_tiny: bool
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, tokenizer: Any, is_tiny: bool) -> "Passages":
+        passages = tokenizer.encode(prompt_text(0), verbose=False)
+        opening = passages[:1] if passages[:1] == [tokenizer.bos_token_id] else []
+        size = checkpoint.vocab_size if is_tiny else min(checkpoint.vocab_size, len(tokenizer))
+        special = set() if is_tiny else {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+        ordinary = [token for token in passages if token not in special and token < size] or [0]
+        return cls(opening, ordinary, special, size, is_tiny)
+
+    def cut_up(self, chooser: random.Random, length: int) -> list[int]:
+        tokens = list(self.opening)
+        while len(tokens) < length:
+            start = chooser.randrange(len(self.ordinary))
+            tokens += self.ordinary[start : start + chooser.randint(*_SPAN)]
+        for place in range(len(self.opening), length) if self.is_tiny else ():
+            tokens[place] = chooser.choice([tokens[place], chooser.randrange(self.vocab_size)])
+        return tokens[:length]
+
+
+def seeded_texts(
+    checkpoint: Checkpoint, tokenizer: Any, reach: Reach, positions: int | None, is_tiny: bool
+) -> list[list[int]]:
+    """Returns one long text and some short ones. Passages are cut up, and every edge of the vocabulary is put in."""
+    chooser, passages = random.Random("texts"), Passages.of(checkpoint, tokenizer, is_tiny)
+    edges = [token for token in token_edges(passages.vocab_size) if token not in passages.special]
     chooser.shuffle(edges)
-    edges.sort(key=lambda token: token < size // 2)  # The highest come first, where every case meets them.
+    # The highest come first, where every case meets them.
+    edges.sort(key=lambda token: token < passages.vocab_size // 2)
 
     def text(length: int, rare: Sequence[int]) -> list[int]:
-        tokens = list(opening)
-        while len(tokens) < length:
-            start = chooser.randrange(len(ordinary))
-            tokens += ordinary[start : start + chooser.randint(*_SPAN)]
-        for place in range(len(opening), length) if is_tiny else ():
-            tokens[place] = chooser.choice([tokens[place], chooser.randrange(size)])
+        tokens = passages.cut_up(chooser, length)
         for place, token in zip(range(2, length, 3), rare, strict=False):
             tokens[place] = token
-        return tokens[:length]
+        return tokens
 
     longest = min(filter(None, (reach.length + _FEW_STEPS, positions, _rope_threshold(checkpoint))))
     count = -(-reach.rows // _ROWS_A_TEXT)

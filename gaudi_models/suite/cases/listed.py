@@ -33,7 +33,7 @@ class ListedModel:
         checkpoint = self.spec.files(weights=False)
         if most > checkpoint.num_heads:
             raise OptionError(f"{most} ranks are more than this model's attention heads")
-        splits = checkpoint.num_heads > 1 and not self.platform.engine.server
+        splits = checkpoint.num_heads > 1 and not self.platform.engine.client
         sharded, chat = self.sharded or (2 if splits else 1), bool(load_tokenizer(checkpoint).chat_template)
         selection = Selection(world_sizes=self.ranks, models=(self.spec,), platform=self.platform)
         outputs = check_cases(self.spec, sharded, chat, self.platform, self.ranks)

@@ -9,7 +9,7 @@ from gaudi_models.suite.cases.case import AXES, SEEDED_ADAPTERS, WORLD_SIZES, Ca
 from gaudi_models.suite.cases.matrix import cells, cover, one_each, vary
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.run_flags import flagged_case
-from gaudi_models.suite.cases.workloads import FINETUNE, FRESH, MEASURE, PROMPTS, SEARCHES
+from gaudi_models.suite.cases.workloads import FINETUNE, FRESH, MEASURE, PROMPTS, SEARCHES, TRAFFIC
 from gaudi_models.suite.samples.specs import (
     BARE,
     FULL,
@@ -159,7 +159,8 @@ def as_configured(spec: ModelSpec, platform: Platform) -> Case | None:
 
 def each_workload(case: Case, world_sizes: Sequence[int], chat: bool, platform: Platform) -> list[Case]:
     """This is the whole list of a model that runs in one way, as a server does."""
-    workloads = ["mixed", "long", "edges", *(["chat"] if chat else []), *([PROMPTS] if case.spec.prompts else [])]
+    own = TRAFFIC if platform.engine.client else ("long", "edges")
+    workloads = ["mixed", *own, *(["chat"] if chat else []), *([PROMPTS] if case.spec.prompts else [])]
     return platform.in_each_mode(vary([case], world_size=world_sizes, workload=workloads))
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gaudi_models.base.options import OF_A_SERVER
 from gaudi_models.suite.cases.case import AXES, Case
 from gaudi_models.suite.samples.specs import ModelSpec
 
@@ -60,6 +61,7 @@ def in_running_order(cases: Iterable[Case]) -> list[Case]:
     """Each pool starts once, and loads a checkpoint once for each dtype and adapter. FP8 is loaded for each case."""
 
     def place(case: Case) -> tuple[Any, ...]:
-        return case.hpu_mode, case.world_size, case.spec.name, case.dtype, case.fp8, case.adapter, case.id
+        server = [getattr(case, name) for name in OF_A_SERVER]
+        return case.hpu_mode, case.world_size, case.spec.name, case.dtype, case.fp8, case.adapter, server, case.id
 
     return sorted(set(cases), key=place)

@@ -41,7 +41,7 @@ _KEY_OF_FLAG = {
     **{f"--{key}": key for key in ("engine", "prompts", "tasks")},
     **{"--model": "checkpoint", "--label": "name", "--world_size": "ranks", "--gate": "gates"},
 }
-_PATH_FLAGS = ("--engine_python", "--peft_model", "--quant_config")
+_PATH_FLAGS = ("--engine_python", "--peft_model", "--quant_config", "--eval_card")
 
 
 def read_models(path: Path, args: argparse.Namespace, platform: Platform) -> list[ListedModel]:
@@ -102,7 +102,9 @@ def _model(entry: Node, defaults: dict[str, Node], usual: Platform, trusts_code:
     ranks = tuple(map(int, _listed(keys["ranks"], list(map(str, WORLD_SIZES))))) if "ranks" in keys else ()
     if platform.engine.server and "ranks" in own and ranks != (1,):
         raise own["ranks"].error("a client cannot set a server's ranks; leave the key out")
-    return ListedModel(asked, platform, _gates(keys, own), () if platform.engine.server else ranks, place=entry.place)
+    return ListedModel(
+        asked, platform, _gates(keys, own, bool(asked.card)), () if platform.engine.server else ranks, place=entry.place
+    )
 
 
 def _label(name: Node | None, source: str, platform: Platform) -> str:
@@ -114,8 +116,8 @@ def _label(name: Node | None, source: str, platform: Platform) -> str:
     return label
 
 
-def _gates(keys: dict[str, Node], own: dict[str, Node]) -> tuple[str, ...]:
-    usual = ["outputs", "lm-eval"] if "tasks" in keys else ["outputs"]
+def _gates(keys: dict[str, Node], own: dict[str, Node], has_a_card: bool) -> tuple[str, ...]:
+    usual = ["outputs", "lm-eval"] if "tasks" in keys or has_a_card else ["outputs"]
     gates = _listed(keys["gates"], _GATES) if "gates" in keys else usual
     for key, gate in (("prompts", "outputs"), ("tasks", "lm-eval")):
         if key in own and gate not in gates:
@@ -160,7 +162,7 @@ def _flags(flags: Node | None) -> tuple[argparse.Namespace, tuple[str, ...]]:
         with node.blamed():
             parser.read(words, args)
         if flag in _PATH_FLAGS:
-            words = [flag, _located(node, getattr(args, flag[2:]), is_file=flag == "--quant_config")]
+            words = [flag, _located(node, getattr(args, flag[2:]), is_file=flag in ("--quant_config", "--eval_card"))]
             parser.read(words, args)
         if flag in RUN_FLAGS:
             run_flags += words

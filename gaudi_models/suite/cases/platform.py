@@ -1,6 +1,7 @@
 """Where a run's cases go. On a Gaudi the mode is one more axis, and so is the card if it is emulated."""
 
 import argparse
+import contextlib
 import itertools
 import os
 import re
@@ -11,10 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gaudi_models.base.fp8_config import CONFIG_VARIABLE
-from gaudi_models.base.options import EMULATED, GAUDI_DEVICES, HPU_MODES, RunOptions
+from gaudi_models.base.options import EMULATED, GAUDI_DEVICES, HPU_MODES, NOTHING, RunOptions
 from gaudi_models.engines.flags import engine_words
 from gaudi_models.engines.protocol import NATIVE, Engine, EngineChoice
-from gaudi_models.engines.registry import Capabilities, abilities_of
+from gaudi_models.engines.registry import Capabilities, abilities_of, identity_of
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.chosen import spec_words
@@ -89,7 +90,16 @@ class Platform:
         except OptionError:  # Its class is in another environment, or its cases will name what is wrong.
             return Capabilities(can_search=Engine.can_search, rounds_to_fp8=Engine.rounds_to_fp8)
 
+    @property
+    def deployment(self) -> str:
+        """Returns what tells this server from others. A running one is asked."""
+        with contextlib.suppress(OptionError):  # as for `abilities`
+            return identity_of(self.engine).removeprefix(self.engine.name).strip()
+        return ""
+
     def require_run_flags(self, words: tuple[str, ...]) -> None:
+        if words and self.engine.launch:
+            raise OptionError(f"vLLM takes no {words[0]}; give its own flags as --server_flags")
         if words and self.engine.server:
             raise OptionError(f"a server runs as it is configured, so it takes no {words[0]}; see --server_dtype")
         if words:
@@ -122,7 +132,8 @@ class Platform:
 
     def options(self, case: Case) -> RunOptions:
         options = options_for(case, self.device)
-        return replace(options, emulated_release=self.emulated_release, engine_rounds=self.engine.rounds)
+        rounds = tuple(sorted({*self.engine.rounds, "cache"} - {NOTHING})) if case.fp8_cache else self.engine.rounds
+        return replace(options, emulated_release=self.emulated_release, engine_rounds=rounds)
 
     def scenario(self, case: Case) -> Scenario:
         prompts = case.spec.prompts if case.workload == PROMPTS else None

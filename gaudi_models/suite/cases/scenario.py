@@ -5,6 +5,7 @@ from typing import Any
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request
+from gaudi_models.base.traffic import Wave
 from gaudi_models.inputs.prompt_file import PromptFile
 from gaudi_models.suite.cases.workloads import SEARCHES
 from gaudi_models.suite.samples.specs import ModelSpec
@@ -21,6 +22,7 @@ class Workload:
     eval_drop: float = 0.0  # in points. If set, fewer questions are judged once they show or rule out this drop.
     prompts: PromptFile | None = None  # the user's own
     seed: int = 0  # of a generated workload
+    traffic: tuple[Wave, ...] = ()  # For a server, it takes the place of all the above.
 
     @property
     def searches(self) -> bool:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from gaudi_models.base.options import EMULATED
 from gaudi_models.engines.protocol import NATIVE
-from gaudi_models.suite.cases import lists
+from gaudi_models.suite.cases import lists, started
 from gaudi_models.suite.cases.case import WORLD_SIZES, Case
 from gaudi_models.suite.cases.matrix import in_running_order, vary
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.workloads import PROMPTS, eval_looks
-from gaudi_models.suite.samples.specs import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, ModelSpec
+from gaudi_models.suite.samples.specs import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, WIDE, ModelSpec
 
 EVAL_ROWS = 200
 QUICK_EVAL_ROWS = 16
@@ -39,6 +39,9 @@ class Selection:
         return by_gate[gate]()
 
     def output_cases(self) -> list[Case]:
+        if self.platform.engine.launch:
+            sizes, thorough = self.world_sizes or (1,), self._in_earnest or bool(self.models)
+            return in_running_order(started.output_cases(self._served, sizes, self.platform, thorough))
         cases: list[Case] = []
         for case in self._configured:
             cases += lists.each_workload(case, self.world_sizes or (1,), True, self.platform)
@@ -61,6 +64,9 @@ class Selection:
 
     def eval_cases(self) -> list[Case]:
         sizes = self.world_sizes or (1,)
+        if self.platform.engine.launch:
+            cases = started.as_served([spec for spec in self._served if spec.tier != "tiny"], sizes, self.platform)
+            return [replace(case, eval_rows=recorded_rows(case.spec, self.platform.eval_drop)) for case in cases]
         cases = vary([*self._configured, *map(Case, self._in_the_matrix)], world_size=sizes)
         if self._wants("full"):
             cases += vary(map(Case, FULL), world_size=self.world_sizes or (1, 4))
@@ -82,6 +88,9 @@ class Selection:
         return [replace(case, eval_rows=rows(case)) for case in _for_engine(cases, self.platform)]
 
     def throughput_cases(self) -> list[Case]:
+        if client := self.platform.engine.client:
+            cases = self._configured or started.as_served(self._served, self.world_sizes or (1,), self.platform)
+            return in_running_order(vary(cases, concurrency=client.concurrency))
         specs = list(self._in_the_matrix)
         if self._wants("small"):
             specs += [SMALL["llama"], SMALL["qwen2_moe"]]
@@ -130,6 +139,12 @@ class Selection:
             return []
         tiers = ["tiny"] if self.tiers == ("tiny",) else filter(self._wants, ("small", "full"))
         return lists.as_served([SEGMENTERS[tier] for tier in tiers], [1], self.platform)
+
+    @property
+    def _served(self) -> list[ModelSpec]:
+        """Returns the checkpoints that a server is started on."""
+        by_tier = {"tiny": WIDE.values(), "small": [SMALL["llama"]], "full": FULL}
+        return [*self.models, *(spec for tier, specs in by_tier.items() if self._wants(tier) for spec in specs)]
 
     @property
     def _configured(self) -> list[Case]:
@@ -185,6 +200,8 @@ class Selection:
 
 def recorded_rows(spec: ModelSpec, drop: float = 0.0) -> int:
     """Scores on random weights mean nothing, so a tiny checkpoint's drop is never sought."""
+    if spec.card:
+        return spec.card.rows
     return QUICK_EVAL_ROWS if spec.tier == "tiny" else eval_looks(drop)[-1] if drop else EVAL_ROWS
 
 
@@ -200,6 +217,8 @@ def check_cases(
     world_sizes: Sequence[int] = (),
 ) -> list[Case]:
     """One case is sharded over `ranks`, unless `world_sizes` says where they all run."""
+    if platform.engine.launch:
+        return in_running_order(started.for_a_check(spec, world_sizes or (ranks,), chat, platform))
     if configured := lists.as_configured(spec, platform):
         cases = lists.each_workload(configured, (1,), chat, platform)
         cases += platform.in_turns([replace(configured, world_size=ranks)]) if ranks > 1 else []

@@ -79,6 +79,8 @@ class Reach:
 
 FRESH = "fresh_edges"  # The others always have the seed 0.
 GENERATED = {"edges": Reach(33, 129, 257), "far_edges": Reach(129, 257, 1025), FRESH: Reach(257, 1025, 4097)}
+# These are for a server. `Traffic` has a method of each name.
+TRAFFIC = ("api", "arrivals", "blocks", "neighbours", "preemption", "prefixes", "seeds", "seeds_chunked")
 FINETUNE = "finetune"
 MEASURE = "measure"  # the mixed workload, of which FP8's measurements are judged too
 PROMPTS = "prompts"  # the user's own

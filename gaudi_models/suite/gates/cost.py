@@ -171,7 +171,7 @@ def cost_gate(
         raise OptionError(f"{shlex.quote(str(original.folder))} is not an unquantised checkpoint of this model")
     if (checkpoint.max_positions or WINDOW) < WINDOW:
         return Outcome(Status.NOT_RUN, f"a window has {WINDOW} tokens, and this model reads {checkpoint.max_positions}")
-    name = cost_name(scenario, references, engine.identity)
+    name = cost_name(scenario, references, workers.identity())
     texts = text_windows(checkpoint, plan.windows, references.eval_data)
     order = CostOrder(texts, list(scenario.spec.tasks), plan.rows, references.eval_data)
     record_in, missing = thresholds.record_in, thresholds.missing

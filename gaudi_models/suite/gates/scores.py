@@ -17,6 +17,7 @@ from gaudi_models.inputs.quantization import declared_rounding
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.workloads import eval_looks
 from gaudi_models.suite.evidence import SCORES, Evidence, Judged, Score
+from gaudi_models.suite.gates.card import card_gate
 from gaudi_models.suite.gates.ranks import ranks_for, require_able
 from gaudi_models.suite.gates.sign_test import SIGNIFICANCE, losses_to_fail, power, rules_out
 from gaudi_models.suite.reference import blamed_on_the_reference
@@ -47,6 +48,9 @@ def scores_gate(scenario: Scenario, references: References, workers: Workers) ->
     require_extra("eval", "lm-eval")
     spec, options, rows = scenario.spec, scenario.options, scenario.workload.eval_rows
     drop = 0.0 if spec.tier == "tiny" else scenario.workload.eval_drop
+    if spec.card:
+        require_able(scenario, references, workers)
+        return card_gate(scenario, spec.card, references, workers)
     if options.adapter:
         return Outcome(Status.NOT_RUN, "the stored lm-eval answers are of the checkpoint without an adapter")
     if options.quantizes:
@@ -69,7 +73,7 @@ def scores_gate(scenario: Scenario, references: References, workers: Workers) ->
             break
         # lm-eval names a group's tasks after the group.
         names = [name for name in spec.tasks if any(task.startswith(name) for task in unclear)] or list(spec.tasks)
-        device, more = call(jobs.evaluate, setup, names, look, references.eval_data)[0]
+        device, more = call(jobs.evaluate, setup, names, look, spec.shots, references.eval_data)[0]
         answers |= more
         outcome = judge_scores(stored, answers, precision, looks[0], rounded, Sought(drop or _USUAL_DROP, len(looks)))
         if outcome.status is not Status.PASS:
@@ -111,7 +115,7 @@ def paired(task: str, stored: Answers, answers: list[Answer]) -> list[tuple[Answ
     if len(pairs) < len(answers):
         raise GaudiModelsError(
             f"the stored reference holds {len(pairs)} of these {len(answers)} {task} questions: "
-            "the data or lm-eval's definition has changed, so record the baseline again"
+            "the data, --num-fewshot or lm-eval's definition has changed, so record the baseline again"
         )
     return pairs
 

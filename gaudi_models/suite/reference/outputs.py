@@ -200,6 +200,11 @@ def _prompts(tokenizer: Any, plan: RequestPlan, number: int, positions: int | No
         with contextlib.suppress(GaudiModelsError):  # The chat cases name the cause, and the others still run.
             return chat_prompts(tokenizer, positions)
         return []
+    return planned_prompts(tokenizer, plan, number)
+
+
+def planned_prompts(tokenizer: Any, plan: RequestPlan, number: int) -> list[list[int]]:
+    """`number` is the plan's place in its workload."""
     texts = plan.texts or [prompt_text(3 * number + row, length) for row, length in enumerate(plan.lengths)]
     return [tokenizer.encode(text, verbose=False)[:length] for text, length in zip(texts, plan.lengths, strict=True)]
 

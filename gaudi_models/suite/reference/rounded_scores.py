@@ -23,7 +23,8 @@ def rounded_answers(scenario: Scenario, references: References) -> Answers:
     def answer(name: str, model: Any) -> Answers:
         tasks, manager = load_tasks([name], references.eval_data)
         scorer = HFLM(model, backend="causal", tokenizer=load_tokenizer(checkpoint), softmax_dtype="float32")
-        results = simple_evaluate(scorer, tasks=tasks, task_manager=manager, limit=rows, bootstrap_iters=0)
+        asked = {"num_fewshot": scenario.spec.shots, "limit": rows}
+        results = simple_evaluate(scorer, tasks=tasks, task_manager=manager, bootstrap_iters=0, **asked)
         return answers_from(results["samples"])
 
     precision = scenario.options.precision

@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from gaudi_models.base.distance import Distances, brief, distances
-from gaudi_models.engines.protocol import TOP_TOKENS
+from gaudi_models.base.traffic import TOP_TOKENS
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.reference import blamed_on_the_reference
@@ -224,25 +224,34 @@ class ReferenceModel:
             self._fp8.install(model, rounds_scores=how.attention == "eager")
         return model
 
-    def measure(self, rows: Sequence[Row], shifts: Shifts, by_band: Sequence[Row] = ()) -> None:
-        """The rows that are also in `by_band` get the fewest directions, each of many layers."""
+    def measure(
+        self,
+        rows: Sequence[Row],
+        shifts: Shifts,
+        by_band: Sequence[Row] = (),
+        directed: bool = True,
+        only_scored: Sequence[Row] = (),
+    ) -> None:
+        """The rows that are also in `by_band` get the fewest directions. Further rows, `only_scored`, get no noise."""
         most: dict[Row, float] = {}  # directions
-        if not self._fp8:  # A nudge would be lost among its steps.
+        if directed and not self._fp8:  # A nudge would be lost among its steps.
             is_short = sum(len(row.tokens) for row in rows) < _STEPS_WORTH_A_LAYER
             banded = rows if is_short else by_band
-            fine = _cheapest([row for row in rows if row not in banded])
+            fine = cheapest([row for row in rows if row not in banded])
             work = self._checkpoint.architecture.weight_count * sum(row.length + _PASS_TOKENS for row in fine)
-            most = dict.fromkeys(_cheapest(banded), 0.0) | dict.fromkeys(fine, self._budget / max(work, 1))
+            most = dict.fromkeys(cheapest(banded), 0.0) | dict.fromkeys(fine, self._budget / max(work, 1))
         directions = cache(directions_of)
 
         def score(row: Row, model: Any) -> None:
             row.score_exactly(model)
+            if row in only_scored:
+                return
             row.confirm_window(model)
             row.confirm_shift(model, max((shift for each in shifts.values() for shift in each), default=0))
             if row in most:
                 row.measure_directions(model, directions(model, most[row]))
 
-        self.run("scoring", score, rows)
+        self.run("scoring", score, [*rows, *only_scored])
         directions.cache_clear()  # It holds the model.
         for row in rows if self._fp8 else ():
             # Under FP8 most choices of expert are near ties. Excusing them would blind the gate, so they are noise.
@@ -254,11 +263,11 @@ class ReferenceModel:
             self.run("near ties", Row.measure_flips, rows)
 
 
-def _cheapest(rows: Sequence[Row]) -> list[Row]:
+def cheapest(rows: Sequence[Row], enough: int = _DIRECTED_STEPS) -> list[Row]:
     """Returns the rows with the most steps for their length, until there are enough steps."""
     chosen, steps = [], 0
     for row in sorted(rows, key=lambda row: (row.length + _PASS_TOKENS) / len(row.tokens)):
-        if steps < _DIRECTED_STEPS and row.length <= _LONGEST_DIRECTED:
+        if steps < enough and row.length <= _LONGEST_DIRECTED:
             chosen.append(row)
             steps += len(row.tokens)
     return chosen

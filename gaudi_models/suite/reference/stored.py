@@ -35,7 +35,12 @@ if TYPE_CHECKING:
 
 
 def record_command(spec: ModelSpec) -> str:
-    which = spec_words(replace(spec, prompts=None, run_flags=())) or ["--tier", spec.tier, "--only", spec.name]
+    which = spec_words(replace(spec, prompts=None, run_flags=(), card=None)) or [
+        "--tier",
+        spec.tier,
+        "--only",
+        spec.name,
+    ]
     return shlex.join(["gaudi-models", "baselines", "record", *which])
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from gaudi_models.engines.measures import EVAL_TASKS
 from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.eval_card import EvalCard
 from gaudi_models.inputs.prompt_file import PromptFile
 from gaudi_models.runtime.models import FAMILIES
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
@@ -30,6 +31,8 @@ class ModelSpec:
     tasks: tuple[str, ...] = EVAL_TASKS  # of lm-eval
     prompts: PromptFile | None = None  # the user's own
     run_flags: tuple[str, ...] = ()  # those of `generate` with which the user runs it
+    shots: int | None = None  # examples before each question of lm-eval; None: as many as the task has
+    card: EvalCard | None = None  # If set, its scores take the place of the reference's answers.
 
     @property
     def name(self) -> str:
@@ -46,8 +49,8 @@ class ModelSpec:
 
     @property
     def is_unstored(self) -> bool:
-        """The references of a family's odd and bare checkpoints are computed in each run."""
-        return self.label in ("odd", "bare") and not self.source
+        """The references of a family's odd, bare and wide checkpoints are computed in each run."""
+        return self.label in ("odd", "bare", "wide") and not self.source
 
     @property
     def segments(self) -> bool:
@@ -89,11 +92,11 @@ class ModelSpec:
                 built(self.name, lambda to: build_gptq(UNQUANTIZED[self].checkpoint(), to, SMALL_PACKING))
             )
         if self.tier == "tiny":
-            from gaudi_models.suite.samples.tiny import build_bare, build_tiny
+            from gaudi_models.suite.samples.tiny import WIDE_HEADS, build_bare, build_tiny
 
             if self.label == "bare":
                 return DecoderCheckpoint(built(self.name, partial(build_bare, self.family)))
-            settings = odd_settings(self.family) if self.is_odd else {}
+            settings = odd_settings(self.family) if self.is_odd else WIDE_HEADS if self.label == "wide" else {}
             return DecoderCheckpoint(built(self.name, partial(build_tiny, self.family, **settings)))
         from gaudi_models.suite.samples.derived import build_derived
 
@@ -143,10 +146,11 @@ SPECS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": F
 TINY_GPTQ = {family: ModelSpec(family, "tiny", label="gptq") for family in FAMILIES}
 ODD = {family: ModelSpec(family, "tiny", label="odd") for family in FAMILIES}
 BARE = {family: ModelSpec(family, "tiny", label="bare") for family in FAMILIES}
+WIDE = {family: ModelSpec(family, "tiny", label="wide") for family in FAMILIES}
 SMALL_GPTQ = ModelSpec("llama", "small", label="gptq")
 UNQUANTIZED = {SMALL_GPTQ: SMALL["llama"]}
 SEGMENTERS = {tier: ModelSpec(_CLIPSEG, tier, DEFAULT_MODEL if tier == "full" else "") for tier in TIERS}
-_BY_FAMILY = (spec for specs in (TINY, SMALL, ODD, BARE, TINY_GPTQ) for spec in specs.values())
+_BY_FAMILY = (spec for specs in (TINY, SMALL, ODD, BARE, WIDE, TINY_GPTQ) for spec in specs.values())
 _ALL = (*_BY_FAMILY, *FULL, SMALL_GPTQ, *SEGMENTERS.values())
 NAMED = {spec.name: spec for spec in _ALL}
 

@@ -36,6 +36,12 @@ _SHARED: dict[str, Any] = {
     "eos_token_id": 2,
     "pad_token_id": 2,
 }
+# vLLM's kernels want heads of 32 or more, and its ranks want sizes that they divide.
+WIDE_HEADS: dict[str, Any] = {
+    **{"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 32},
+    **{"intermediate_size": 256, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
+    **{"max_position_embeddings": 32768, "use_sliding_window": False},
+}
 _BARE = {
     "vocab_size": 259,
     "hidden_size": 64,

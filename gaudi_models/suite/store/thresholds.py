@@ -11,7 +11,7 @@ from gaudi_models.inputs.fingerprint import same_checkpoint
 from gaudi_models.suite.samples.specs import is_custom
 
 TOLERANCE = 0.05
-PHASES = ("first_token", "decode")
+PHASES = ("first_token", "decode", "output_token")  # Only a server has the last.
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class CaseThresholds:
     decode: Threshold
     probe: Threshold
     reason: str = ""  # why it was accepted; empty if it was recorded
+    output_token: Threshold | None = None
+
+    @property
+    def phases(self) -> list[str]:
+        return [phase for phase in PHASES if getattr(self, phase)]
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,11 @@ class ThroughputBaseline:
         return next(
             (key for key in alike if same_checkpoint(self.cases[key].fingerprint, fingerprint, weights_only=True)), None
         )
+
+
+def phase_in_words(phase: str, seconds: float) -> str:
+    rate = f" ({1 / seconds:,.1f} tokens/s)" if phase == PHASES[-1] else ""
+    return f"{phase} {1000 * seconds:.1f} ms{rate}"
 
 
 def threshold_of(medians: Sequence[float]) -> Threshold:

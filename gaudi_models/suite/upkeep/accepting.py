@@ -62,12 +62,11 @@ def _refusal(result: Result) -> str | None:
 
 def _thresholds(result: Result, earlier: CaseThresholds | None, reason: str) -> CaseThresholds:
     """A run has fewer rounds than a recording, so the recorded spread stays if it is wider."""
-    speed, found = result.evidence.speed, []
+    speed, found = result.evidence.speed, {}
     assert speed
-    for phase in (*PHASES, "probe"):
-        threshold = threshold_of([median(runs) for runs in speed.seconds[phase]])
+    for phase in (phase for phase in (*PHASES, "probe") if phase in speed.seconds):
+        threshold, old = threshold_of([median(runs) for runs in speed.seconds[phase]]), getattr(earlier, phase, None)
         if phase in PHASES and threshold.spread > NOISY_SPREAD:
             raise GaudiModelsError(f"{result.id}: too noisy to accept, with {phase} ±{threshold.spread:.0%}")
-        found.append(replace(threshold, spread=max(threshold.spread, getattr(earlier, phase).spread if earlier else 0)))
-    first_token, decode, probe = found
-    return CaseThresholds(speed.fingerprint, first_token, decode, probe, reason)
+        found[phase] = replace(threshold, spread=max(threshold.spread, old.spread if old else 0))
+    return CaseThresholds(speed.fingerprint, reason=reason, **found)

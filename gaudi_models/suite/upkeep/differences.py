@@ -50,7 +50,7 @@ def run_differences(store: BaselineStore, run: Run) -> Iterator[str]:
     for result in run.results:
         if speed := result.evidence.speed:
             machine = store.read(ThroughputBaseline, speed.machine)
-            seconds = {phase: median(map(median, speed.seconds[phase])) for phase in PHASES}
+            seconds = {phase: median(map(median, speed.seconds[phase])) for phase in PHASES if phase in speed.seconds}
             stored = machine.thresholds_for(result.id, speed.fingerprint) if machine else None
             if stored and not speed.imported:
                 stale = "; stale baseline" if speed.stale else ""
@@ -60,7 +60,7 @@ def run_differences(store: BaselineStore, run: Run) -> Iterator[str]:
 
 
 def _change(old: CaseThresholds, seconds: dict[str, float]) -> str:
-    pairs = ((phase, getattr(old, phase).seconds, seconds[phase]) for phase in PHASES)
+    pairs = ((phase, getattr(old, phase).seconds, seconds[phase]) for phase in old.phases if phase in seconds)
     return ", ".join(f"{phase} {1000 * a:.1f} → {1000 * b:.1f} ms (speed {a / b - 1:+.0%})" for phase, a, b in pairs)
 
 
@@ -111,7 +111,7 @@ def _thresholds(old: ThroughputBaseline, new: ThroughputBaseline) -> Iterator[st
     for case_id in sorted(old.cases.keys() | new.cases.keys()):
         before, after = old.cases.get(case_id), new.cases.get(case_id)
         if before and after and before != after:
-            seconds = {phase: getattr(after, phase).seconds for phase in PHASES}
+            seconds = {phase: getattr(after, phase).seconds for phase in after.phases}
             yield f"{case_id}: {_change(before, seconds)}" + (f"; accepted: {after.reason}" if after.reason else "")
         elif before != after:
             yield f"{case_id}: " + (f"new, {thresholds_in_words(after)}" if after else "gone")

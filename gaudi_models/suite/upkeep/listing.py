@@ -13,7 +13,7 @@ from gaudi_models.suite.store.formats import (
     VariantBaseline,
 )
 from gaudi_models.suite.store.known import read_known
-from gaudi_models.suite.store.thresholds import PHASES, CaseThresholds, ImportedBaseline, ThroughputBaseline
+from gaudi_models.suite.store.thresholds import CaseThresholds, ImportedBaseline, ThroughputBaseline
 
 
 def list_baselines(store: BaselineStore) -> Iterator[str]:
@@ -45,7 +45,7 @@ def list_baselines(store: BaselineStore) -> Iterator[str]:
 
 
 def thresholds_in_words(thresholds: CaseThresholds) -> str:
-    phases = ((phase, getattr(thresholds, phase)) for phase in PHASES)
+    phases = ((phase, getattr(thresholds, phase)) for phase in thresholds.phases)
     times = ", ".join(f"{phase} {1000 * each.seconds:.1f} ms ±{each.spread:.0%}" for phase, each in phases)
     return times + (f"; accepted: {thresholds.reason}" if thresholds.reason else "")
 

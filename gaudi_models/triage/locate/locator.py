@@ -35,7 +35,7 @@ def locate(suite: Suite, scenario: Scenario, outcome: Outcome) -> Location:
     symptoms = outcome.evidence.symptoms
     if symptoms and not in_the_layers(outcome):
         return Location(f"no layer is compared, since the fault shows as {symptoms[0]}")
-    if suite.settings.platform.engine.server:
+    if suite.settings.platform.engine.client:
         return Location("a server's layers cannot be seen")
     if any(request.search for request in scenario.requests):
         return Location(

@@ -1,7 +1,7 @@
 """From a workload's stored requests to those that an engine is asked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy
@@ -52,7 +52,8 @@ def expected_for(scenario: Scenario, references: References, engine: Capabilitie
         found = ((each, [row_for(prompt, each, scored.rows) for prompt in each.prompts]) for each in requests)
         return [ExpectedRequest(request, list(filter(None, rows))) for request, rows in found]
     if name == "chat" and not engine.forces_sampled:
-        return [ExpectedRequest(request, []) for each in stored for request in _enough_draws(each, engine)]
+        [chats], tops = stored, (top for each in stored for row in each.rows for top in row.top_logprobs)
+        return [ExpectedRequest(each, []) for each in enough_draws(chats.request(), tops, engine.takes_min_p)]
     return expected_requests(stored, name)
 
 
@@ -72,20 +73,21 @@ def _forced_requests(stored: ReferenceRequest) -> list[ExpectedRequest]:
     return requests
 
 
-def _enough_draws(stored: ReferenceRequest, engine: Capabilities) -> list[Request]:
-    """A filter that is ignored soon shows. The temperature takes as many draws as this model's own figures call for."""
-    information = sum(_information(top) for row in stored.rows for top in row.top_logprobs)
+def enough_draws(chats: Request, tops: Iterable[dict[int, float]], takes_min_p: bool) -> list[Request]:
+    """A filter that is ignored soon shows. The temperature takes as many draws as the greedy steps' `tops` call for."""
+    information = sum(_information(top) for top in tops if top and numpy.isfinite(list(top.values())).all())
     needed = needed_information(_TEMPERATURE_OFF, _TEMPERATURE_POWER) / max(information, 1)
     repeats = dict.fromkeys([*CHAT_SAMPLINGS, *FILTERS_ALONE], _FEW_REPEATS)
     repeats[WARM_SAMPLING] = min(max(math.ceil(needed), CHAT_REPEATS), _MOST_REPEATS)
     return [
         replace(
-            replace(stored, rows=stored.rows * min(CHAT_REPEATS, count - done)).request(),
+            chats,
+            prompts=chats.prompts * min(CHAT_REPEATS, count - done),
             sampling=replace(sampling, seed=sampling.seed + 10 * done),
         )
         for sampling, count in repeats.items()
         for done in range(0, count, CHAT_REPEATS)
-        if engine.takes_min_p or not sampling.min_p
+        if takes_min_p or not sampling.min_p
     ]
 
 

@@ -12,7 +12,7 @@ from gaudi_models.base.request import Request
 from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import load_tokenizer
-from gaudi_models.suite.cases.edges import EXPERTS, Edges, Sent, edges_of, wanted_edges
+from gaudi_models.suite.cases.edges import EXPERTS, PADDING, Edges, Sent, edges_of, wanted_edges
 from gaudi_models.suite.evidence import NUMBERS, Accuracy, BadRow, Evidence, Judged, MarkedText, ShownRow
 from gaudi_models.suite.gates.outputs.pooled import Pooled
 from gaudi_models.suite.gates.outputs.rows import Finding, Listing, RowVerdict, judge_row
@@ -32,6 +32,7 @@ class Findings:
     checkpoint: Checkpoint
     wants_texts: bool = True  # they cost another run of the engine or the reference
     places: Sequence[Sequence[str]] = ()  # by request and row, where the user's file has its prompt
+    nouns: tuple[str, str] = ("request", "row")
     verdicts: dict[str, RowVerdict] = field(default_factory=dict)  # by the row's label
     visible: list[str] = field(default_factory=list)  # the smallest faults that the tests of draws would have seen
     _sent: Sent = field(default_factory=lambda: defaultdict(set))
@@ -54,10 +55,10 @@ class Findings:
         return not (self._problems or self._of_the_case)
 
     def label(self, index: int, row: int) -> str:
-        number = self._requests_closed + index
-        return self.places[number][row] if self.places else f"request {number + 1}, row {row + 1}"
+        number, (outer, inner) = self._requests_closed + index, self.nouns
+        return self.places[number][row] if self.places else f"{outer} {number + 1}, {inner} {row + 1}"
 
-    def close(self, requests: Sequence[Request]) -> None:
+    def close(self, requests: Sequence[Request], are_padded: bool = True) -> None:
         """Notes which rows of these requests are wrong. The next portion's requests are numbered after them."""
         for index, request in enumerate(requests):
             for row, prompt in enumerate(request.answered_prompts):
@@ -66,7 +67,7 @@ class Findings:
                 if verdict.finding:
                     place = self._requests_closed + index, row // request.answers_per_prompt
                     self._bad_rows.append(BadRow(*place, verdict.finding.step))
-                if len(prompt) == request.prompt_width:
+                if are_padded and len(prompt) == request.prompt_width:
                     self._unpadded_are_right.append(not verdict.finding)
         self._requests_closed += len(requests)
 
@@ -170,7 +171,10 @@ class Findings:
         """A recording does not tell its batches, so it has none."""
         if not self._requests_closed:
             return Edges()
-        return edges_of(wanted_edges(self.checkpoint, self._bucket_size, self._experts), self._sent)
+        wanted = wanted_edges(self.checkpoint, self._bucket_size, self._experts)
+        return edges_of(
+            {name: each for name, each in wanted.items() if name != PADDING or name in self._sent}, self._sent
+        )
 
     def _accuracy(self) -> Accuracy | None:
         if not (verdicts := list(self.verdicts.values())):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -30,7 +31,7 @@ from gaudi_models.suite.gates.outputs.fp8 import judge_fp8, judge_measurements
 from gaudi_models.suite.gates.outputs.prompts import places_of, portions, prompt_requests, render_steadily
 from gaudi_models.suite.gates.outputs.rows import Finding
 from gaudi_models.suite.gates.outputs.sampler import compare_draws, trials
-from gaudi_models.suite.gates.outputs.texts import wrong_text
+from gaudi_models.suite.gates.outputs.texts import unread_steps, wrong_text
 from gaudi_models.suite.gates.ranks import capabilities_for, ranks_for
 from gaudi_models.suite.reference.limits import Noises
 from gaudi_models.suite.reference.lookup import References
@@ -46,16 +47,25 @@ _NO_DIRECTIONS = (
 
 
 def outputs_gate(scenario: Scenario, references: References, workers: Workers, shows_texts: bool = True) -> Outcome:
-    file = None if scenario.requests else scenario.workload.prompts
-    if not (requests := spelt_out(scenario, references, workers).requests if file else scenario.requests):
-        return output_case(scenario, references, workers, shows_texts).run()
+    def run(part: Scenario, findings: Findings | None) -> Outcome:
+        if workers.engine.client:
+            from gaudi_models.suite.gates.serving.gate import judge_case, record_case
+
+            recorded, reports = record_case(part, references, workers), Path(workers.reports) if shows_texts else None
+            return judge_case(recorded, findings or Findings(references.checkpoint(part.spec), shows_texts), reports)
+        case = output_case(part, references, workers, shows_texts)
+        case.so_far = findings
+        return case.run()
+
+    file = None if scenario.requests or scenario.workload.traffic else scenario.workload.prompts
+    requests = prompt_requests(file, references.checkpoint(scenario.spec)) if file else scenario.requests
+    if scenario.workload.traffic or not requests:
+        return run(scenario, None)
     findings = Findings(references.checkpoint(scenario.spec), shows_texts, places_of(file, requests) if file else ())
     parts, done = list(portions(requests)), 0
     for part in tqdm(parts, "Portions of the prompts", leave=False, disable=len(parts) == 1):
         try:
-            case = output_case(scenario.with_workload(requests=part), references, workers, shows_texts)
-            case.so_far = findings
-            outcome = case.run()
+            outcome = run(scenario.with_workload(requests=part), findings)
         except GaudiModelsError as error:
             if done and not findings.is_clean:  # A regression outranks the trouble that came after it.
                 for index, request in enumerate(requests[done:]):
@@ -95,11 +105,15 @@ def output_case(scenario: Scenario, references: References, workers: Workers, sh
 
 
 def spelt_out(scenario: Scenario, references: References, workers: Workers) -> Scenario:
-    """Returns the scenario with its workload as exact requests."""
-    if scenario.requests:
+    """Returns the scenario with its workload as exact requests, or for a server as exact traffic."""
+    if not scenario.requests and (file := scenario.workload.prompts):
+        scenario = scenario.with_workload(requests=prompt_requests(file, references.checkpoint(scenario.spec)))
+    if workers.engine.client and not scenario.workload.eval_rows:
+        from gaudi_models.suite.gates.serving.gate import traffic_of
+
+        return scenario.with_workload(traffic=tuple(traffic_of(scenario, references, workers)[0]))
+    if scenario.requests or workers.engine.client:
         return scenario
-    if file := scenario.workload.prompts:
-        return scenario.with_workload(requests=prompt_requests(file, references.checkpoint(scenario.spec)))
     expected = expected_for(scenario, references, workers.abilities())
     return scenario.with_workload(requests=tuple(each.request for each in expected))
 
@@ -179,7 +193,7 @@ class OutputCase:
         return requests
 
     def judge_free(self, ranks: Sequence[jobs.Generated]) -> Outcome:
-        from gaudi_models.suite.gates.outputs.replay import judge_replayed
+        from gaudi_models.suite.gates.outputs.replay import Effort, judge_replayed
 
         findings = self.so_far or Findings(self.checkpoint, self.shows_texts)
         rows: dict[str, RecordedRow] = {}
@@ -190,13 +204,13 @@ class OutputCase:
             for number, (prompt, row) in enumerate(zip(request.answered_prompts, answers[0], strict=True)):
                 label = findings.label(index, number)
                 others[label] = [_wrong_prompt(prompt, row), wrong_text(findings.tokenizer, prompt, row)]
-                findings.leave_out(label, _unread(request, row), "the engine's answer lacks some of a row's tokens")
+                unread = unread_steps(row, request.max_new_tokens, request.stop_token_ids)
+                findings.leave_out(label, unread, "the engine's answer lacks some of a row's tokens")
             parted = _parted_ranks([[row.token_ids for row in answer] for answer in answers])
             findings.add_to_request(index, CHOICE, parted)
         reference_model = ReferenceModel(self.checkpoint, "Reference", adapter=self.setup.options.adapter)
-        judge_replayed(
-            self.checkpoint, rows, findings, reference_model, others, self.workload not in ("", "mixed", PROMPTS)
-        )
+        effort = Effort.BY_LAYER if self.workload in ("", "mixed", PROMPTS) else Effort.BY_BAND
+        judge_replayed(self.checkpoint, rows, findings, reference_model, others, effort)
         self._check_searches(ranks[0].answers, findings, reference_model)
         for index, counted in enumerate(zip(*(rank.counted for rank in ranks), strict=True)):
             findings.add_to_request(index, COUNTS, self._needless_work(self.free_requests[index], counted))
@@ -245,7 +259,7 @@ class OutputCase:
             raise GaudiModelsError(f"{name} answered {len(request.prompts)} prompts with {len(answer)} rows")
         for number, row in enumerate(recorded_rows(request, answer, self.setup.options, device)):
             if row.token_ids or row.finish_reason != "unknown":
-                if flaw := row.flaw(self.checkpoint.vocab_size, may_omit=bool(self.setup.engine.server)):
+                if flaw := row.flaw(self.checkpoint.vocab_size):
                     raise GaudiModelsError(f"{name}, {findings.label(index, number)}: {flaw}")
                 if not self.engine.reports_raw_logprobs and row.sampling and row.sampling.reshapes:
                     row = replace(row, top_logprobs=[{} for _ in row.token_ids])  # Its draws are still judged.
@@ -302,12 +316,6 @@ def _in_any_order(request: Request) -> list[Request]:
         return [request]
     halves = replace(sampling, top_p=1.0), replace(sampling, temperature=1.0, top_k=None)
     return [replace(request, sampling=half) for half in halves]
-
-
-def _unread(request: Request, row: GeneratedRow) -> int:
-    """An engine that does not say how much it left out may have gone on to its budget."""
-    is_cut = row.finish_reason == "unknown" and not set(row.token_ids[-1:]) & set(request.stop_token_ids)
-    return row.unread or (request.max_new_tokens - len(row.token_ids) if is_cut else 0)
 
 
 def _wrong_prompt(prompt: list[int], row: GeneratedRow) -> Finding | None:

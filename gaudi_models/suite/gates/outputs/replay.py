@@ -1,5 +1,6 @@
 """Judging rows that ran free: the reference is given the engine's tokens. Any engine can be judged this way."""
 
+import enum
 import itertools
 import math
 from collections import defaultdict
@@ -12,7 +13,8 @@ import numpy
 from torch import Tensor
 
 from gaudi_models.base.request import Sampling
-from gaudi_models.engines.protocol import TOP_TOKENS, ObservedRow
+from gaudi_models.base.traffic import TOP_TOKENS
+from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.engines.recording import RecordedRow
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import possible_stop_token_ids, stop_token_ids
@@ -28,19 +30,30 @@ from gaudi_models.suite.gates.outputs.draws import (
     wild_tokens,
 )
 from gaudi_models.suite.gates.outputs.findings import ROWS_SHOWN, Findings
-from gaudi_models.suite.gates.outputs.rows import Finding, Listing
+from gaudi_models.suite.gates.outputs.rows import Finding, Listing, judge_row
+from gaudi_models.suite.gates.outputs.screening import screened
 from gaudi_models.suite.gates.outputs.texts import wrong_stop
 from gaudi_models.suite.reference import blamed_on_the_reference
 from gaudi_models.suite.reference.limits import Noises
 from gaudi_models.suite.reference.passes import greedy_tokens
 from gaudi_models.suite.reference.rows import ReferenceModel, Row, usual_shifts
 from gaudi_models.suite.results import Outcome
+from gaudi_models.suite.store.formats import ReferenceRow
 
 _NOISE_SAMPLES = 512  # steps; the worst of a few dozen says little of the next one
 _MOST_SHIFTS = 64
 _PLENTY_OF_STEPS = 2048  # Two reruns of so many tell as much as four of the usual number.
 _MOST_SHIFTED_TOKENS = 8192  # Past this many, the prompt's own last steps are the further samples.
 _STEPS_SHOWN = 128
+_UNMEASURED = "once a row was known to be wrong, the noise of the other suspects was not measured"
+
+
+class Effort(enum.Enum):
+    """How much the reference does, beside scoring every row."""
+
+    BY_LAYER = "each row's noise, and a direction for each layer"
+    BY_BAND = "each row's noise, and the fewest directions"  # for a case beside which another takes them all
+    SAMPLED = "the noise of a sample and of the suspects, and no directions"
 
 
 def judge_recording(checkpoint: Checkpoint, rows: Mapping[int, RecordedRow]) -> Outcome:
@@ -61,18 +74,19 @@ def judge_replayed(
     findings: Findings,
     reference_model: ReferenceModel,
     others: Mapping[str, Sequence[Finding | None]] | None = None,
-    by_band: bool = False,
+    effort: Effort = Effort.BY_LAYER,
 ) -> None:
-    """`rows` are keyed by what to call them in a finding. `others` has what is already known to be wrong with them.
-
-    `by_band` takes the fewest directions, for a case beside which another takes them all.
-    """
+    """`rows` are keyed by what to call them in a finding. `others` has the faults already known in them."""
     replays = {label: _Replay(row) for label, row in _with_stops(rows, findings).items()}
     with blamed_on_the_reference(f"run {checkpoint.folder}"):
         for precision in dict.fromkeys(row.precision for row in rows.values()):
             alike = {label: each for label, each in replays.items() if each.row.precision == precision}
-            _judge_alike(alike, precision, reference_model, findings, others or {}, by_band)
-        bad = ((label, found.step) for label in rows if (found := findings.verdicts[label].finding))
+            _judge_alike(alike, precision, reference_model, findings, others or {}, effort)
+        bad = (
+            (label, found.step)
+            for label, each in findings.verdicts.items()
+            if label in rows and (found := each.finding)
+        )
         shown = itertools.islice(bad, ROWS_SHOWN if findings.wants_texts else 0)
         starts = {label: max(0, step - _STEPS_SHOWN // 2) for label, step in shown}
         parts = [_part(rows[label], start) for label, start in starts.items()]
@@ -130,18 +144,33 @@ def _judge_alike(
     reference_model: ReferenceModel,
     findings: Findings,
     others: Mapping[str, Sequence[Finding | None]],
-    by_band: bool,
+    effort: Effort,
 ) -> None:
     scored = [Row(each.row.prompt_token_ids, each.row.token_ids, each.watch) for each in replays.values()]
-    reference_model.measure(scored, {precision: _plan_noise(scored, precision)}, scored if by_band else ())
-    references = [
-        each.finish("", replay.row.finish_reason) for each, replay in zip(scored, replays.values(), strict=True)
-    ]
-    noises = Noises(references, precision)
-    for (label, each), reference in zip(replays.items(), references, strict=True):
-        known = wrong_stop(each.row), *others.get(label, ())
-        findings.judge(label, reference, each.observed, noises, each.is_greedy, each.listings, known)
-    noise = 0.0 if precision == "float32" else fmean(each.noise[precision].mean for each in references)
+    listed = list(replays.values())
+
+    def ended(index: int, reference: ReferenceRow) -> ReferenceRow:
+        return replace(reference, finish_reason=listed[index].row.finish_reason)
+
+    def passes(index: int, reference: ReferenceRow, noises: Noises) -> bool:
+        each, limits = listed[index], noises.limits(reference)
+        verdict = judge_row(ended(index, reference), each.observed, limits, precision, each.is_greedy, each.listings)
+        return all(finding.size is None for finding in verdict.findings)
+
+    if effort is Effort.SAMPLED:
+        references, noises = screened(scored, precision, reference_model, passes)
+    else:
+        banded = scored if effort is Effort.BY_BAND else ()
+        reference_model.measure(scored, {precision: _plan_noise(scored, precision)}, banded)
+        references = [each.finish("", "") for each in scored]
+        noises = Noises(list(filter(None, references)), precision)
+    for index, ((label, each), reference) in enumerate(zip(replays.items(), references, strict=True)):
+        if reference:
+            known = wrong_stop(each.row), *others.get(label, ())
+            findings.judge(label, ended(index, reference), each.observed, noises, each.is_greedy, each.listings, known)
+        else:
+            findings.leave_out(label, len(each.row.token_ids), _UNMEASURED)
+    noise = 0.0 if precision == "float32" else fmean(each.noise[precision].mean for each in references if each)
     _judge_tokens(replays, Doubt(max(each.worst_error for each in scored), noise), findings)
 
 

@@ -1,5 +1,6 @@
 """Judges how a row that ran free ended, and whether its text says what its tokens say."""
 
+from collections.abc import Collection
 from typing import Any
 
 from gaudi_models.engines.protocol import GeneratedRow
@@ -14,13 +15,13 @@ _QUOTED = 200  # characters
 def wrong_text(tokenizer: Any, prompt: list[int], row: GeneratedRow) -> Finding | None:
     if row.text is None:
         return None
-    readings = _readings(tokenizer, prompt, row)
+    readings = readings_of(tokenizer, prompt, row)
     if any(_says(row.text, reading, is_whole=not row.unread) for reading in readings):
         return None
     return Finding(0, f"its text is {row.text[:_QUOTED]!r}, and its tokens say {readings[0][:_QUOTED]!r}", TEXT)
 
 
-def _readings(tokenizer: Any, prompt: list[int], row: GeneratedRow) -> list[str]:
+def readings_of(tokenizer: Any, prompt: list[int], row: GeneratedRow) -> list[str]:
     """Servers differ in whether they print special tokens and the stop token, and decode with the prompt or without."""
     readings = []
     for skips in (True, False):
@@ -39,6 +40,12 @@ def _says(text: str, reading: str, is_whole: bool) -> bool:
     if _BROKEN in reading:  # They also differ in how much they drop around bytes that are no UTF-8.
         text, reading = ("".join(filter(lambda sign: "!" <= sign <= "~", each)) for each in (text, reading))
     return text == reading if is_whole else text.startswith(reading)
+
+
+def unread_steps(row: GeneratedRow, budget: int, stops: Collection[int]) -> int:
+    """An engine that does not say how much it left out may have gone on to its budget."""
+    is_cut = row.finish_reason == "unknown" and not set(row.token_ids[-1:]) & set(stops)
+    return row.unread or (budget - len(row.token_ids) if is_cut else 0)
 
 
 def wrong_stop(row: RecordedRow) -> Finding | None:

@@ -4,16 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gaudi_models.base import traffic
 from gaudi_models.base.request import Request
+from gaudi_models.base.traffic import Wave
 from gaudi_models.engines.measures import Timed
 from gaudi_models.engines.protocol import CannotError
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.crew import Call, Workers
-from gaudi_models.engines.workers.timing import count_traffic, time_runs
+from gaudi_models.engines.workers.timing import count_traffic, time_load, time_runs
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.text import load_tokenizer, positions_of
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.scenario import Scenario
+from gaudi_models.suite.cases.workloads import prompt_text
 from gaudi_models.suite.evidence import SPEED, Judged, Speed
 from gaudi_models.suite.gates.counts import judge_traffic
 from gaudi_models.suite.gates.outputs.gate import spelt_out
@@ -24,6 +28,8 @@ from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.suite.store.folder import BaselineStore, Thresholds, add_thresholds, machine_name
 from gaudi_models.suite.store.thresholds import CaseThresholds, ThroughputBaseline
+
+_PROMPT_TOKENS, _NEW_TOKENS = 128, 32  # of each request that a server is timed on
 
 
 def throughput_gate(
@@ -40,6 +46,10 @@ def throughput_gate(
         from gaudi_models.engines.native import segmentation
 
         timed = ThroughputCase(case, checkpoint, setup, segmentation.Scene(), call, segmentation.time_runs)
+    elif workers.engine.client:
+        timed = ThroughputCase(
+            case, checkpoint, setup, timed_load(checkpoint, case.concurrency), call, time_load, False
+        )
     else:
         if scenario.requests or scenario.workload.searches:
             request = spelt_out(scenario, references, workers).requests[0]
@@ -56,6 +66,13 @@ def throughput_gate(
     )
 
 
+def timed_load(checkpoint: Checkpoint, concurrency: int) -> Wave:
+    """Each of the server's places is taken twice, so that requests arrive while others decode."""
+    at_once, room = concurrency or 1, (positions_of(checkpoint) or _PROMPT_TOKENS + _NEW_TOKENS) - _NEW_TOKENS
+    prompt = load_tokenizer(checkpoint).encode(prompt_text(0), verbose=False)[: min(_PROMPT_TOKENS, room)]
+    return Wave([traffic.Call(prompt, _NEW_TOKENS)] * 2 * at_once, at_once)
+
+
 @dataclass
 class ThroughputCase:
     case: Case
@@ -70,8 +87,8 @@ class ThroughputCase:
         """On the emulated card."""
         if not self.case.fast_path:
             raise GaudiModelsError("the emulator counts launches for cases with graphs or compile only")
-        traffic = self.call(count_traffic, self.setup, self.request)[0]
-        outcome = judge_traffic(traffic, self.setup.options, num_layers)
+        counted = self.call(count_traffic, self.setup, self.request)[0]
+        outcome = judge_traffic(counted, self.setup.options, num_layers)
         return replace(outcome, evidence=replace(outcome.evidence, judged=_judged(self.request)))
 
     def record(self, fresh: BaselineStore) -> Outcome:
@@ -135,14 +152,15 @@ class _Clock:
     def with_evidence(
         self, outcome: Outcome, stored: CaseThresholds | None = None, is_imported: bool = False
     ) -> Outcome:
-        phases = (*rounds.PHASES, "probe")
+        phases, request = (*rounds.phases_of(self._rounds[0]), "probe"), self._request
+        rows = len(request.prompts) if isinstance(request, Request) else getattr(request, "at_once", 1)
         speed = Speed(
             machine=self.machine,
             software=self.software,
             fingerprint=self._case.checkpoint.fingerprint(),
-            batch_size=len(self._request.prompts) if isinstance(self._request, Request) else 1,
+            batch_size=rows,
             seconds={phase: [[getattr(run, phase) for run in runs] for runs in self._rounds] for phase in phases},
-            thresholds={phase: getattr(stored, phase).seconds for phase in phases if stored},
+            thresholds={phase: getattr(stored, phase).seconds for phase in (*stored.phases, "probe")} if stored else {},
             stale=bool(stored and outcome.status is Status.PASS and rounds.outrun_phases(stored, self._rounds)),
             imported=is_imported,
         )
@@ -153,6 +171,8 @@ class _Clock:
 
 
 def _judged(request: Any) -> Judged:
+    if isinstance(request, Wave):
+        return Judged(len(request.calls), sum(call.max_new_tokens for call in request.calls))
     if not isinstance(request, Request):
         return Judged(rows=1, steps=1)
     return Judged(len(request.prompts), len(request.prompts) * request.max_new_tokens)

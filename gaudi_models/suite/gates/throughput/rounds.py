@@ -11,7 +11,7 @@ from gaudi_models.base.distance import brief
 from gaudi_models.engines.measures import Timing
 from gaudi_models.suite.evidence import SPEED, Evidence
 from gaudi_models.suite.results import Outcome, Status
-from gaudi_models.suite.store.thresholds import PHASES, CaseThresholds, Threshold, threshold_of
+from gaudi_models.suite.store.thresholds import PHASES, CaseThresholds, Threshold, phase_in_words, threshold_of
 
 NOISY_SPREAD = 0.15
 STALE_GAIN = 0.2  # beyond the allowed drop; a threshold that far behind would let a real loss pass
@@ -23,26 +23,26 @@ ROUNDS_TO_RECORD = 6
 Round = Sequence[Timing]
 
 
+def phases_of(runs: Round) -> list[str]:
+    return [phase for phase in PHASES if getattr(runs[0], phase) or phase != PHASES[-1]]
+
+
 def outrun_phases(stored: CaseThresholds, rounds: Sequence[Round]) -> list[str]:
     """Those whose threshold is stale, since every round was far faster."""
 
     def outrun(threshold: Threshold, phase: str) -> bool:
         return all(-threshold.drop(_typical(runs, phase)) > STALE_GAIN + threshold.allowed_drop for runs in rounds)
 
-    return [phase for phase in PHASES if outrun(getattr(stored, phase), phase)]
+    return [phase for phase in stored.phases if outrun(getattr(stored, phase), phase)]
 
 
 def record_thresholds(fingerprint: str, time_round: Callable[[], Round]) -> tuple[CaseThresholds, Outcome]:
     rounds = [time_round() for _ in range(ROUNDS_TO_RECORD)]
-    first_token, decode, probe = (
-        threshold_of([_typical(runs, phase) for runs in rounds]) for phase in (*PHASES, "probe")
-    )
-    recorded = CaseThresholds(fingerprint, first_token, decode, probe)
-    summary = ", ".join(
-        f"{phase} {1000 * each.seconds:.1f} ms ±{each.spread:.0%}"
-        for phase, each in zip(PHASES, (recorded.first_token, recorded.decode), strict=True)
-    )
-    if max(recorded.first_token.spread, recorded.decode.spread) > NOISY_SPREAD:
+    phases = phases_of(rounds[0])
+    found = {phase: threshold_of([_typical(runs, phase) for runs in rounds]) for phase in (*phases, "probe")}
+    recorded = CaseThresholds(fingerprint, reason="", **found)
+    summary = ", ".join(f"{phase_in_words(each, found[each].seconds)} ±{found[each].spread:.0%}" for each in phases)
+    if max(found[phase].spread for phase in phases) > NOISY_SPREAD:
         return recorded, Outcome(Status.INCONCLUSIVE, f"too noisy to record: {summary}")
     return recorded, Outcome(Status.PASS, f"measured {summary}")
 
@@ -50,7 +50,7 @@ def record_thresholds(fingerprint: str, time_round: Callable[[], Round]) -> tupl
 def judge_throughput(stored: CaseThresholds, time_round: Callable[[], Round]) -> Outcome:
     """A phase passes in the first round that is within its threshold, so a drop has to repeat."""
     rounds: list[Round] = []
-    slow = list(PHASES)
+    slow = stored.phases
 
     def drop(runs: Round, phase: str) -> float:
         return getattr(stored, phase).drop(_typical(runs, phase))
@@ -58,7 +58,7 @@ def judge_throughput(stored: CaseThresholds, time_round: Callable[[], Round]) ->
     def describe(phase: str) -> str:
         threshold, best = getattr(stored, phase), min(_typical(runs, phase) for runs in rounds)
         return (
-            f"{phase} {1000 * best:.1f} ms against {1000 * threshold.seconds:.1f} ms "
+            f"{phase_in_words(phase, best)} against {1000 * threshold.seconds:.1f} ms "
             f"(speed {-threshold.drop(best):+.0%}, limit -{threshold.allowed_drop:.0%})"
         )
 
@@ -69,7 +69,7 @@ def judge_throughput(stored: CaseThresholds, time_round: Callable[[], Round]) ->
     while slow and len(rounds) < ROUNDS_TO_FAIL:
         rounds.append(time_round())
         slow = [phase for phase in slow if drop(rounds[-1], phase) > getattr(stored, phase).allowed_drop]
-    summary = "; ".join(map(describe, slow or PHASES))
+    summary = "; ".join(map(describe, slow or stored.phases))
     if not slow:
         stale = " and ".join(outrun_phases(stored, rounds))
         return Outcome(Status.PASS, f"stale baseline, since {stale} got far faster: {summary}" if stale else summary)

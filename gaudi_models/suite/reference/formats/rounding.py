@@ -26,12 +26,14 @@ class Rounding:
     group: int = 0
     scale: float | None = None
     zero: float = 0.0
+    clips: bool = True  # If not, the scale grows wherever a value would be out of range.
 
     def __call__(self, x: Tensor) -> Tensor:
         width, largest = x.shape[-1], 127.5 if self.integer else 448
         group = self.group or width
         values = F.pad(x.float(), (0, -width % group)).unflatten(-1, (-(-width // group), group))
-        scale = self.scale or values.abs().amax(-1, keepdim=True).clamp(min=1e-12) / largest
+        fitting = values.abs().amax(-1, keepdim=True).clamp(min=1e-12) / largest
+        scale = self.scale if self.scale and self.clips else fitting.clamp(min=self.scale or 0.0)
         if self.integer:
             codes = (values / scale + self.zero).round().clamp(-128, 127) - self.zero
         else:
@@ -64,14 +66,15 @@ class StoredRounding:
         return found
 
     def cache(self, layer: int, states: str) -> Rounding:
-        """`states` is "k" or "v". With no stored scale, vLLM takes 1."""
+        """`states` is "k" or "v". With no stored scale vLLM takes 1, and what that clips is a fault."""
         scheme = self._values.get("kv_cache_scheme")
         stated = Settings(scheme, f"{self._declared[0].source}, kv_cache_scheme") if isinstance(scheme, dict) else None
         if stated and stated.values.get("dynamic"):
             return _rounding(stated)
         endings = f".{states}_scale", ".kv_scale"
         names = [name for name in self._checkpoint.tensor_files if name.endswith(endings) and layer_of(name) == layer]
-        return replace(_rounding(stated), scale=self._largest(*names) or 1.0)
+        stored = self._largest(*names)
+        return replace(_rounding(stated), scale=stored or 1.0, clips=bool(stored))
 
     @property
     def _input_schemes(self) -> list[Settings | None]:

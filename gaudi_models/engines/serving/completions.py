@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, StrictFloat, StrictInt, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictFloat, StrictInt, ValidationError
 
 from gaudi_models.base.records import first_problem
-from gaudi_models.engines.omitted import TokenBytes, with_omitted
 from gaudi_models.engines.protocol import CannotError, GeneratedRow
+from gaudi_models.engines.serving.omitted import TokenBytes, with_omitted
 from gaudi_models.errors import GaudiModelsError
 
 _ID_PREFIX = "token_id:"
@@ -16,34 +16,41 @@ _AGREEMENT = 1e-3  # between two figures for one step
 
 
 def _id(token: Any) -> int:
+    if type(token) is int:
+        return token
     if not (isinstance(token, str) and token.startswith(_ID_PREFIX)):
-        raise ValueError("a token is given as text")
+        raise ValueError("a token is given as text, as SGLang gives it; judge a recording of such a server")
     return int(token.removeprefix(_ID_PREFIX))
 
 
 _Token = Annotated[int, BeforeValidator(_id)]
+# The chat route has llama.cpp's layout on every server, and vLLM gives the id there in the text's place.
+_Id = Annotated[_Token, Field(validation_alias=AliasChoices("id", "token"))]
+# JSON has no NaN, and most writers put null in its place.
+_NULL_IS_NAN = BeforeValidator(lambda value: math.nan if value is None else value)
+_Logprob = Annotated[StrictFloat, _NULL_IS_NAN]
 
 
 class _Steps(BaseModel):
     """vLLM's layout."""
 
     tokens: list[_Token]
-    top_logprobs: list[Annotated[dict[_Token, StrictFloat], Field(min_length=1)]]
-    token_logprobs: list[StrictFloat] | None = None
+    top_logprobs: list[Annotated[dict[_Token, _Logprob], Field(min_length=1)]]
+    token_logprobs: list[_Logprob] | None = None
 
 
 class _Candidate(BaseModel):
-    id: StrictInt
-    logprob: StrictFloat
+    id: _Id
+    logprob: _Logprob
 
 
 class _Entry(BaseModel):
     """One step in llama.cpp's layout. Its text takes in that of any omitted tokens before it."""
 
-    id: StrictInt
+    id: _Id
     token: str
     bytes: list[Annotated[int, Field(ge=0, le=255)]] | None = None
-    logprob: StrictFloat | None = None
+    logprob: Annotated[StrictFloat | None, _NULL_IS_NAN] = None
     top_logprobs: Annotated[list[_Candidate], Field(min_length=1)]
 
 
@@ -67,16 +74,18 @@ class _Answer(BaseModel):
     usage: _Usage | None = None
 
 
-def read_completion(answer: Any, source: str, token_bytes: Callable[[], TokenBytes] = dict) -> GeneratedRow:
-    """`token_bytes` is called only if llama.cpp has omitted a token."""
+def read_completion(
+    answer: Any, source: str, token_bytes: Callable[[], TokenBytes] = dict, is_counted: bool = True
+) -> GeneratedRow:
+    """`token_bytes` is called only if llama.cpp has omitted a token. `is_counted` says whether the usage is its own."""
     try:
         parsed = _Answer.model_validate(answer)
         [choice], usage = parsed.choices, parsed.usage or _Usage()
         if not choice.logprobs:
-            raise GaudiModelsError(f"{source} reports no log-probabilities")
+            raise GaudiModelsError(f"{source} reports no log-probabilities, as TGI does; judge a recording of it")
         if "content" in choice.logprobs:
             entries = _Entries.model_validate(choice.logprobs).content
-            tokens, steps = _from_entries(entries, usage.completion_tokens, token_bytes)
+            tokens, steps = _from_entries(entries, usage.completion_tokens if is_counted else len(entries), token_bytes)
         else:
             tokens, steps = _from_steps(_Steps.model_validate(choice.logprobs))
         if (unread := 0 if usage.completion_tokens is None else usage.completion_tokens - len(tokens)) < 0:

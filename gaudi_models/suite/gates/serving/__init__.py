@@ -1,0 +1,1 @@
+"""Gate 1 for a server: its traffic, and the verdict on what it answered."""

@@ -1,0 +1,64 @@
+"""Faults of a scripted server. tests/peers puts others into a real vLLM."""
+
+from tests.serving.scripted import BLOCK, Scripted
+
+
+class Truncating(Scripted):
+    def context_of(self, prompt, body):
+        return prompt[-64:]
+
+
+class AddingBos(Scripted):
+    def context_of(self, prompt, body):
+        return [self.tokenizer.bos_token_id, *prompt]
+
+
+class LosingCachedBlocks(Scripted):
+    def context_of(self, prompt, body):
+        is_cached = (body.get("cache_salt"), *prompt[:BLOCK]) in self._blocks
+        return prompt[BLOCK:] if is_cached and len(prompt) > BLOCK else prompt
+
+
+class WrongInDecode(Scripted):
+    def shaped(self, logits, step):
+        return logits * (1.2 if step else 1)
+
+
+class StalePenalties(Scripted):
+    def history(self, new):
+        return new[:-1]
+
+
+class Unseeded(Scripted):
+    def seed_of(self, body):
+        return None
+
+
+class OtherTemplate(Scripted):
+    def rendered(self, messages):
+        return super().rendered([{"role": "system", "content": "Hi"}, *messages])
+
+
+class SecondBos(Scripted):
+    def rendered(self, messages):
+        return [self.tokenizer.bos_token_id, *super().rendered(messages)]
+
+
+class SpoiltStream(Scripted):
+    def text_of(self, tokens, body):
+        return super().text_of(tokens, body) * (2 if body.get("stream") else 1)
+
+
+class FailingOnLongPrompts(Scripted):
+    def context_of(self, prompt, body):
+        if len(prompt) > 64:
+            raise RuntimeError("the engine core has died")
+        return prompt
+
+
+def ignoring(*fields):
+    return type("Ignoring", (Scripted,), {"ignored": fields})
+
+
+class Plain(Scripted):
+    is_plain = True
