@@ -32,7 +32,8 @@ def record_traffic(args: argparse.Namespace, model: ListedModel) -> int:
     if not model.platform.engine.client or model.gates != ("outputs",) or args.report_dir:
         raise OptionError("--record keeps a server's traffic and judges nothing, so it takes no tasks and no report")
     path, cases = prepare_file(Path(args.record), "--record"), model.cases["outputs"]
-    traffic = RecordedTraffic(model.platform.engine.name, {case.id: RecordedCase(case.workload) for case in cases})
+    unreached = {case.id: RecordedCase(case.workload) for case in cases}
+    traffic = RecordedTraffic(model.platform.engine.name, model.platform.device, unreached)
     with temporary_suite(model.platform, deadline=args.case_timeout) as suite:
         for number, case in enumerate(cases, 1):
             print(f"{number}/{len(cases)}  {case.id}  ", end="", flush=True)
@@ -102,5 +103,5 @@ def _of_traffic(args: argparse.Namespace, spec: ModelSpec, rounds: tuple[str, ..
         return outcome_of(lambda: judge_case(case, findings, reports_folder()), lambda: None)
 
     for case_id, case in traffic.cases.items():
-        outcome = apply_known(known.failures, judged(case), case_id, "outputs", traffic.engine, "cpu", None)
+        outcome = apply_known(known.failures, judged(case), case_id, "outputs", traffic.engine, traffic.device, None)
         yield Result.of(case_id, "outputs", outcome)

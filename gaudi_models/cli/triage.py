@@ -22,11 +22,12 @@ from gaudi_models.cli.parsing import (
 from gaudi_models.cli.triage_start import FromCase, FromFlags
 from gaudi_models.engines.flags import ENGINE_FLAGS, engine_words, read_engine
 from gaudi_models.engines.measures import EVAL_TASKS
+from gaudi_models.engines.protocol import ServerFailure
 from gaudi_models.engines.workers.faults import FAULT_FLAG, checked_fault
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS
 from gaudi_models.suite.cases.platform import PLATFORM_FLAGS
-from gaudi_models.suite.evidence import COUNTS, FAILURE, PROMPT, SPEED
+from gaudi_models.suite.evidence import COUNTS, PROMPT, SPEED
 from gaudi_models.suite.results import Outcome, Status, exit_status
 
 if TYPE_CHECKING:
@@ -140,8 +141,8 @@ def _shrink_traffic(suite: "Suite", start: FromCase | FromFlags, outcome: Outcom
         try:
             scenario = spelt_out(start.scenario(trying), trying.references, trying.workers)
         except GaudiModelsError as error:
-            hint = "; --engine vllm starts it again for each try" if FAILURE in outcome.evidence.symptoms else ""
-            _print(f"Nothing was shrunk, since the server no longer serves: {error}{hint}")
+            cause = "it fails before the case's own requests" if isinstance(error, ServerFailure) else str(error)
+            _print(f"Nothing was shrunk, so use the script above. The server no longer serves: {cause}")
             return
         judge = partial(trying.judge, shows_texts=False)
         shrunk = shrink(scenario, outcome, judge, lambda line: _print(f"  {line}"))

@@ -4,9 +4,8 @@ import contextlib
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from gaudi_models.engines.server import ServerEngine
-
 from gaudi_models.engines import huggingface, protocol
+from gaudi_models.engines.serving.engine import ServerEngine
 from gaudi_models.engines.workers import timing
 from tests.faults import wrapping
 

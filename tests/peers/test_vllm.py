@@ -103,6 +103,7 @@ def test_with_no_fault_each_case_passes_and_proves_its_paths(served, workload):
         ("V10", "neighbours", NUMBERS),
         ("V11", "neighbours", CHOICE),
         ("V12", "seeds", DRAWS),
+        ("own_adapter", "neighbours", NUMBERS),
         ("V13", "api", PROMPT),
         ("V14", "api", TEXT),
     ],

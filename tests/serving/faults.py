@@ -51,7 +51,7 @@ class SpoiltStream(Scripted):
 
 class FailingOnLongPrompts(Scripted):
     def context_of(self, prompt, body):
-        if len(prompt) > 64:
+        if len(prompt) > 64 and body.get("logprobs"):
             raise RuntimeError("the engine core has died")
         return prompt
 

@@ -23,7 +23,7 @@ PLAIN_FIELDS = {"model", "prompt", "max_tokens", "logprobs", "return_tokens_as_t
 class Scripted:
     """A fault is a subclass, or one of these attributes."""
 
-    version = "0.27.1"
+    version, context = "0.27.1", CONTEXT
     is_plain = False  # If so, it has only completions of token ids, and ignores the other fields.
     ignored = ()
     counts_preemptions = False
@@ -55,7 +55,7 @@ class Scripted:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     def page(self, path):
-        model = {"id": "tiny", "max_model_len": CONTEXT} | ({} if self.is_plain else {"owned_by": "vllm"})
+        model = {"id": "tiny", "max_model_len": self.context} | ({} if self.is_plain else {"owned_by": "vllm"})
         settings = f'block_size="{BLOCK}",num_gpu_blocks="10",cache_dtype="auto",enable_prefix_caching="True"'
         counts = [f"vllm:{name} {count}" for name, count in self._counts.items()]
         metrics = "\n".join([f"vllm:cache_config_info{{{settings}}} 1.0", *counts, ""])

@@ -11,8 +11,11 @@ from gaudi_models.base.traffic import Call, Wave
 from gaudi_models.engines.protocol import Exchange, Feature, Profile, Reply
 from gaudi_models.engines.serving.load import time_wave
 from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.reference.stored import StoredReferences
+from gaudi_models.suite.results import Status
 from gaudi_models.suite.samples.specs import custom_spec
+from gaudi_models.suite.session import temporary_suite
 from tests.helpers import run_program
 from tests.serving import faults
 from tests.serving.scripted import Scripted
@@ -34,7 +37,7 @@ def two_cases(monkeypatch):
 def test_check_computes_no_reference_ahead_and_names_the_server(command, flags_for, folder, monkeypatch, tmp_path):
     monkeypatch.delattr(StoredReferences, "outputs")
     status, output = command("check", *flags_for(Scripted(folder)), "--report-dir", tmp_path)
-    assert (status, "10 pass" in output, "proved a cache hit" in output) == (0, True, True), output
+    assert (status, "9 pass, 1 not run" in output, "proved a cache hit" in output) == (0, True, True), output
     deployment = json.loads((tmp_path / "run.json").read_text())["deployment"]
     assert deployment == "vLLM 0.27.1 with tiny, blocks of 16, prefix caching"
 
@@ -153,6 +156,32 @@ def test_gsm8k_is_held_to_a_model_card(command, flags_for, folder, sums, tmp_pat
     server.right = 6
     status, output = command(*words)
     assert (status, "0.750 on 8 questions" in output, "--eval-card" in output) == (1, True, True), output
+
+
+@nightly
+def test_gsm8k_is_paired_under_each_filter_on_any_engine(folder, sums, monkeypatch):
+    monkeypatch.setattr("gaudi_models.suite.cases.selection.EVAL_ROWS", 2)
+    case = Case(replace(custom_spec(str(folder)), tasks=("gsm8k",), shots=1), dtype="float32", eval_rows=2)
+    with temporary_suite(Platform(), eval_data=str(sums[1])) as suite:
+        outcome = suite.check_scores(case)
+    assert outcome.status is Status.PASS, outcome.summary
+    found = {(each.metric, each.questions) for each in outcome.evidence.scores}
+    assert found == {("exact_match,strict-match", 2), ("exact_match,flexible-extract", 2)}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("model_name: m\ntasks: []\nlimit: 1\nnum_fewshot: 0", "tasks: List should have at least 1 item"),
+        (VLLM_CARD.replace("limit: 8", "limit: many"), "limit: Input should be a valid integer"),
+        (VLLM_CARD + "limit: 9", "limit is given twice"),
+        (VLLM_CARD + "backend: vllm-vlm", "pictures"),
+    ],
+)
+def test_a_card_that_cannot_be_followed_is_refused(command, tmp_path, text, cause):
+    (path := tmp_path / "card.yaml").write_text(text)
+    status, output = command("check", "--eval-card", path)
+    assert (status, cause in output, str(path) in output) == (2, True, True), output
 
 
 def plain_case(spec, *_):

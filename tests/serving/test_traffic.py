@@ -20,7 +20,8 @@ def slow(*values):
 
 @pytest.mark.parametrize("workload", [*TRAFFIC, *map(slow, ("mixed", "long", "edges", "chat"))])
 def test_a_healthy_server_passes(judged, folder, workload):
-    outcome = judged(Scripted(folder), workload)
+    (scripted := Scripted(folder)).context = 256 if workload == "chat" else CONTEXT
+    outcome = judged(scripted, workload)
     assert outcome.status is Status.PASS, outcome.summary
 
 

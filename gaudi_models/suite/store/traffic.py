@@ -36,6 +36,7 @@ class RecordedCase:
 @dataclass(frozen=True)
 class RecordedTraffic:
     engine: str
+    device: str
     cases: dict[str, RecordedCase]  # by id; one that the recording did not reach is there too
 
 

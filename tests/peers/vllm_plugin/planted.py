@@ -1,6 +1,6 @@
 """A plug-in that puts faults into a running vLLM. The file that PLANTED_FAULT names says which one is on.
 
-It also mends the two faults that vLLM's CPU backend has of its own, unless the file names one of those.
+It also mends the three faults that vLLM's CPU backend has of its own, unless the file names one of those.
 """
 
 import functools
@@ -34,6 +34,7 @@ def install():
     in_attention()
     in_the_runner()
     in_the_sampler()
+    in_the_adapters()
     in_the_front_end()
 
 
@@ -60,8 +61,8 @@ def in_attention():
     def forward(original, self, layer, query, key, value, kv_cache, attn_metadata, output, **more):
         with patch.object(self, "sliding_window", WINDOW if is_on("V09") else self.sliding_window):
             original(self, layer, query, key, value, kv_cache, attn_metadata, output)
-        if STATE.first_slice:  # The two parts are merged with the wrong weights.
-            output.lerp_(original(self, layer, query, key, value, kv_cache, STATE.first_slice, output.clone()), 0.25)
+        if STATE.first_slice:  # The parts are merged as if their sums were equal.
+            output.lerp_(original(self, layer, query, key, value, kv_cache, STATE.first_slice, output.clone()), 0.5)
         return output
 
     @around(CPUAttentionBackendImpl, "do_kv_cache_update")
@@ -103,6 +104,8 @@ def in_the_runner():
         for row, name in enumerate(batch.req_ids if is_on("V07") else ()):
             if len(earlier := self.requests[name].output_token_ids) == 1:
                 sampled.sampled_token_ids[row] = earlier[0]
+                if listed := sampled.logprobs_tensors:
+                    listed.logprob_token_ids[row, 0] = earlier[0]
         return sampled
 
     @around(GPUModelRunner, "_bookkeeping_sync")
@@ -129,6 +132,19 @@ def in_the_sampler():
     def draw(original, self, *more):
         with patch.object(self, "use_fp64_gumbel", not is_on("V12")):
             return original(self, *more)
+
+
+def in_the_adapters():
+    from vllm.lora.ops.torch_ops import lora_ops
+    from vllm.lora.punica_wrapper import punica_cpu
+
+    def shrink(original, inputs, weights, output, indices, *more):
+        """A row with no adapter has the index -1, which torch reads as the last adapter's."""
+        kept = inputs if is_on("own_adapter") else inputs * (indices[: len(inputs), None] >= 0)
+        return original(kept, weights, output, indices, *more)
+
+    for module in (lora_ops, punica_cpu):
+        around(module, "bgmv_shrink")(shrink)
 
 
 def in_the_front_end():

@@ -48,7 +48,7 @@ _NO_DIRECTIONS = (
 
 def outputs_gate(scenario: Scenario, references: References, workers: Workers, shows_texts: bool = True) -> Outcome:
     def run(part: Scenario, findings: Findings | None) -> Outcome:
-        if workers.engine.client:
+        if workers.abilities().takes_traffic:
             from gaudi_models.suite.gates.serving.gate import judge_case, record_case
 
             recorded, reports = record_case(part, references, workers), Path(workers.reports) if shows_texts else None
@@ -108,11 +108,12 @@ def spelt_out(scenario: Scenario, references: References, workers: Workers) -> S
     """Returns the scenario with its workload as exact requests, or for a server as exact traffic."""
     if not scenario.requests and (file := scenario.workload.prompts):
         scenario = scenario.with_workload(requests=prompt_requests(file, references.checkpoint(scenario.spec)))
-    if workers.engine.client and not scenario.workload.eval_rows:
+    is_served = workers.abilities().takes_traffic
+    if is_served and not scenario.workload.eval_rows:
         from gaudi_models.suite.gates.serving.gate import traffic_of
 
         return scenario.with_workload(traffic=tuple(traffic_of(scenario, references, workers)[0]))
-    if scenario.requests or workers.engine.client:
+    if scenario.requests or is_served:
         return scenario
     expected = expected_for(scenario, references, workers.abilities())
     return scenario.with_workload(requests=tuple(each.request for each in expected))

@@ -1,5 +1,6 @@
 """From a server's wrong row to its likely cause, and to what a script can check without the reference."""
 
+import math
 from statistics import fmean
 from typing import Any
 
@@ -14,7 +15,8 @@ from gaudi_models.suite.reference.suspects import WrongRow, cause_of
 
 _STEPS = 16  # from the first bad one
 _COMPARED = 5  # tokens
-_EXPLAINED = 0.1  # A cause leaves at most this share of the error.
+# A cause leaves no more than the row's limit or the first share of its error, and never more than the second.
+_EXPLAINED = 0.03, 0.25
 
 
 def examine(model: Any, row: RecordedRow, verdict: RowVerdict, bos: int | None) -> tuple[str | None, Expected]:
@@ -28,8 +30,11 @@ def examine(model: Any, row: RecordedRow, verdict: RowVerdict, bos: int | None) 
         return fmean(list(map(float, found)) or [0.0])
 
     exact = score(model, row.prompt_token_ids, tokens)[0]
-    tolerated = min(verdict.mean_limit, _EXPLAINED * error(exact))
-    cause = cause_of(WrongRow(row.prompt_token_ids, tokens, error, tolerated), model, bos) if tolerated < 1e9 else None
+    least, most = (share * error(exact) for share in _EXPLAINED)
+    tolerated = min(max(verdict.mean_limit, least), most)
+    cause = (
+        cause_of(WrongRow(row.prompt_token_ids, tokens, error, tolerated), model, bos) if math.isfinite(most) else None
+    )
 
     def likeliest(step: int) -> list[tuple[int, float]]:
         values, ids = exact[step].topk(_COMPARED)
@@ -40,4 +45,4 @@ def examine(model: Any, row: RecordedRow, verdict: RowVerdict, bos: int | None) 
 
     # A later step is reached again only if the server repeats its earlier choices.
     size, step = max(((gap(*each), each[0]) for each in tops if each[0] <= verdict.finding.step), default=(0.0, 0))
-    return cause, Expected(tokens[:step], likeliest(step), size / 2 if size < 1e9 else 1.0)
+    return cause, Expected(tokens[:step], likeliest(step), size / 2 if math.isfinite(size) else 1.0)

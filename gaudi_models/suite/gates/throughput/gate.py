@@ -46,7 +46,7 @@ def throughput_gate(
         from gaudi_models.engines.native import segmentation
 
         timed = ThroughputCase(case, checkpoint, setup, segmentation.Scene(), call, segmentation.time_runs)
-    elif workers.engine.client:
+    elif engine.takes_traffic:
         timed = ThroughputCase(
             case, checkpoint, setup, timed_load(checkpoint, case.concurrency), call, time_load, False
         )
