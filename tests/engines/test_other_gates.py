@@ -87,7 +87,8 @@ def test_lm_eval_allows_for_the_rounding_that_the_user_states(start, eval_data, 
     assert suite.check_scores(case).status is Status.REGRESSION
 
 
-@pytest.mark.parametrize("engine", ["openai", pytest.param("transformers", marks=nightly)])
+@nightly
+@pytest.mark.parametrize("engine", ["openai", "transformers"])
 def test_throughput_is_held_to_the_engines_own_threshold(start, gpt2, tmp_path, engine):
     suite, _ = start(engine, gpt2, baselines=tmp_path)
     case, steady = plain(custom_spec(str(gpt2))), suite.with_fault(f"{FAULTS}:steady_clock")

@@ -14,6 +14,7 @@ from gaudi_models.suite.cases.case import parse_case
 from gaudi_models.suite.cases.chosen import specs_from
 from gaudi_models.suite.cases.models_file import read_models
 from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.workloads import TRAFFIC
 from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.results import Status
 from gaudi_models.suite.samples.specs import TINY
@@ -158,7 +159,10 @@ def test_two_engines_on_one_checkpoint_keep_their_own_failures_and_commands(writ
     assert check(path)[0] == 1
     failed = [each for each in read_run(tmp_path / "reports").results if each.status is Status.REGRESSION]
     served = "llama-custom_llama_openai-flash-no_reuse-bucket_none-tp1-bf16"
-    assert [each.id.removeprefix(served) for each in failed] == ["", "-chat", "-edges", "-long", "-prompts"]
+    assert [each.id.removeprefix(served) for each in failed] == [
+        "",
+        *sorted(f"-{name}" for name in (*TRAFFIC, "chat", "prompts")),
+    ]
     triage = build_parser().parse_args(shlex.split(failed[-1].triage)[1:])
     assert parse_case(triage.case, specs_from(triage)) == read(path)[1].cases["outputs"][-1]
     assert "--trust-remote-code --label llama_openai --prompts='" in failed[-1].rerun
