@@ -59,6 +59,7 @@ def test_generate_until_is_lm_evals(models):
     assert cut == expected != whole
 
 
+@pytest.mark.nightly
 def test_the_script_on_two_ranks_is_judged_and_keeps_the_token_out_of_its_file(eval_data, tmp_path):
     flags = (
         f"--device cpu --world-size 2 --tasks piqa --limit 16 --buckets 64 256 --token secret -o {tmp_path}/out.json"

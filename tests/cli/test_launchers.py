@@ -91,6 +91,7 @@ def test_two_nodes_of_two_ranks_give_transformers_tokens(launcher, strategy, tmp
     assert (results["world_size"], other.returncode) == (4, 0)
 
 
+@pytest.mark.nightly
 def test_deepspeed_carries_hccl_inside_graphs_on_the_emulated_card(tmp_path):
     checkpoint = TINY["qwen2_moe"].checkpoint()
     flags = "--device hpu-emulated --use_hpu_graphs --use_kv_cache --warmup 0 --n_iterations 1 --max_new_tokens 16"

@@ -56,6 +56,7 @@ def blurting():
     return patch.object(GatedMLP, "forward", forward)
 
 
+@pytest.mark.nightly
 def test_what_a_rank_blurts_out_reaches_no_terminal_or_report_and_its_command_is_quoted(tmp_path):
     model = shutil.copytree(TINY["gemma"].checkpoint().folder, tmp_path / "it's $(mine); ok")
     words = [f"--model={model}", "--case", "gemma-custom_it_s_mine_ok-flash-reuse-bucket_internal-tp1-bf16"]

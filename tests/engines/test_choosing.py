@@ -68,6 +68,7 @@ def test_transformers_under_autotp(stock, family):
     assert "deepspeed" in outcome.summary
 
 
+@pytest.mark.nightly
 def test_a_plug_in_in_its_own_environment(tmp_path):
     """That environment borrows our libraries, and alone has the entry point."""
     venv.create(folder := tmp_path / "other env", symlinks=True)

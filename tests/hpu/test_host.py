@@ -117,6 +117,7 @@ def test_quirks_by_release_and_generation():
     assert Quirk.NO_FP32_SOFTMAX in quirks_of("1.9.0", "GAUDI2") & quirks_of(None, "GAUDI2")
 
 
+@pytest.mark.nightly
 def test_two_workers_take_different_cards_and_list_what_needs_more(gaudi_host):
     opened = gaudi_host("0, 6, HL-325L, 131072\n1, 2, HL-325L, 131072\n")
     ids = [CASE.format(1), CASE.format(1) + "-graphs", CASE.format(4)]
@@ -128,6 +129,7 @@ def test_two_workers_take_different_cards_and_list_what_needs_more(gaudi_host):
     assert sorted(opened.read_text().split()) == ["2", "6"]
 
 
+@pytest.mark.nightly
 def test_a_first_run_says_how_to_record_thresholds(gaudi_host):
     gaudi_host(FOUR_CARDS)
     case = CASE.format(1) + "-graphs-lazy_mode"
@@ -136,6 +138,7 @@ def test_a_first_run_says_how_to_record_thresholds(gaudi_host):
     assert f"pytest --gate throughput --update-baselines --device hpu --case {case}" in done.stdout
 
 
+@pytest.mark.nightly
 def test_generate_sets_the_mode_before_torch_is_imported_and_gives_each_rank_a_card(gaudi_host, tmp_path):
     opened = gaudi_host(FOUR_CARDS)
     (tmp_path / "sitecustomize.py").write_text(

@@ -36,6 +36,7 @@ def test_a_device_that_is_not_there_fails():
     assert "this host has 0" in output
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize(("ci", "expected"), [(None, 0), ("true", 2)])
 def test_without_a_network_the_tiny_tier_runs_and_only_ci_fails(tmp_path, ci, expected):
     chosen = f"test_outputs[{CASE}] or test_outputs[{SMALL_CASE}]"
@@ -45,6 +46,7 @@ def test_without_a_network_the_tiny_tier_runs_and_only_ci_fails(tmp_path, ci, ex
     assert "left out: HuggingFaceTB/SmolLM2-135M-Instruct" in output
 
 
+@pytest.mark.nightly
 def test_a_broken_contract_fails_with_the_ranks_traceback(tmp_path):
     shutil.copy(ROOT / "conftest.py", tmp_path)
     (tmp_path / "test_wrong.py").write_text("def test_wrong(card):\n    assert card.bridge.generation == 'GAUDI9'\n")
@@ -54,6 +56,7 @@ def test_a_broken_contract_fails_with_the_ranks_traceback(tmp_path):
     assert "AssertionError" in output
 
 
+@pytest.mark.nightly
 def test_workers_record_a_baseline_once(tmp_path):
     cases = ("--case", CASE, "--case", CASE.replace("bf16", "fp32"))
     status, output = run_matrix("-n", "2", *cases, "--update-baselines", "--baselines", tmp_path)
@@ -62,6 +65,7 @@ def test_workers_record_a_baseline_once(tmp_path):
     assert [path.name for path in tmp_path.rglob("*.*")] == ["gemma-tiny.json"]
 
 
+@pytest.mark.nightly
 def test_a_result_that_fails_against_the_reference_updates_nothing(tmp_path):
     shutil.copy(ROOT / "conftest.py", tmp_path)
     (tmp_path / "test_faulty.py").write_text(

@@ -24,6 +24,7 @@ def assert_like_the_shipped(baseline, name):
                 assert list(step.values()) == pytest.approx(list(wanted.values()), abs=2e-3)
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize(("family", "by_layer"), [("qwen2_moe", True), ("gemma", True), ("llama", False)])
 def test_the_shipped_baseline_is_reproduced_without_our_layers(family, by_layer, monkeypatch):
     monkeypatch.delattr(Linear, "forward")

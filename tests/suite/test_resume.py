@@ -79,6 +79,7 @@ def test_an_edit_to_an_engines_plug_in_changes_its_digest(tmp_path, monkeypatch)
     assert inputs.engine_here("mine") != before
 
 
+@pytest.mark.nightly
 def test_a_changed_weight_costs_its_checkpoints_verdicts(make_tiny, tmp_path):
     project, spec = Project(tmp_path / "project", CASES), custom_spec(str(make_tiny("llama")))
     project.run(f"--model={spec.source}", script={"2 call": "SIGTERM"})

@@ -39,6 +39,7 @@ def test_a_run_that_judged_nothing_exits_with_2(project, words, status):
     assert "Nothing was judged" in output
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize(("outcome", "expected"), [("PASS", 2), ("REGRESSION", 1)])
 @pytest.mark.parametrize("blocked", ["reports", "reports/report.html", "junit"])
 def test_a_report_that_cannot_be_written_is_trouble_and_hides_no_regression(project, blocked, outcome, expected):
