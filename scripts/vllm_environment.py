@@ -18,7 +18,7 @@ TO_BUILD = ("torch==2.13.0", "setuptools>=77,<81", "setuptools-scm", "setuptools
 TO_RUN = ("numba==0.65.0", "pandas")
 KERNELS = ("cpu_attn", "utils", "spec_decode_utils", "activation", "layernorm", "pos_encoding", "torch_bindings")
 HEAD_WIDTHS = [32, 64]  # Each takes a quarter of a minute to compile.
-LEFT_OUT = re.compile("dnn|int8_quant|4bit_int_moe|gated_delta|gdn|mla_decode|conv1d|selective_state|mamba")
+LEFT_OUT = re.compile("dnn|int8_quant|4bit_int_moe|gat(ed|ing)_delta|gdn|mla_decode|conv1d|selective_state|mamba")
 BINDING = re.compile(r'ops\.(?:def|impl)\((?:"(?:[^"\\]|\\.)*"|[^";])*;')
 
 
@@ -35,7 +35,7 @@ def install(python: Path, scratch: Path) -> Path:
     source = "--no-build-isolation", "--no-deps", "--no-binary", "vllm", f"vllm=={VERSION}"
     run(*pip, "download", "--dest", scratch, *source, VLLM_TARGET_DEVICE="empty", VLLM_VERSION_OVERRIDE=VERSION)
     archive, for_a_cpu = scratch / f"vllm-{VERSION}.tar.gz", {"VLLM_VERSION_OVERRIDE": f"{VERSION}+cpu"}
-    run(*pip, "install", "--no-build-isolation", archive, *TO_RUN, cwd=None, VLLM_TARGET_DEVICE="empty", **for_a_cpu)
+    run(*pip, "install", "--no-build-isolation", archive, *TO_RUN, VLLM_TARGET_DEVICE="empty", **for_a_cpu)
     run(*pip, "uninstall", "--yes", "triton")  # With it, vLLM looks for a GPU.
     run("tar", "-xf", archive, "-C", scratch)
     return scratch / f"vllm-{VERSION}"
@@ -62,6 +62,7 @@ def compile_kernels(python: Path, folder: Path) -> None:
     flags += ["-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED", "-DTORCH_EXTENSION_NAME=_C"]
     linking = f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", library
     run(os.environ.get("CXX", "g++"), *flags, *(f"-I{each}" for each in includes), folder / "all.cpp", *linking)
+    run(python, "-c", "import sys, torch; torch.ops.load_library(sys.argv[1])", library)  # vLLM would only warn.
     for name in ("_C_AVX2", "_C_AVX512"):  # vLLM picks one of the three by the processor.
         shutil.copy(library, library.with_name(f"{name}.abi3.so"))
 
