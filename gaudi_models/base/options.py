@@ -55,7 +55,7 @@ class RunOptions:
     plain_ops: tuple[str, ...] = ()  # those of FUSED_OPS that run as plain torch
     hpu_mode: str = ""  # empty: see gaudi.mode
     emulated_card: str = "gaudi2"
-    emulated_release: str = "1.22.0"
+    emulated_release: str = "1.24.1"
     fp8: Fp8Config | None = None
     flash_fp8: bool = False  # whether flash attention multiplies in FP8 too
     adapter: str = ""  # a folder that PEFT saved

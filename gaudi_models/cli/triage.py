@@ -99,6 +99,9 @@ def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | 
     if start.gate == "throughput" and symptom in (SPEED, COUNTS):
         print("\nA limit on speed holds for this case alone, so nothing can be shrunk; --bisect finds the commit.")
         return
+    if symptom == COUNTS and start.platform.engine.client:
+        print("\nA server compiles each graph once, so nothing can be shrunk; the findings name the waves.")
+        return
     print("\nShrinking", flush=True)
     if start.platform.engine.client and start.gate != "lm-eval":
         _shrink_traffic(suite, start, outcome)

@@ -53,6 +53,12 @@ def threads_for(ranks: int) -> int:
     return max(1, cores // (ranks * int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
 
 
+def show_package(folder: Path, path: str) -> str:
+    """Returns a PYTHONPATH that adds this copy of the package to `path`, and none of the libraries beside it."""
+    (folder / _PACKAGE.name).symlink_to(_PACKAGE)
+    return os.pathsep.join(filter(None, [str(folder), path]))
+
+
 def end_with_parent() -> None:
     """In a rank that LocalRanks started: die with the parent, even one that was killed outright."""
     parent = os.environ.pop(_PARENT_VARIABLE, None)
@@ -96,8 +102,7 @@ class LocalRanks:
         }
         try:
             if python:
-                (self.folder / _PACKAGE.name).symlink_to(_PACKAGE)
-                shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.folder), shared.get("PYTHONPATH")]))
+                shared["PYTHONPATH"] = show_package(self.folder, shared.get("PYTHONPATH", ""))
                 shared["PATH"] = os.pathsep.join([os.path.dirname(python), shared["PATH"]])
             for rank in range(size):
                 variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}

@@ -7,6 +7,7 @@ from gaudi_models.base.options import RunOptions
 from gaudi_models.errors import OptionError
 
 MODE_VARIABLE = "PT_HPU_LAZY_MODE"
+CARD_VARIABLE = "GAUDI_MODELS_EMULATED_CARD"  # It tells another program the card and the release.
 
 
 def mode_environment(mode: str) -> dict[str, str]:

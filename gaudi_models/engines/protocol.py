@@ -214,6 +214,8 @@ class Profile:
     adapters: dict[str, str] = field(default_factory=dict)  # by name, where the server has it
     features: list[Feature] = field(default_factory=list)
     is_probed: bool = False
+    counts_compilations: bool = False
+    notes: list[str] = field(default_factory=list)  # for each of its verdicts
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features
@@ -240,6 +242,14 @@ class Counters:
 
 
 @dataclass(frozen=True)
+class Compiled:
+    """What a server that has been warmed up compiled during one wave."""
+
+    graphs: int  # on all its ranks
+    buckets: list[str] = field(default_factory=list)  # those that it says it had not warmed up
+
+
+@dataclass(frozen=True)
 class Exchange:
     """Some traffic, and all that the server said to it."""
 
@@ -247,6 +257,7 @@ class Exchange:
     waves: list[Wave]
     replies: list[list[Reply]]  # [wave][call]
     counters: Counters = Counters()
+    compiled: list[Compiled] = field(default_factory=list)  # by wave, if that is counted
 
 
 class Engine(ABC):

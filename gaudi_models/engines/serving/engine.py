@@ -46,8 +46,7 @@ class ServerEngine(Engine):
         self._connection, self._setup = connection, setup
         stated = stated_profile(connection)
         require_logprobs(stated)
-        stated = replace(stated, name=self._name(stated))
-        self._sender = Sender(connection, stated, lambda: self._token_bytes)
+        self._sender = Sender(connection, self._described(stated), lambda: self._token_bytes)
 
     @classmethod
     def cannot(cls, setup: Setup) -> str | None:
@@ -115,8 +114,8 @@ class ServerEngine(Engine):
         [replies] = self._send([Wave(list(map(call, request.pairs)), _AT_ONCE)]) if request.pairs else [[]]
         return [_scored(pair, each.rows[0], request.top) for pair, each in zip(request.pairs, replies, strict=True)]
 
-    def _name(self, stated: Profile) -> str:
-        return identity_of(stated, self._connection.server.base_url)
+    def _described(self, stated: Profile) -> Profile:
+        return replace(stated, name=identity_of(stated, self._connection.server.base_url))
 
     def _server_for_scripts(self) -> Server:
         return self._connection.server
@@ -132,11 +131,10 @@ class ServerEngine(Engine):
         except ServerFailure as error:
             folder, server = Path(self._setup.reports), self._server_for_scripts()
             saved = save_script(folder, server, self._sender.profile, self._sender.sent, str(error))
-            raise type(error)("; ".join([str(error), *self.last_words(), saved])) from None
+            raise self._explained(error, saved) from None
 
-    def last_words(self) -> list[str]:
-        """What is known of why the server failed, beside its answer."""
-        return []
+    def _explained(self, error: ServerFailure, saved: str) -> GaudiModelsError:
+        return type(error)(f"{error}; {saved}")
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

@@ -48,12 +48,21 @@ class ServerProcess:
                 raise GaudiModelsError("; ".join(["the server did not start", *self.last_words()]))
             time.sleep(0.5)
 
+    def said_since(self, start: int) -> str:
+        """`start` is an earlier size of the log."""
+        with self.log.open("rb") as file:
+            file.seek(max(0, start))
+            return file.read().decode(errors="replace")
+
+    def complaints(self) -> str:
+        """Returns the end of the log, less the warnings."""
+        lines = self.said_since(self.log.stat().st_size - _LOG_BYTES).splitlines()
+        return "\n".join(line for line in lines if not re.search(r"\bWARNING ", line))
+
     def last_words(self) -> list[str]:
         """The first exception in a log is mostly the cause of the others."""
-        text = self.log.read_bytes()[-_LOG_BYTES:].decode(errors="replace")
-        lines = (line for line in text.splitlines() if " WARNING " not in line)
-        errors = (found[0] for line in lines if (found := re.search(r"\b(?:\w*Error|error): .{1,300}", line)))
-        return [*(f"it says {each!r}" for each in [next(errors, "")] if each), f"its log is {self.log}"]
+        error = re.search(r"\b(?:\w*Error|error): .{1,300}", self.complaints())
+        return [*([f"it says {error[0]!r}"] if error else []), f"its log is {self.log}"]
 
     def stop(self) -> None:
         atexit.unregister(self.stop)

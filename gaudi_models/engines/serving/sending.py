@@ -44,12 +44,13 @@ class Sender:
     token_bytes: Callable[[], TokenBytes] = dict
     sent: list[Wave] = field(default_factory=list)  # the latest traffic, as far as it has gone; copies share it
 
-    def send(self, waves: Sequence[Wave]) -> list[list[Reply]]:
+    def send(self, waves: Sequence[Wave], after_each: Callable[[], None] = lambda: None) -> list[list[Reply]]:
         salt, replies = uuid.uuid4().hex, []
         self.sent.clear()
         for wave in waves:
             self.sent.append(wave)
             replies.append(self._send_wave(wave, f"wave {len(self.sent)}", salt))
+            after_each()
         return replies
 
     def ask(self, call: Call) -> Reply:

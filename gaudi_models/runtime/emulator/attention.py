@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_models.runtime.emulator.card import CARD, CardError, require
+from gaudi_models.runtime.emulator.card import CARD, NotEmulated, require
 from gaudi_models.runtime.emulator.gradients import differentiable
 from gaudi_models.runtime.emulator.quantized import FP8, narrow, widen
 
@@ -62,7 +62,7 @@ def _forward(
         raise ValueError("with grouped heads the mask must be 4-D")
 
     if return_dropout_mask or return_attn_probs or sink is not None:
-        raise CardError("FusedSDPA: sinks and the extra results are not emulated")
+        raise NotEmulated("FusedSDPA's sinks and extra results")
     _refuse_the_unconfirmed(q, k, v, attn_mask, is_causal, valid_seq_len, padding)
     if softmax not in ("fast", "fp32") or (softmax == "fp32" and not later):
         softmax = "none"  # an unknown word selects the default, with no error
@@ -183,14 +183,52 @@ def attend(
     return out if padded is None else torch.where(padded.mT, _JUNK * torch.arange(out.shape[-1]).cos().to(dtype), out)
 
 
+def attend_in_part(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float, causal: bool, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Also returns each query's largest score and the inverse of its sum of powers, by which parts are merged."""
+    _, softmax, lengths, _ = rest
+    require(
+        "sdpa_recomp_fwd",
+        (lengths is None and not dropout, "lengths and dropout are not emulated"),
+        (mask is None or (mask.dtype == q.dtype and not causal), "a mask must be additive, and without is_causal"),
+    )
+    scores = q.float() @ k.float().mT * scale
+    scores = (scores if softmax == "fp32" else scores.to(q.dtype).float()) + (0 if mask is None else mask)
+    if causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+    largest = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(q.dtype).min)
+    powers = (scores - largest).exp()
+    inverse = 1 / powers.sum(-1, keepdim=True).clamp(min=1)  # A part that is wholly masked then counts for nothing.
+    return ((powers * inverse).to(q.dtype).float() @ v.float()).to(q.dtype), largest, inverse, torch.empty(0)
+
+
+def is_gqa(q: Tensor, k: Tensor) -> bool:
+    return q.dim() == 4 and k.shape[1] not in (1, q.shape[1])
+
+
+def gqa_input_reshape_fwd(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The heads get two axes: that of the keys, and the queries that share one."""
+    groups = k.shape[1]
+    mask = mask if mask is None else mask.unflatten(1, (groups if mask.shape[1] > 1 else 1, -1))
+    return *(each.unflatten(1, (groups, -1)) for each in (q, k, v)), mask
+
+
+def gqa_output_reshape(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1, 2)
+
+
 def result_dtype(q: Tensor) -> torch.dtype:
     return torch.bfloat16 if q.dtype == FP8 else q.dtype
 
 
 def _as_sliced(bias: Tensor) -> Tensor:
-    """The kernel's tests warn that a slice of a row that is wholly -inf is unsafe: here it makes the row NaN."""
+    """The kernel's tests warn that a slice of a row that is wholly -inf is unsafe: here it makes the row NaN.
+
+    That is only our precaution, since vllm-gaudi passes such masks to cards in every chunked prefill.
+    """
     infinite = bias.isneginf()
-    if not infinite.any():
+    if CARD.guest or not infinite.any():
         return bias
     broken = torch.stack([part.all(-1) for part in infinite.split(_SLICE, -1)]).any(0)
     return bias.masked_fill(broken[..., None], torch.nan)

@@ -13,9 +13,20 @@ class CardError(RuntimeError):
     """Something that a Gaudi refuses, or gets wrong without a word."""
 
 
+class NotEmulated(CardError):
+    """Something that a Gaudi may well do. It says nothing against the caller."""
+
+    def __str__(self) -> str:
+        return f"the emulated card lacks {self.args[0]}"
+
+
+class Unconfirmed(CardError):
+    """A call of a kernel that its published tests and callers leave open."""
+
+
 def require(op: str, *rules: Rule) -> None:
     if message := first_broken(*rules):
-        raise CardError(f"{op}: {message}")
+        raise Unconfirmed(f"{op}: {message}")
 
 
 class Operation(NamedTuple):
@@ -38,12 +49,13 @@ class Card:
     def __init__(self) -> None:
         self.name, self.release, self.capacity = "", "", 0
         self.release_number: tuple[int, ...] = ()
-        self.lazy = self.guest = False
+        self.lazy = self.guest = self.only_compiles = False
         self.recompute = True
         self.in_use = self.peak = 0
         self.tally = Tally()
         self.tape: list[Operation] | None = None  # while a graph is captured
         self.in_region = False  # while a compiled region runs
+        self.on_compilation: Callable[[], None] | None = None
         self._compiled: set[int] = set()
         self._queued: int | None = None
         self._busy = False
@@ -59,7 +71,7 @@ class Card:
         if self.lazy:
             self._queued = hash((self._queued, signature))
         elif not (view or self.in_region):
-            self.launch(signature)
+            self.launch(None if self.guest else signature)  # The bridge's metric does not count these.
 
     def mark_step(self) -> None:
         if self._queued is not None:
@@ -71,6 +83,8 @@ class Card:
         if signature is not None and (key := hash(signature)) not in self._compiled:
             self._compiled.add(key)
             self.tally.compilations += 1
+            if self.on_compilation:
+                self.on_compilation()
         self.tally.launches += 1
         self._busy = True
 

@@ -5,8 +5,10 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from gaudi_models.devices import choosing as devices
-from gaudi_models.runtime.emulator.card import CARD, CardError
+from gaudi_models.runtime.emulator.card import CARD, NotEmulated
 
 
 def mark_step(device_str: str = "", sync: bool = False) -> None:
@@ -90,20 +92,41 @@ def sdp_kernel(enable_recompute: bool = True) -> Iterator[None]:
         CARD.recompute = before
 
 
-class Stream:
-    """DeepSpeed names this class, and Event, as it is imported."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise CardError("streams and events are not emulated")
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    return CARD.capacity - CARD.in_use, CARD.capacity
 
 
-Event = Stream
+def hpu_inference_set_env() -> None:
+    """It tunes the graph compiler, and changes no result."""
 
 
-class _CompilationMetric:
-    def stats(self) -> list[tuple[str, int]]:
-        return [("TotalNumber", CARD.tally.compilations)]
+def hpu_initialize(model: Any = None, *args: Any, **more: Any) -> None:
+    """It marks weights as constants for the graph compiler."""
 
 
-def metric_global(name: str) -> _CompilationMetric | None:
-    return _CompilationMetric() if name == "graph_compilation" else None
+@contextlib.contextmanager
+def env_setting(name: str, value: Any) -> Iterator[None]:
+    """A card launches nothing while it only compiles. Here the ops still run."""
+    if name != "PT_COMPILE_ONLY_MODE":
+        raise NotEmulated(f"the setting {name}")
+    before, CARD.only_compiles = CARD.only_compiles, bool(value)
+    try:
+        yield
+    finally:
+        CARD.only_compiles = before
+
+
+def get_pt_compile_only_mode() -> bool:
+    return CARD.only_compiles
+
+
+class _AsTorchsOwn(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+class Generator(metaclass=_AsTorchsOwn):
+    """It takes the place of torch's. The host draws for the card."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator("cpu" if str(device).startswith("hpu") else device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gaudi_models.runtime.emulator.calls import tensors_in
-from gaudi_models.runtime.emulator.card import CARD, CardError, Operation
+from gaudi_models.runtime.emulator.card import CARD, CardError, NotEmulated, Operation
 from gaudi_models.runtime.emulator.placement import on_card, view_history
 
 
@@ -20,7 +20,7 @@ class HPUGraph:
 
     def capture_begin(self, dry_run: bool = False) -> None:
         if dry_run:
-            raise CardError("a dry run is not emulated")
+            raise NotEmulated("dry runs")
         if CARD.tape is not None:
             raise CardError("a graph is already being captured")
         CARD.mark_step()
@@ -82,6 +82,8 @@ def _overwritten(buffers: list[Tensor], inputs: list[Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def _rebound(buffers: list[Tensor], inputs: list[Tensor]) -> Iterator[None]:
     """As if the graph ran on the new inputs: they take its changes, and the first caller's are left alone."""
+    others = [index for index, new in enumerate(inputs) if new is not buffers[index]]  # A cache is always the same.
+    buffers, inputs = [buffers[index] for index in others], [inputs[index] for index in others]
     with torch._C.DisableTorchFunction():
         before = [(buffer, buffer.clone()) for buffer in buffers]
         for buffer, value in zip(buffers, [new.clone() for new in inputs], strict=True):

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device as default
 
-from gaudi_models.runtime.emulator import quantized
 from gaudi_models.runtime.emulator.calls import DESCRIBING, changes_in_place, survey, tensors_in, why_the_host_waits
 from gaudi_models.runtime.emulator.card import CARD, CardError, Operation
 from gaudi_models.runtime.emulator.placement import HPU, note_view, on_card, place, upload, view_history
+from gaudi_models.runtime.emulator.torch_ops import OF_THE_CARD, matmul
 
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
@@ -22,14 +23,16 @@ class Interception(TorchFunctionMode):
     def __torch_function__(self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # torch.compile sees CPU tensors; the rules apply when its graph runs
+            func = matmul if func is torch.matmul and kwargs.get("out") is not None else func
+            args = (args[0], _CPU, *args[2:]) if func is Tensor.to and len(args) > 1 and _names_card(args[1]) else args
             return func(*args, **(kwargs | {"device": _CPU} if _names_card(kwargs.get("device")) else kwargs))
         name = func.__name__
         if name == "__get__":
             return _get_property(func, args[0])
         if name in DESCRIBING:
             return func(*args, **kwargs)
-        if name == "index_copy_" and args[0].dtype == quantized.FP8:
-            func = quantized.index_copy_
+        if _names_card(default.CURRENT_DEVICE) and func in default._device_constructors():  # with torch.device("hpu")
+            kwargs = kwargs | {"device": kwargs.get("device") or HPU}
         if name in _TRANSFERS:
             return _TRANSFERS[name](func, args, kwargs)
         if name in _FROM_HOST_DATA or kwargs.get("device") is not None:
@@ -58,6 +61,11 @@ def _compute(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str,
     if len(hosted) == len(tensors) and not create:
         return func(*args, **kwargs)
     in_place = changes_in_place(name, kwargs)
+    if CARD.guest or name == "index_copy_":
+        func = OF_THE_CARD.get(name, func)
+    if CARD.guest and name in ("__getitem__", "__setitem__") and on_card(tensors[0]):
+        indices = {id(each) for each in tensors_in(args[1])}  # torch uploads them, which our own code must not need.
+        hosted = [tensor for tensor in hosted if id(tensor) not in indices]
     # As on any accelerator, a single number may come from the host.
     if hosted and not create and (any(tensor.dim() for tensor in hosted) or (in_place and not on_card(tensors[0]))):
         shapes = ", ".join(str(list(tensor.shape)) for tensor in hosted)

@@ -69,7 +69,7 @@ class FusedRMSNorm:
     ) -> Tensor:
         require(
             "FusedRMSNorm",
-            (3 <= x.dim() <= 5, "only inputs of 3 to 5 dimensions are tested on the card"),
+            (3 - CARD.guest <= x.dim() <= 5, "only inputs of 3 to 5 dimensions are tested on the card"),
             (gamma.shape == x.shape[-1:], "gamma must be 1-D and as wide as the input"),
         )
         if x.dtype != gamma.dtype:

@@ -15,8 +15,7 @@ import torch
 
 from gaudi_models.devices.cards import PLUGIN
 from gaudi_models.devices.mode import MODE_VARIABLE
-from gaudi_models.runtime.emulator import collectives, device, graphs, kernels
-from gaudi_models.runtime.emulator.attention import FusedSDPA, fp8_fused_sdpa
+from gaudi_models.runtime.emulator import attention, collectives, device, graphs, kernels, metrics, streams
 from gaudi_models.runtime.emulator.card import CARD
 from gaudi_models.runtime.emulator.compiler import hpu_backend
 from gaudi_models.runtime.emulator.interception import Interception
@@ -26,11 +25,13 @@ Names = dict[str, Any]
 
 _ROOT = "habana_frameworks"
 _EAGER_BY_DEFAULT_SINCE = (1, 21)
+_LOADED_WITH_THE_PLUGIN = ("utils.internal", "utils.experimental", "core", "hpu", "distributed.hccl")
+_COMPRESSOR = "neural-compressor-pt"  # Intel's images have it, and vllm-gaudi asks for its version.
 _RANDOM_STATE = "get_rng_state set_rng_state"  # the host's, since the host draws
 _DEVICE_NAMES = (
     "is_available device_count current_device set_device get_device_name synchronize memory_stats memory_allocated "
     "max_memory_allocated memory_reserved reset_peak_memory_stats recompute_sdp_enabled enable_recompute_sdp "
-    "sdp_kernel Stream Event"
+    "sdp_kernel mem_get_info"
 )
 
 
@@ -43,15 +44,25 @@ def _plugin() -> Names:
     CARD.lazy = os.environ.get(MODE_VARIABLE, default) != "0"
     torch._dynamo.register_backend(hpu_backend, "hpu_backend")
     Interception().__enter__()  # for the life of the process, as a loaded plugin is
-    parts = {name: importlib.import_module(f"{_ROOT}.torch.{name}") for name in ("core", "hpu")}
+    torch.Generator = device.Generator  # type: ignore[misc, assignment]
+    metrics.save_each_change()
+    parts = {name: importlib.import_module(f"{_ROOT}.torch.{name}") for name in _LOADED_WITH_THE_PLUGIN}
     torch._register_device_module("hpu", parts["hpu"])
-    return parts | {"EMULATED": True, "_ops": define_ops()}
+    return {"EMULATED": True, "_ops": define_ops(), "torch": torch}
 
 
 def _hpu() -> Names:
     lazy_only = "HPUGraph graph wrap_in_hpu_graph wrap_in_hpu_graph_func" if CARD.lazy else ""
     random = importlib.import_module(f"{_ROOT}.torch.hpu.random")
-    return _exported(device, _DEVICE_NAMES) | _exported(graphs, lazy_only) | {"random": random}
+    names = _exported(device, _DEVICE_NAMES) | _exported(streams, "Stream Event current_stream stream")
+    return names | _exported(graphs, lazy_only) | {"random": random}
+
+
+def _kernels() -> Names:
+    """As in the bridge, a class hides the module of its name."""
+    importlib.import_module(f"{_ROOT}.torch.hpex.kernels.FusedSDPA")
+    rope = _exported(kernels, "RotaryPosEmbeddingHelperV2 RotaryPosEmbeddingMode apply_rotary_pos_emb")
+    return _exported(attention, "FusedSDPA fp8_fused_sdpa") | rope
 
 
 def _hccl() -> Names:
@@ -62,27 +73,33 @@ def _hccl() -> Names:
 _MODULES: dict[str, Callable[[], Names]] = {
     "": dict,
     ".torch": _plugin,
-    ".torch.core": lambda: _exported(device, "mark_step"),
+    ".torch.core": lambda: _exported(device, "mark_step hpu_inference_set_env hpu_initialize"),
     ".torch.hpu": _hpu,
-    ".torch.hpu.metrics": lambda: _exported(device, "metric_global"),
-    ".torch.hpu.random": lambda: _exported(torch.default_generator, "manual_seed") | _exported(torch, _RANDOM_STATE),
+    ".torch.hpu.metrics": lambda: _exported(metrics, "metric_global metric_localcontext"),
+    ".torch.hpu.random": lambda: (
+        dict.fromkeys(("manual_seed", "manual_seed_all"), torch.default_generator.manual_seed)
+        | _exported(torch, _RANDOM_STATE)
+    ),
+    ".torch.internal": dict,
+    ".torch.internal.bridge_config": lambda: _exported(device, "env_setting get_pt_compile_only_mode"),
     ".torch.utils": dict,
     ".torch.utils.internal": lambda: _exported(device, "is_lazy"),
     ".torch.utils.experimental": lambda: _exported(device, "synDeviceType _get_device_type _is_fp16_supported"),
     ".torch.hpex": dict,
-    ".torch.hpex.kernels": lambda: (
-        {"FusedSDPA": FusedSDPA, "fp8_fused_sdpa": fp8_fused_sdpa}
-        | _exported(kernels, "RotaryPosEmbeddingHelperV2 RotaryPosEmbeddingMode apply_rotary_pos_emb")
-    ),
+    ".torch.hpex.kernels": _kernels,
+    ".torch.hpex.kernels.FusedSDPA": lambda: _exported(attention, "is_gqa gqa_input_reshape_fwd gqa_output_reshape"),
     ".torch.hpex.normalization": lambda: _exported(kernels, "FusedRMSNorm"),
     ".torch.distributed": dict,
     ".torch.distributed.hccl": _hccl,
 }
 
 
-class _Plugin(importlib.metadata.Distribution):
+class _Package(importlib.metadata.Distribution):
+    def __init__(self, name: str, version: str) -> None:
+        self._text = f"Name: {name}\nVersion: {version}\n"
+
     def read_text(self, filename: str) -> str | None:
-        return f"Name: {PLUGIN}\nVersion: {CARD.release}\n" if filename == "METADATA" else None
+        return self._text if filename == "METADATA" else None
 
     def locate_file(self, path: Any) -> Any:
         return Path(path)
@@ -100,4 +117,5 @@ class PackageFinder(importlib.metadata.DistributionFinder, importlib.abc.Loader)
 
     def find_distributions(self, context: Any = None) -> list[importlib.metadata.Distribution]:
         wanted = re.sub("[_.]", "-", getattr(context, "name", None) or "")
-        return [_Plugin()] if wanted == PLUGIN else []
+        versions = {PLUGIN: CARD.release} | ({_COMPRESSOR: "0"} if CARD.guest else {})
+        return [_Package(wanted, versions[wanted])] if wanted in versions else []

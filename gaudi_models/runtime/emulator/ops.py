@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gaudi_models.runtime.emulator import attention, kernels, quantized
+from gaudi_models.runtime.emulator import attention, kernels, paged, quantized
 
 _EXPERTS = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
 _EXPERT_SETTINGS = "bool permuted_weights, str activation, int experts_min, int experts_max"
@@ -19,6 +19,10 @@ def _like_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) 
     return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=attention.result_dtype(q))
 
 
+def _with_row_figures(whole: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    return whole, *(whole.new_empty((*whole.shape[:-1], 1), dtype=dtype) for _ in range(2))
+
+
 # Schema, arithmetic, and the result's shape for torch.compile.
 _OPS: tuple[tuple[str, Callable[..., Any], Callable[..., Any]], ...] = (
     (
@@ -26,6 +30,24 @@ _OPS: tuple[tuple[str, Callable[..., Any], Callable[..., Any]], ...] = (
         "str softmax_mode, Tensor? lengths, bool left_padded, int[] window, Tensor[] fp8_scales)",
         attention.attend,
         _like_attention,
+    ),
+    (
+        "sdpa_recomp_fwd(Tensor q, Tensor k, Tensor v, Tensor? attention_mask, float p, float scale, bool is_causal, "
+        "bool requires_backward, str softmax_mode, Tensor? valid_seq_len, str seq_padding_type) "
+        "-> (Tensor, Tensor, Tensor, Tensor)",
+        attention.attend_in_part,
+        lambda q, *rest: (*_with_row_figures(_like_attention(q, *rest), torch.float32), q.new_empty(0).float()),
+    ),
+    (
+        "block_softmax(Tensor attn, Tensor block_bias, Tensor block_groups) -> (Tensor, Tensor, Tensor)",
+        paged.block_softmax,
+        lambda scores, *_: _with_row_figures(_like_first(scores), scores.dtype),
+    ),
+    (
+        "block_softmax_adjustment(Tensor block_maxes, Tensor block_sums, Tensor block_groups, SymInt batch_size, "
+        "SymInt[] out_shape)",
+        paged.block_softmax_adjustment,
+        lambda largest, sums, groups, batch, shape: largest.new_empty(shape),
     ),
     ("emulated_rms_norm(Tensor x, Tensor gamma, float eps)", kernels.rms_norm, _like_first),
     (

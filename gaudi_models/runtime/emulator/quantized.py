@@ -92,9 +92,3 @@ def convert_from_uint4(words: Tensor, scales: Tensor, zeros: Tensor | None, dtyp
 
     group = torch.arange(len(words)) // (len(words) // len(scales))
     return (values(words) - (0 if zeros is None else values(zeros)[group])).to(dtype) * scales[group]
-
-
-def index_copy_(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """The card has this for FP8, and the CPU does not."""
-    target.view(torch.uint8).index_copy_(dim, index, source.view(torch.uint8))
-    return target

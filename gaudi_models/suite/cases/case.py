@@ -15,7 +15,7 @@ from gaudi_models.base.options import (
     RunOptions,
 )
 from gaudi_models.errors import OptionError
-from gaudi_models.suite.cases.workloads import FINETUNE, GENERATED, MEASURE, PROMPTS, SEARCHES, TRAFFIC
+from gaudi_models.suite.cases.workloads import FINETUNE, GENERATED, MEASURE, PROMPTS, SEARCHES, TRAFFIC, WARM_UP
 from gaudi_models.suite.samples.specs import NAMED, ModelSpec, is_custom
 
 BUCKET_SIZE = 32
@@ -23,7 +23,7 @@ WORLD_SIZES = (1, 2, 4, 8)
 SEEDED_ADAPTERS = ("lora", "prefix")
 SEEDED = "seeded:"  # starts the options' name for one, until its folder has been built
 _PARALLEL_TRAINING = ("zero1", "zero2", "zero3", "ulysses", "ulysses_zero3")
-_WORKLOADS = ("long", "chat", "tiled", "32k", *GENERATED, *SEARCHES, MEASURE, FINETUNE, PROMPTS, *TRAFFIC)
+_WORKLOADS = ("long", "chat", "tiled", "32k", *GENERATED, *SEARCHES, MEASURE, FINETUNE, PROMPTS, *TRAFFIC, WARM_UP)
 _OF_SEGMENTATION = ("dtype", "fast_path", "hpu_mode", "emulated_card")
 
 # Each axis, with the word that each of its values puts in an id. An axis added later must

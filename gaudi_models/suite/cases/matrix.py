@@ -7,6 +7,7 @@ from typing import Any
 
 from gaudi_models.base.options import OF_A_SERVER
 from gaudi_models.suite.cases.case import AXES, Case
+from gaudi_models.suite.cases.workloads import WARM_UP
 from gaudi_models.suite.samples.specs import ModelSpec
 
 _MAIN_AXES = ("attention", "reuse_cache", "bucketing", "world_size", "dtype")
@@ -62,6 +63,7 @@ def in_running_order(cases: Iterable[Case]) -> list[Case]:
 
     def place(case: Case) -> tuple[Any, ...]:
         server = [getattr(case, name) for name in OF_A_SERVER]
+        server.append(case.workload != WARM_UP)  # Other traffic would compile what warm-up has left out.
         return case.hpu_mode, case.world_size, case.spec.name, case.dtype, case.fp8, case.adapter, server, case.id
 
     return sorted(set(cases), key=place)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.matrix import vary
 from gaudi_models.suite.cases.platform import Platform
-from gaudi_models.suite.cases.workloads import PROMPTS, TRAFFIC
+from gaudi_models.suite.cases.workloads import PROMPTS, TRAFFIC, WARM_UP
 from gaudi_models.suite.samples.specs import ModelSpec
 
 
@@ -14,9 +14,12 @@ def for_a_check(spec: ModelSpec, world_sizes: Sequence[int], chat: bool, platfor
     """All the traffic goes to a server that is small enough for each of its paths to run."""
     workloads = ["mixed", *TRAFFIC, *(["chat"] if chat else [])]
     cases = vary([_cramped(spec)], world_size=world_sizes, workload=workloads)
+    if platform.on_gaudi:  # Without the prefix cache, vllm-gaudi reads its blocks in place, and moves them about.
+        contiguous = replace(_cramped(spec), prefix_cache=False)
+        cases += vary([contiguous], world_size=world_sizes, workload=["arrivals", "blocks", "preemption"])
     # The user's prompts may be long, and they meet the server as it is shipped.
-    shipped = as_served([spec], world_sizes, platform)
-    return _placed(cases, platform) + vary(shipped, workload=["mixed", *([PROMPTS] if spec.prompts else [])])
+    as_shipped = [*([WARM_UP] if platform.on_gaudi else []), "mixed", *([PROMPTS] if spec.prompts else [])]
+    return _placed(cases, platform) + vary(as_served([spec], world_sizes, platform), workload=as_shipped)
 
 
 def output_cases(

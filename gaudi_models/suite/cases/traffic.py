@@ -180,6 +180,26 @@ class Traffic:
             return []
         return [Wave([Call(self._text(self._over_a_chunk), 2 * _STEPS, Sampling(top_k=8, seed=1), is_seeded=True)])]
 
+    def warm_up(self) -> list[Wave]:
+        """Users' requests ask for no log-probabilities, and nor do these. The last shows that the server is right."""
+        if not self.profile.counts_compilations:
+            self.left_out.append("the server's compilations after warm-up cannot be counted")
+            return []
+        block, longest = self._block, self.context - _STEPS
+        edges = [block << power for power in range(longest.bit_length()) if block << power < longest]
+        alone = [self._call(length, 2) for length in (1, *(edge + 1 for edge in edges), longest)]
+        shared = self._text(longest)
+        cached = [Call(shared[:length] + self._more(9), 2) for length in (longest - 9, *edges) if length + 9 <= longest]
+        batches = [[self._leader(12) for _ in range(rows)] for rows in _BATCHES]
+        longer = [replace(self._leader(12), prompt=self._text(min(edge + 1, longest - 12))) for edge in edges]
+        sampled = [
+            Wave([replace(self._leader(6), sampling=sampling) for _ in range(rows)])
+            for sampling in (Sampling(0.7), Sampling(0.7, top_p=0.9), Sampling(0.7, top_k=8), Sampling(0.7, 8, 0.9))
+            for rows in (1, 3)
+        ]
+        waves = [Wave(alone, 1), Wave(cached, 1), *map(Wave, batches), Wave(longer), *sampled]
+        return [*(wave.with_each(listed=0, is_load=True) for wave in waves), Wave([self._call(9, 16), self._call(30)])]
+
     @property
     def _block(self) -> int:
         return min(self.profile.block_size or _USUAL_BLOCK, self.context // 3)

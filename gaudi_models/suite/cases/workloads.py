@@ -81,6 +81,7 @@ FRESH = "fresh_edges"  # The others always have the seed 0.
 GENERATED = {"edges": Reach(33, 129, 257), "far_edges": Reach(129, 257, 1025), FRESH: Reach(257, 1025, 4097)}
 # These are for a server. `Traffic` has a method of each name.
 TRAFFIC = ("api", "arrivals", "blocks", "neighbours", "preemption", "prefixes", "seeds", "seeds_chunked")
+WARM_UP = "warm_up"  # So is this, if the suite starts it on a Gaudi with a fast path.
 FINETUNE = "finetune"
 MEASURE = "measure"  # the mixed workload, of which FP8's measurements are judged too
 PROMPTS = "prompts"  # the user's own

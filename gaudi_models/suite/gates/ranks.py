@@ -10,7 +10,7 @@ from gaudi_models.errors import first_broken
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.scenario import Scenario
-from gaudi_models.suite.cases.workloads import MEASURE, TRAFFIC
+from gaudi_models.suite.cases.workloads import MEASURE, TRAFFIC, WARM_UP
 from gaudi_models.suite.reference.lookup import References
 
 _DEADLINES = {"tiny": SHORT_DEADLINE, "small": 1200}  # seconds for one job, by tier
@@ -43,7 +43,7 @@ def capabilities_for(scenario: Scenario, references: References, workers: Worker
         (engine.takes_adapters or not options.adapter, "it is not driven with adapters"),
         (engine.takes_embeddings or not options.input_embeds, "it is not given embeddings"),
         (engine.splits_batches or max(options.batch_split, options.decode_batch_split) == 1, "it splits no batch"),
-        (engine.takes_traffic or scenario.workload.name not in TRAFFIC, "it is no server"),
+        (engine.takes_traffic or scenario.workload.name not in (*TRAFFIC, WARM_UP), "it is no server"),
         (engine.starts_a_server or not options.sets_a_server, "it starts no server"),
         (not (searches and options.quantizes), "searches and penalties are judged without FP8"),
     )

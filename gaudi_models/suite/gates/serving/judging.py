@@ -16,13 +16,14 @@ from gaudi_models.engines.serving.script import Expected, save_script
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.text import possible_stop_token_ids, stop_token_ids
 from gaudi_models.suite.cases.edges import PADDING, sent_by
-from gaudi_models.suite.evidence import CHOICE, DRAWS, ENDING, NUMBERS, TEXT, BadRow
+from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, ENDING, NUMBERS, TEXT, BadRow
 from gaudi_models.suite.gates.outputs.findings import Findings
 from gaudi_models.suite.gates.outputs.replay import Effort, judge_replayed
 from gaudi_models.suite.gates.outputs.rows import Finding
 from gaudi_models.suite.gates.outputs.texts import unread_steps, wrong_text
 from gaudi_models.suite.gates.serving import effects
 from gaudi_models.suite.gates.serving.causes import examine
+from gaudi_models.suite.gates.serving.compiling import late_compilations
 from gaudi_models.suite.gates.serving.proofs import proofs_of
 from gaudi_models.suite.reference.outputs import rendered
 from gaudi_models.suite.reference.rows import ReferenceModel
@@ -66,11 +67,13 @@ class Judge:
                 alike[folder, bool(each.call.penalty)][label] = each
         for (folder, _), answers in alike.items():
             self._replay(answers, ReferenceModel(findings.checkpoint, "Reference", adapter=folder))
+        late, warm = late_compilations(exchange)
+        findings.add(COUNTS, late)
         self._close()
         proved, unproved = proofs_of(self.case.workload, exchange)
         for reason in (*self.case.left_out, *unproved):
             findings.note_untested(reason)
-        outcome = findings.outcome(profile.name, [*proved, *unproved])
+        outcome = findings.outcome(profile.name, [*proved, *unproved, *warm, *profile.notes])
         outcome = replace(outcome, evidence=replace(outcome.evidence, bad_rows=self._with_tokens(outcome)))
         return self._explained(outcome) if outcome.status is Status.REGRESSION and self.reports else outcome
 

@@ -11,7 +11,7 @@ from gaudi_models.inputs.text import load_tokenizer
 from gaudi_models.suite.cases.generated import Passages, generated_requests, seeded_texts
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.traffic import Traffic
-from gaudi_models.suite.cases.workloads import GENERATED, LONG_WORKLOADS, TRAFFIC, WORKLOADS
+from gaudi_models.suite.cases.workloads import GENERATED, LONG_WORKLOADS, TRAFFIC, WARM_UP, WORKLOADS
 from gaudi_models.suite.gates.outputs.expected import enough_draws
 from gaudi_models.suite.reference.outputs import chat_prompts, planned_prompts
 
@@ -29,7 +29,7 @@ def planned(
         return [replace(_wave_of(each, profile), at_once=_AT_ONCE) for each in workload.requests], []
     passages = Passages.of(checkpoint, tokenizer, scenario.spec.tier == "tiny")
     traffic = Traffic(profile, server, checkpoint, tokenizer, ask, passages)
-    if workload.name in TRAFFIC:
+    if workload.name in (*TRAFFIC, WARM_UP):
         return traffic.of(workload.name), list(dict.fromkeys(traffic.left_out))
     # Seeds have cases of their own.
     return [

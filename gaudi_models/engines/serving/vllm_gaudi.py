@@ -1,0 +1,77 @@
+"""What is particular to vLLM's plug-in for Gaudi: its versions, its variables, and what its log tells."""
+
+import functools
+import json
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from gaudi_models.base.options import EMULATED, RunOptions
+from gaudi_models.devices.compilations import counting_environment
+from gaudi_models.devices.mode import CARD_VARIABLE, choose_mode, mode_environment
+from gaudi_models.errors import OptionError
+
+TESTED_VLLM, TESTED_COMMIT = "0.27.1", "1915c8a9"
+_STAND_IN = Path(__file__).parents[2] / "runtime" / "emulator" / "stand_in.py"
+_ASK = (
+    "import json; from importlib.metadata import distributions as found; "
+    "print(json.dumps([next((each.version for each in found(name=name)), '') for name in ('vllm', 'vllm_gaudi')]))"
+)
+# How the emulator's gaps show in a traceback.
+_GAPS = re.compile(
+    r"the emulated card lacks (.+)"
+    r"|\bUnconfirmed[:(] ?(.+)"
+    r"|'_OpNamespace' 'hpu' object has no attribute '(\w+)'"
+    r"|underlying op of '(hpu\.\w+' has no overload name '\w+)'"
+    r"|(hpu::[\w.]+)\(\) (?:expected|is missing|Expected)|Declaration: (hpu::[\w.]+)"
+    r"|(?:Attribute|Import|ModuleNotFound)Error[:(] ?(.*'habana_frameworks.*)"
+    r"|NotImplementedError[:(] ?(.*\" not implemented for '\w+')"
+)
+
+
+@dataclass(frozen=True)
+class Versions:
+    vllm: str
+    plugin: str
+
+    @property
+    def caveat(self) -> str | None:
+        """A build from a clone has its commit in its version."""
+        if self.vllm.partition("+")[0] == TESTED_VLLM and f"g{TESTED_COMMIT}" in self.plugin:
+            return None
+        return (
+            f"this is vllm-gaudi {self.plugin} with vLLM {self.vllm}, "
+            f"and the emulator was tested with its commit {TESTED_COMMIT} and vLLM {TESTED_VLLM}"
+        )
+
+
+@functools.cache
+def versions_in(python: str) -> Versions:
+    done = subprocess.run([python, "-c", _ASK], capture_output=True, text=True, check=False)
+    if done.returncode or not (found := Versions(*json.loads(done.stdout.splitlines()[-1]))).plugin:
+        raise OptionError(f"{python} has no vllm-gaudi, which vLLM needs on a Gaudi; name its --engine-python")
+    return found
+
+
+def gaudi_environment(options: RunOptions, folder: Path) -> dict[str, str]:
+    """`folder` is the server's own, and is first on its path."""
+    variables = mode_environment(choose_mode(options)) | counting_environment(folder)
+    variables |= {"VLLM_BUCKETING_STRATEGY": "lin"} if options.bucket_size else {}
+    variables |= {} if options.prefix_cache else {"VLLM_CONTIGUOUS_PA": "true"}  # its way when there is no such cache
+    if options.device == EMULATED:
+        (folder / "habana_frameworks.py").symlink_to(_STAND_IN)
+        variables |= {CARD_VARIABLE: f"{options.emulated_card} {options.emulated_release}", "PT_HPU_AUTOLOAD": "0"}
+    return variables
+
+
+def emulators_gap(log: str) -> str | None:
+    """Returns what vllm-gaudi asked for in vain, if that is why it failed."""
+    found = _GAPS.search(log)
+    return found and next(filter(None, found.groups()))[:200]
+
+
+def unwarmed_buckets(log: str) -> list[str]:
+    pattern = r"Configuration: \('(\w+)', (\d+), (\d+), (\d+)\) was not warmed-up"
+    found = dict.fromkeys(re.findall(pattern, log))
+    return [f"{phase} at batch {rows}, length {length} and {blocks} blocks" for phase, rows, length, blocks in found]
