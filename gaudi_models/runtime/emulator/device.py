@@ -106,7 +106,7 @@ def hpu_initialize(model: Any = None, *args: Any, **more: Any) -> None:
 
 @contextlib.contextmanager
 def env_setting(name: str, value: Any) -> Iterator[None]:
-    """A card launches nothing while it only compiles. Here the ops still run."""
+    """A card launches nothing while it only compiles, and its results are garbage."""
     if name != "PT_COMPILE_ONLY_MODE":
         raise NotEmulated(f"the setting {name}")
     before, CARD.only_compiles = CARD.only_compiles, bool(value)

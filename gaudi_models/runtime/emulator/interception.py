@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default
 
@@ -23,9 +25,7 @@ class Interception(TorchFunctionMode):
     def __torch_function__(self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # torch.compile sees CPU tensors; the rules apply when its graph runs
-            func = matmul if func is torch.matmul and kwargs.get("out") is not None else func
-            args = (args[0], _CPU, *args[2:]) if func is Tensor.to and len(args) > 1 and _names_card(args[1]) else args
-            return func(*args, **(kwargs | {"device": _CPU} if _names_card(kwargs.get("device")) else kwargs))
+            return _trace(func, args, kwargs)
         name = func.__name__
         if name == "__get__":
             return _get_property(func, args[0])
@@ -38,6 +38,23 @@ class Interception(TorchFunctionMode):
         if name in _FROM_HOST_DATA or kwargs.get("device") is not None:
             return _create(func, name, args, kwargs)
         return _compute(func, name, args, kwargs)
+
+
+def intercept() -> None:
+    """For the life of the process. torch.compile must not take the calls between its regions for more regions."""
+    skip = FrameAction.SKIP
+    set_code_exec_strategy(Interception.__torch_function__.__code__, FrameExecStrategy(skip, skip))
+    Interception().__enter__()
+
+
+def _trace(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func is Tensor.unflatten:  # Under a mode, the method would end the region.
+        func = torch.unflatten
+    elif func is torch.matmul and kwargs.get("out") is not None:
+        func = matmul
+    elif func is Tensor.to and len(args) > 1 and _names_card(args[1]):
+        args = (args[0], _CPU, *args[2:])
+    return func(*args, **(kwargs | {"device": _CPU} if _names_card(kwargs.get("device")) else kwargs))
 
 
 def _names_card(device: Any) -> bool:

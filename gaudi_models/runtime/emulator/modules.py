@@ -18,7 +18,7 @@ from gaudi_models.devices.mode import MODE_VARIABLE
 from gaudi_models.runtime.emulator import attention, collectives, device, graphs, kernels, metrics, streams
 from gaudi_models.runtime.emulator.card import CARD
 from gaudi_models.runtime.emulator.compiler import hpu_backend
-from gaudi_models.runtime.emulator.interception import Interception
+from gaudi_models.runtime.emulator.interception import intercept
 from gaudi_models.runtime.emulator.ops import define_ops
 
 Names = dict[str, Any]
@@ -43,7 +43,7 @@ def _plugin() -> Names:
     default = "0" if CARD.release_number >= _EAGER_BY_DEFAULT_SINCE else "1"
     CARD.lazy = os.environ.get(MODE_VARIABLE, default) != "0"
     torch._dynamo.register_backend(hpu_backend, "hpu_backend")
-    Interception().__enter__()  # for the life of the process, as a loaded plugin is
+    intercept()
     torch.Generator = device.Generator  # type: ignore[misc, assignment]
     metrics.save_each_change()
     parts = {name: importlib.import_module(f"{_ROOT}.torch.{name}") for name in _LOADED_WITH_THE_PLUGIN}

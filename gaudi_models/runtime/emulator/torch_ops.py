@@ -15,6 +15,8 @@ from gaudi_models.runtime.emulator.quantized import FP8
 
 
 def _from_the_end(index: Tensor, length: int) -> Tensor:
+    if CARD.only_compiles:  # Nothing is read then, so any index will do.
+        return index.long().remainder(length)
     return torch.where(index < 0, index + length, index).long() if CARD.guest else index
 
 
