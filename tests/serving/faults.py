@@ -49,6 +49,13 @@ class SpoiltStream(Scripted):
         return super().text_of(tokens, body) * (2 if body.get("stream") else 1)
 
 
+class ShowingItsSymbols(Scripted):
+    """A tiny model's random bytes are seldom UTF-8, and must not hide this."""
+
+    def text_of(self, tokens, body):
+        return "".join(self.tokenizer.convert_ids_to_tokens(tokens))
+
+
 class FailingOnLongPrompts(Scripted):
     def context_of(self, prompt, body):
         if len(prompt) > 64 and body.get("logprobs"):

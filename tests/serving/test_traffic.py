@@ -43,6 +43,7 @@ def test_a_plain_server_gets_what_it_can_serve(judged, folder, workload):
         (faults.OtherTemplate, "api", PROMPT, "chat template is not the checkpoint's"),
         slow(faults.SecondBos, "api", PROMPT, "adds a BOS"),
         slow(faults.SpoiltStream, "api", TEXT, "wave 2"),
+        slow(faults.ShowingItsSymbols, "api", TEXT, "its tokens say"),
         (faults.FailingOnLongPrompts, "blocks", FAILURE, "send the requests again with: python"),
         (faults.ignoring("stop"), "api", ENDING, "went on after one of its stop strings"),
         slow(faults.ignoring("stop_token_ids"), "api", ENDING, "went on after the stop token"),

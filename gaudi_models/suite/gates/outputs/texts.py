@@ -16,7 +16,8 @@ def wrong_text(tokenizer: Any, prompt: list[int], row: GeneratedRow) -> Finding 
     if row.text is None:
         return None
     readings = readings_of(tokenizer, prompt, row)
-    if any(_says(row.text, reading, is_whole=not row.unread) for reading in readings):
+    is_said = any(_says(row.text, reading, is_whole=not row.unread) for reading in readings)
+    if is_said and (row.unread or not _adds_signs(tokenizer, row.text, readings, prompt[-3:] + row.token_ids)):
         return None
     return Finding(0, f"its text is {row.text[:_QUOTED]!r}, and its tokens say {readings[0][:_QUOTED]!r}", TEXT)
 
@@ -40,6 +41,13 @@ def _says(text: str, reading: str, is_whole: bool) -> bool:
     if _BROKEN in reading:  # They also differ in how much they drop around bytes that are no UTF-8.
         text, reading = ("".join(filter(lambda sign: "!" <= sign <= "~", each)) for each in (text, reading))
     return text == reading if is_whole else text.startswith(reading)
+
+
+def _adds_signs(tokenizer: Any, text: str, readings: list[str], tokens: list[int]) -> bool:
+    """A decoder may drop what lies around bad bytes, but may add nothing. A character has up to four of them."""
+    strange = set(text.strip()) - {_BROKEN, *"".join(readings)}
+    pieces = (tokens[start : start + count] for start in range(len(tokens)) for count in range(1, 5))
+    return bool(strange and strange - set("".join(map(tokenizer.decode, pieces))))
 
 
 def unread_steps(row: GeneratedRow, budget: int, stops: Collection[int]) -> int:
