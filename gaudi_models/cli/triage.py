@@ -136,6 +136,7 @@ def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | 
 
 def _shrink_traffic(suite: "Suite", start: FromCase | FromFlags, outcome: Outcome) -> None:
     from gaudi_models.suite.gates.outputs.gate import spelt_out
+    from gaudi_models.triage.locate.locator import in_the_layers, locate
     from gaudi_models.triage.shrink import shrink
     from gaudi_models.triage.traffic import phase_at_fault
 
@@ -157,6 +158,8 @@ def _shrink_traffic(suite: "Suite", start: FromCase | FromFlags, outcome: Outcom
         return
     _print(f"\nThe smallest traffic that fails, after {shrunk.runs} runs: {last.summary}")
     _print(f"Cause:  {shrunk.sentence}", f"Where:  {phase}", last.details.rpartition("\n")[2])
+    if start.platform.engine.launch and in_the_layers(last):
+        _print(f"Layer:  {locate(suite, shrunk.scenario, last).summary}")
 
 
 def _print(*lines: str) -> None:

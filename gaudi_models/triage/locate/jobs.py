@@ -1,39 +1,30 @@
 """What the ranks do for `locate`: the suite's own jobs, with hooks around one request."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from unittest.mock import patch
 
 from torch import nn
 
+from gaudi_models.base.records import to_plain
 from gaudi_models.base.request import Request
+from gaudi_models.base.traffic import Wave
 from gaudi_models.engines.native.engine import NativeEngine
-from gaudi_models.engines.protocol import Engine, ForcedRequest, ScoreRequest
+from gaudi_models.engines.protocol import Engine, Exchange, ForcedRequest, ScoreRequest
 from gaudi_models.engines.workers.jobs import Generated, Served, Setup, generate_all, loaded, observe_all
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.triage.hooks import Hooks
 from gaudi_models.triage.locate.alignment import RequestRows, ScoredRows
 from gaudi_models.triage.locate.inner_taps import note_our_attention
-from gaudi_models.triage.locate.readout import Query, read_weights
+from gaudi_models.triage.locate.readout import read_weights
 from gaudi_models.triage.locate.recorder import Recorder
 from gaudi_models.triage.locate.shared_taps import SharedTaps
-from gaudi_models.triage.locate.sites import Survey
 from gaudi_models.triage.locate.taps import Taps, has_usual_names
-
-
-@dataclass(frozen=True)
-class Watch:
-    request: int
-    kept: dict[int, list[int]]  # by row: positions
-    folder: str
-    query: Query | None = None  # if set, only this query's attention weights are wanted
-    survey: Survey | None = None  # if set, its sites are wanted in place of the usual points
-
-    def path(self, rank: int) -> Path:
-        return Path(self.folder) / f"rank{rank}.safetensors"
+from gaudi_models.triage.locate.watch import WATCH_VARIABLE, Watch
 
 
 def serve_forced(setup: Setup, forced: list[ForcedRequest], watch: Watch) -> Served:
@@ -50,6 +41,16 @@ def score_prompts(setup: Setup, request: Request, watch: Watch) -> bool:
     with _watched(watch, ScoredRows(request), engine, watch.request):
         engine.score(ScoreRequest(pairs, batch_size=len(pairs), buckets=(request.prompt_width,)))
     return True
+
+
+def send_watched(setup: Setup, waves: list[Wave], watch: Watch) -> Exchange:
+    """The server is started anew, with hooks in its workers."""
+    launch = setup.engine.launch
+    assert launch
+    flags = *launch.flags, "--worker-extension-cls", f"{__package__}.vllm_taps.Extension"
+    with patch.dict(os.environ, {WATCH_VARIABLE: json.dumps(to_plain(watch))}):
+        engine = loaded.new_engine(replace(setup, engine=replace(setup.engine, launch=replace(launch, flags=flags))))
+    return engine.send(waves)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from gaudi_models.suite.results import Outcome
 from gaudi_models.suite.session import Suite
 from gaudi_models.triage.locate.compare import Comparison, compare
 from gaudi_models.triage.locate.reference import Expected
+from gaudi_models.triage.locate.served import ServedRun
 from gaudi_models.triage.locate.shared_places import SharedPlaces
 from gaudi_models.triage.locate.traced import TracedRun
 from gaudi_models.triage.locate.usual_places import UsualPlaces
@@ -35,8 +36,8 @@ def locate(suite: Suite, scenario: Scenario, outcome: Outcome) -> Location:
     symptoms = outcome.evidence.symptoms
     if symptoms and not in_the_layers(outcome):
         return Location(f"no layer is compared, since the fault shows as {symptoms[0]}")
-    if suite.settings.platform.engine.client:
-        return Location("a server's layers cannot be seen")
+    if suite.settings.platform.engine.server:
+        return Location("a running server's layers cannot be seen; under --engine vllm they can")
     if any(request.search for request in scenario.requests):
         return Location(
             "no layer is compared, since a search moves rows about; if it is needed, suspect its reordering"
@@ -45,7 +46,8 @@ def locate(suite: Suite, scenario: Scenario, outcome: Outcome) -> Location:
         return Location("no layer is compared under a prefix-tuning adapter")
     try:
         with tempfile.TemporaryDirectory(prefix="gaudi-models-trace-") as folder:
-            run = TracedRun(suite, spelt_out(scenario, suite.references, suite.workers), outcome, folder)
+            kind = ServedRun if suite.settings.platform.engine.launch else TracedRun
+            run = kind(suite, spelt_out(scenario, suite.references, suite.workers), outcome, folder)
             return _locate(run, had_graphs=scenario.options.graphs or scenario.options.compile)
     except GaudiModelsError as error:
         return Location(f"the engine could not be traced: {error}")
@@ -77,7 +79,7 @@ def _locate(run: TracedRun, had_graphs: bool) -> Location:
 
 def _places(run: TracedRun) -> Places:
     """A name may mean something else in another family, so the usual points serve our own families alone."""
-    if config := _our_config(run.case.checkpoint):
+    if config := _our_config(run.checkpoint):
         recorded = run.record()
         if any(recorded.ranks[0].values()):
             return UsualPlaces(run, recorded, config)

@@ -41,17 +41,17 @@ _AFTER_BLOCKS = {"post_attention_layernorm": "norm of o_proj", "post_feedforward
 
 
 def has_usual_names(model: nn.Module) -> bool:
-    return _by_name(model).keys() >= {"embed_tokens", "layers.0.input_layernorm", "layers.0.self_attn"}
+    return by_name(model).keys() >= {"embed_tokens", "layers.0.input_layernorm", "layers.0.self_attn"}
 
 
-def _by_name(model: nn.Module) -> dict[str, nn.Module]:
+def by_name(model: nn.Module) -> dict[str, nn.Module]:
     return {re.sub(r"^((model|module)\.)+", "", name): module for name, module in model.named_modules()}
 
 
 class Taps:
     def __init__(self, model: nn.Module, recorder: Recorder, hooks: Hooks) -> None:
         self.recorder, self.hooks = recorder, hooks
-        self._modules = _by_name(model)
+        self._modules = by_name(model)
         self.layers = range(sum(bool(re.fullmatch(r"layers\.\d+", name)) for name in self._modules))
         hooks.before(self._modules["embed_tokens"], lambda tokens, *_: recorder.begin(tokens))
 

@@ -17,6 +17,7 @@ from gaudi_models.triage.locate.readout import Query
 from gaudi_models.triage.locate.recorder import Values, load_rows
 from gaudi_models.triage.locate.reference import Expected, Text, expected_values
 from gaudi_models.triage.locate.sites import Survey
+from gaudi_models.triage.locate.watch import Watch
 
 _ROWS = 3
 # Of each row, its first positions and those around its first bad step: all of a long one would not fit in memory.
@@ -39,11 +40,13 @@ def _rounds_to_fp8(options: RunOptions, checkpoint: Checkpoint) -> bool:
 class TracedRun:
     def __init__(self, suite: Suite, scenario: Scenario, outcome: Outcome, folder: str) -> None:
         self.failed, self.world_size = NUMBERS in outcome.evidence.symptoms, scenario.world_size
+        self._prepare(suite, scenario, outcome, folder)
+        self.reference_model, self.fp8 = suite.references.model(scenario), _rounds_to_fp8(self.options, self.checkpoint)
+
+    def _prepare(self, suite: Suite, scenario: Scenario, outcome: Outcome, folder: str) -> None:
         scenario, self._evaluates = replace(scenario, options=watchable(scenario.options)), scenario.workload.eval_rows
         self.case = output_case(scenario, suite.references, suite.workers, shows_texts=False)
-        self.options, self.reference_model = self.case.setup.options, suite.references.model(scenario)
-        self.fp8 = _rounds_to_fp8(self.options, self.case.checkpoint)
-
+        self.options, self.checkpoint = self.case.setup.options, self.case.checkpoint
         last = len(scenario.requests) - 1
         unsuspected = [BadRow(last, row, 0) for row in range(len(scenario.requests[last].prompts))]
         bad = outcome.evidence.bad_rows or unsuspected
@@ -52,7 +55,7 @@ class TracedRun:
         self.request = served[bad[0].request]
         self._steps = {each.row: each.step for each in bad if each.request == bad[0].request}
         kept = {row: self._positions(row) for row in itertools.islice(self._steps, _ROWS)}
-        self._watch = jobs.Watch(bad[0].request, kept, folder)
+        self._watch = Watch(bad[0].request, kept, folder)
 
     def record(self, survey: Survey | None = None) -> Recorded:
         """Records a survey's sites, or else the usual points."""
@@ -63,6 +66,10 @@ class TracedRun:
             for row, kept in self._watch.kept.items()
         }
         return Recorded(ranks, texts, self.failed and not still_fails)
+
+    def reads_attention(self, position: int, prompt: list[int]) -> bool:
+        """An engine that runs free would choose other tokens once its values are replaced."""
+        return self.case.forces or position < len(prompt)
 
     def attention_weights(self, query: Query, row: int, rank: int) -> Values:
         self._serve(replace(self._watch, kept={row: [query.position]}, query=query))
@@ -76,7 +83,7 @@ class TracedRun:
         bad = len(self.request.prompts[row]) - 1 + self._steps[row]
         return sorted({*range(_FIRST), *range(max(0, bad - _BEFORE), bad + _AFTER)})
 
-    def _serve(self, watch: jobs.Watch, judged: bool = False) -> tuple[list[list[int]], bool]:
+    def _serve(self, watch: Watch, judged: bool = False) -> tuple[list[list[int]], bool]:
         """Returns the watched request's new tokens, and if `judged`, whether the numbers are still wrong."""
         case = self.case
         if self._evaluates:

@@ -35,8 +35,8 @@ class UsualPlaces:
         (layer, operation), run, text = worst.point, self._run, self.recorded.texts[worst.row]
         skipped = self._skipped_before(worst.point, {each.point for each in comparisons}, expected.exact)
         facts = [f"{', '.join(skipped)} could not be compared, and may be the cause"] if skipped else []
-        # An engine that runs free would choose other tokens once its values are replaced. FP8's weights are too noisy.
-        readable = (run.case.forces or position < len(text.prompt)) and not (run.fp8 or self._config.fused_qkv)
+        # FP8's attention weights are too noisy to be read.
+        readable = run.reads_attention(position, text.prompt) and not (run.fp8 or self._config.fused_qkv)
         if operation == op.ATTENTION and readable and not (worst.misshapen or skipped):
             operation, shown = self._read_attention(worst, position)
             facts.append(shown)
