@@ -9,7 +9,7 @@ DOCTOR = ["doctor", "--device", "hpu-emulated", "--hpu-mode", "lazy"]
 def test_a_healthy_card_has_nothing_to_fix(capsys):
     assert main([*DOCTOR, "--emulated-card", "gaudi3"]) == 0
     output = capsys.readouterr().out
-    assert "standing in for GAUDI3, release 1.22.0, lazy mode), 128 GB" in output
+    assert "standing in for GAUDI3, release 1.24.1, lazy mode), 128 GB" in output
     assert output.count(" ok ") == 20
     assert "Nothing to fix" in output
 

@@ -42,7 +42,7 @@ def vllm(model, scratch, *flags):
     case = Case(spec, reuse_cache=False, bucketing="none", prefix_cache=True, chunked_prefill=True, small_cache=True)
     setup = Setup(str(spec.files().folder), case.options("cpu"), engine=EngineChoice("vllm", launch=launch))
     planted = {"PYTHONPATH": str(PLUGIN), "PLANTED_FAULT": str(fault), "TORCHDYNAMO_DISABLE": "1"}
-    environment = serving_environment(setup) | planted
+    environment = serving_environment(setup, scratch) | planted
     process = ServerProcess(serving_command(setup, launch), environment, launch.client, scratch / "vllm.log")
     try:
         process.wait_until_up()

@@ -38,7 +38,7 @@ def setups(device, **selection):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda", "hpu"])
-def test_each_axis_is_a_flag_and_each_setting_starts_one_server(device):
+def test_each_axis_is_a_flag_and_each_setting_starts_one_server(device, tmp_path_factory):
     found, started = setups(device, world_sizes=(4,), nightly=True), []
     for case, setup in found.items():
         command = " ".join(serving_command(setup, LAUNCH))
@@ -48,7 +48,9 @@ def test_each_axis_is_a_flag_and_each_setting_starts_one_server(device):
         assert (" --enable-prefix-caching" in command) == case.prefix_cache
         assert (" --enable-chunked-prefill --max-num-batched-tokens 256" in command) == case.chunked_prefill
         assert ("--kv-cache-dtype fp8" in command) == case.fp8_cache == ("cache" in setup.options.precision)
-        assert ("VLLM_BUCKETING_STRATEGY" in serving_environment(setup)) == (case.bucketing != "none")
+        variables = serving_environment(setup, tmp_path_factory.mktemp("server"))
+        assert ("VLLM_BUCKETING_STRATEGY" in variables) == (case.bucketing != "none")
+        assert ("VLLM_CONTIGUOUS_PA" in variables) == (device == "hpu" and not case.prefix_cache)
         assert command.endswith("--max-num-seqs 7")
         started += [] if started[-1:] == [command] else [command]
     assert len(started) == len(set(started)) == 5

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from gaudi_models.base.options import EMULATED
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.matrix import vary
 from gaudi_models.suite.cases.platform import Platform
@@ -30,9 +31,12 @@ def output_cases(
     for spec in specs:
         cases += for_a_check(spec, world_sizes, True, platform)
         bare = replace(Case(spec).plain(), bucketing="external" if platform.on_gaudi else "none")
+        # vllm-gaudi runs every model in bf16, and its FP8 cache is Neural Compressor's.
+        exact = [] if platform.on_gaudi else [replace(_cramped(spec), dtype="float32")]
+        narrow = [] if platform.device == EMULATED else [replace(_cramped(spec), fp8_cache=True)]
         others = [
-            *vary([replace(_cramped(spec), dtype="float32")], workload=["mixed", "blocks", "prefixes", "preemption"]),
-            *vary([replace(_cramped(spec), fp8_cache=True)], workload=["mixed", "prefixes"]),
+            *vary(exact, workload=["mixed", "blocks", "prefixes", "preemption"]),
+            *vary(narrow, workload=["mixed", "prefixes"]),
             *vary([replace(bare, fast_path=_fast_path(platform) or "compile")], workload=["mixed", "arrivals"]),
         ]
         cases += _placed(vary(others, world_size=world_sizes), platform) if thorough else []
