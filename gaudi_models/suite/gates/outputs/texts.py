@@ -32,6 +32,8 @@ def readings_of(tokenizer: Any, prompt: list[int], row: GeneratedRow) -> list[st
                 for each in (tokens, prompt, prompt + tokens)
             )
             readings += [alone, after[len(before.rstrip(_BROKEN)) :]]
+            # No text ends inside a character, though token ids may. vLLM then prints the prompt too.
+            readings += [after] if before.endswith(_BROKEN) else []
     return readings
 
 
