@@ -75,6 +75,6 @@ def test_the_server_is_started_logged_and_always_stopped(folder, tmp_path, kind,
     )
     assert (done.returncode, words in done.stdout) == (status, True), done.stdout
     logs = list((tmp_path / "logs").iterdir())
-    assert len(logs) == 1 + (status == 2)
+    assert len(logs) == 1 + bool(status)  # After a failure, the next case gets a new server.
     for pid in map(int, re.findall(r"pid=(\d+)", "".join(log.read_text() for log in logs))):
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

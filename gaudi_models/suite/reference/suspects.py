@@ -13,7 +13,7 @@ from gaudi_models.inputs.architecture import largest_setting
 from gaudi_models.suite.reference.passes import score
 
 _USUAL_BASES = (1e3, 1e4, 2.5e4, 5e4, 1e5, 2.5e5, 5e5, 1e6, 5e6, 1e7)
-_REFINEMENTS = 8
+_REFINEMENTS = 12
 _LONGEST = 2048  # tokens of a row that is run many times
 _FEWEST_KEPT = 16
 
@@ -91,7 +91,9 @@ def _other_ropes(model: Any, base: float, error: Callable[[], float]) -> Iterato
         return
     errors = {other: with_base(other) for other in _USUAL_BASES if other != base}
     nearest = min(errors, key=errors.__getitem__)
-    bounds, steps = (math.log(nearest / 3), math.log(nearest * 3)), {"maxiter": _REFINEMENTS}
+    below = max((each for each in (*errors, base) if each < nearest), default=nearest / 10)
+    above = min((each for each in (*errors, base) if each > nearest), default=nearest * 10)
+    bounds, steps = (math.log(below), math.log(above)), {"maxiter": _REFINEMENTS}
     fit = minimize_scalar(lambda log: with_base(math.exp(log)), bounds=bounds, method="bounded", options=steps)
     # A round number is the likelier one, unless another fits far better.
     is_round = errors[nearest] <= 2 * fit.fun
