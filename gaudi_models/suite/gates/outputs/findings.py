@@ -97,14 +97,18 @@ class Findings:
         length, self._experts = len(reference.prompt_token_ids) + len(verdict.errors) - 1, len(reference.experts_from)
         self._sent[EXPERTS].update(each for each, first in enumerate(reference.experts_from) if 0 <= first < length)
         self.verdicts[label] = verdict = verdict.with_findings(*known)
+        self.add_to_row(label, verdict.findings)
+        return verdict
+
+    def add_to_row(self, label: str, found: Iterable[Finding]) -> None:
+        """Each symptom is told once, at its first step."""
         earliest: dict[str, Finding] = {}
-        for each in sorted(verdict.findings, key=lambda finding: finding.step):
+        for each in sorted(found, key=lambda finding: finding.step):
             earliest.setdefault(each.symptom, each)
             if each.size is not None:
                 self._sizes[each.symptom] = max(brief(each.size), self._sizes.get(each.symptom, 0.0))
         for symptom, each in earliest.items():
             self.add(symptom, [_problem(label, each)])
-        return verdict
 
     def leave_out(self, label: str, steps: int, reason: str) -> None:
         """Notes that the row's last steps could not be judged."""

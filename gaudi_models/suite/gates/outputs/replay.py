@@ -165,10 +165,11 @@ def _judge_alike(
         references = [each.finish("", "") for each in scored]
         noises = Noises(list(filter(None, references)), precision)
     for index, ((label, each), reference) in enumerate(zip(replays.items(), references, strict=True)):
+        known = wrong_stop(each.row), *others.get(label, ())
         if reference:
-            known = wrong_stop(each.row), *others.get(label, ())
             findings.judge(label, ended(index, reference), each.observed, noises, each.is_greedy, each.listings, known)
         else:
+            findings.add_to_row(label, filter(None, known))
             findings.leave_out(label, len(each.row.token_ids), _UNMEASURED)
     noise = 0.0 if precision == "float32" else fmean(each.noise[precision].mean for each in references if each)
     _judge_tokens(replays, Doubt(max(each.worst_error for each in scored), noise), findings)
