@@ -54,9 +54,9 @@ def environment_with(**variables):
     return {name: value for name, value in (inherited | {"PATH": path} | variables).items() if value is not None}
 
 
-def run_program(*words, cwd=ROOT, **variables):
-    environment = environment_with(**variables)
-    return subprocess.run(list(map(str, words)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+def run_program(*words, cwd=ROOT, timeout=900, **variables):
+    words, environment = list(map(str, words)), environment_with(**variables)
+    return subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 @contextlib.contextmanager

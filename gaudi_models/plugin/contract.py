@@ -1,7 +1,7 @@
 """Contract tests: a test that takes `card` has its body run in a rank, on the real card or the emulated one.
 
 There, `card` is the backend. Other arguments must be parameters that JSON can hold. To narrow where it runs:
-`@pytest.mark.card(mode="lazy", ranks=2, emulated=True)`.
+`@pytest.mark.card(mode="lazy", ranks=2, emulated=True)`. With `board="HL-3"`, other real boards skip it.
 """
 
 import json
@@ -11,11 +11,12 @@ from typing import Any
 import pytest
 
 from gaudi_models.base.options import EMULATED, RunOptions
+from gaudi_models.devices.cards import require_cards
 from gaudi_models.plugin.plan import PLAN
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "card(mode, ranks, emulated): where a contract test runs")
+    config.addinivalue_line("markers", "card(mode, ranks, emulated, board): where a contract test runs")
 
 
 def _settings(node: Any) -> dict[str, Any]:
@@ -48,6 +49,9 @@ def pytest_collection_modifyitems(items: list[Any]) -> None:
 
 @pytest.fixture
 def card(request: pytest.FixtureRequest, suite: Any, expect_pass: Any) -> RunOptions:
+    board = _settings(request.node).get("board")
+    if board and request.param.device == "hpu" and not require_cards()[0].board.startswith(board):
+        pytest.skip(f"only {board}xx boards have this")
     return request.param
 
 

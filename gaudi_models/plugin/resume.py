@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from gaudi_models.base.git import git_says
 from gaudi_models.devices.choosing import card_memories
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.plugin.plan import PLAN, RunPlan
 from gaudi_models.report import inputs
 from gaudi_models.report.resuming import resumed
-from gaudi_models.report.writing import git_says, new_run
+from gaudi_models.report.writing import new_run
 from gaudi_models.suite.cases.run_flags import flagged_options
 from gaudi_models.suite.results import Run
 from gaudi_models.suite.samples.specs import NAMED

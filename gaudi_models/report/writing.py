@@ -2,13 +2,13 @@
 
 import contextlib
 import logging
-import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from gaudi_models.base.files import write_atomically
+from gaudi_models.base.git import git_says
 from gaudi_models.devices.software import installed_versions
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.report import history
@@ -87,12 +87,3 @@ def _views(run: Run, earlier: Run | None, home: Path) -> dict[str, Callable[[Pat
         SUMMARY: lambda path: write_atomically(path, summary_markdown(run, *against())),
         PAGE: lambda path: write_atomically(path, html_page(run, *against(), history.runs_before(home, run))),
     }
-
-
-def git_says(project: Path, *words: str) -> str:
-    """Empty where there is no git, or no repository."""
-    try:
-        done = subprocess.run(["git", *words], cwd=project, capture_output=True, timeout=10)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout.decode(errors="backslashreplace").strip()

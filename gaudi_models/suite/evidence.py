@@ -9,6 +9,7 @@ NUMBERS = "wrong numbers"
 ENDING = "a wrong ending"
 CHOICE = "a wrong choice of token"
 DRAWS = "wrong draws"
+MIN_P_DRAWS = "wrong draws under min_p"  # Some servers lack it, and declaring that must excuse no other filter.
 PROMPT = "wrong prompt ids"
 TEXT = "a wrong text"
 COUNTS = "needless work"

@@ -73,6 +73,11 @@ def test_the_card_can_be_the_default_device_and_has_generators(card):
     assert isinstance(generators[0], torch.Generator)
 
 
+def test_host_memory_can_be_pinned(card):
+    for pinned in (torch.tensor([1, 2], device="cpu", pin_memory=True), torch.tensor([1, 2]).pin_memory()):
+        assert pinned.to("hpu", non_blocking=True).tolist() == [1, 2]
+
+
 def test_a_copy_on_another_stream_is_ready_after_its_event(card):
     x, side, ready = torch.ones(4, device="hpu") * 3, torch.hpu.Stream(), torch.hpu.Event()
     usual = torch.hpu.current_stream()
@@ -114,9 +119,8 @@ def test_attention_in_parts_merges_by_its_maxima_and_sums(card):
     assert_near(merged, F.scaled_dot_product_attention(q.float(), k.float(), v.float(), enable_gqa=True))
 
 
+@pytest.mark.card(board="HL-3")
 def test_the_block_kernels_give_one_softmax_over_a_rows_blocks(card):
-    if not card.bridge.emulated and card.bridge.generation != "GAUDI3":
-        pytest.skip("these kernels are Gaudi 3's")
     scores, groups = random(4, 2, 2, 1, 128), torch.tensor([1, 0, 1, -1]).to("hpu")  # [blocks, ..., keys]
     bias = torch.zeros(4, 1, 1, 1, 128).bfloat16().to("hpu")
     powers, largest, sums = torch.ops.hpu.block_softmax(scores.to("hpu"), bias, groups)

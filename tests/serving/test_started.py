@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import psutil
 import pytest
+from transformers import AutoConfig
 
 from gaudi_models.engines.protocol import EngineChoice, Launch, Server, Setup
 from gaudi_models.engines.serving.vllm import VllmEngine, serving_command, serving_environment
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.selection import Selection
 from gaudi_models.suite.samples.specs import WIDE, custom_spec
+from gaudi_models.suite.samples.tiny import WIDE_HEADS, wide_settings
 from tests.helpers import ROOT, run_program
 
 LAUNCH = Launch(Server(""), flags=("--max-num-seqs", "7"))
@@ -55,6 +57,11 @@ def test_each_axis_is_a_flag_and_each_setting_starts_one_server(device, tmp_path
         started += [] if started[-1:] == [command] else [command]
     assert len(started) == len(set(started)) == 5
     assert "cannot split 8 attention heads over 3" in VllmEngine.cannot(replace(setup, world_size=3))
+
+
+@pytest.mark.parametrize("family", WIDE)
+def test_a_wide_checkpoint_names_no_part_that_its_family_lacks(family):
+    assert wide_settings(family).keys() - WIDE_HEADS.keys() <= vars(AutoConfig.for_model(family)).keys()
 
 
 @pytest.mark.nightly

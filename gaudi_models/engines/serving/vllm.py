@@ -30,7 +30,7 @@ from gaudi_models.engines.protocol import (
 )
 from gaudi_models.engines.serving.engine import ServerEngine
 from gaudi_models.engines.serving.process import ServerProcess
-from gaudi_models.engines.serving.vllm_gaudi import emulators_gap, gaudi_environment, unwarmed_buckets, versions_in
+from gaudi_models.engines.serving.vllm_gaudi import Versions, emulators_gap, gaudi_environment, unwarmed_buckets, versions_in
 from gaudi_models.errors import GaudiModelsError, first_broken
 from gaudi_models.inputs.text import positions_of
 
@@ -122,7 +122,7 @@ class VllmEngine(ServerEngine):
     def _described(self, stated: Profile) -> Profile:
         options, software = self._setup.options, stated.software or "vLLM"
         if options.on_gaudi:
-            software += f" with vllm-gaudi {versions_in(_python(self._setup)).plugin}"
+            software += f" with vllm-gaudi {_versions(self._setup).plugin}"
         # If warm-up is skipped, or leaves no trace in the metrics, a count of 0 would mean nothing.
         is_warm = (options.graphs or options.compile) and "Warmup finished" in self._process.said_since(0)
         return replace(
@@ -149,8 +149,12 @@ def _python(setup: Setup) -> str:
     return setup.engine.launch.python or sys.executable
 
 
+def _versions(setup: Setup) -> Versions:
+    return versions_in(_python(setup), os.environ.get(USERS_PATH_VARIABLE, ""))
+
+
 def _caveats(setup: Setup) -> list[str]:
-    versions = versions_in(_python(setup)) if setup.options.on_gaudi else None
+    versions = _versions(setup) if setup.options.on_gaudi else None
     return [versions.caveat] if versions and versions.caveat and setup.options.device == EMULATED else []
 
 

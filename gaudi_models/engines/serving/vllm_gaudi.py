@@ -2,11 +2,13 @@
 
 import functools
 import json
+import os
 import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from gaudi_models.base.git import git_says
 from gaudi_models.base.options import EMULATED, RunOptions
 from gaudi_models.devices.compilations import counting_environment
 from gaudi_models.devices.mode import CARD_VARIABLE, choose_mode, mode_environment
@@ -14,10 +16,12 @@ from gaudi_models.errors import OptionError
 
 TESTED_VLLM, TESTED_COMMIT = "0.27.1", "1915c8a9"
 _STAND_IN = Path(__file__).parents[2] / "runtime" / "emulator" / "stand_in.py"
-_ASK = (
-    "import json; from importlib.metadata import distributions as found; "
-    "print(json.dumps([next((each.version for each in found(name=name)), '') for name in ('vllm', 'vllm_gaudi')]))"
-)
+_ASK = """
+import importlib.metadata, importlib.util, json
+versions = [each.version for name in ("vllm", "vllm_gaudi") for each in [*importlib.metadata.distributions(name=name)][:1]]
+print(json.dumps([*versions, importlib.util.find_spec("vllm_gaudi").origin]))
+"""
+_SMALL_GAP = "1"  # blocks. vllm-gaudi moves blocks only to close a gap of 32, which a small cache cannot have.
 # How the emulator's gaps show in a traceback.
 _GAPS = re.compile(
     r"the emulated card lacks (.+)"
@@ -26,6 +30,7 @@ _GAPS = re.compile(
     r"|underlying op of '(hpu\.\w+' has no overload name '\w+)'"
     r"|(hpu::[\w.]+)\(\) (?:expected|is missing|Expected)|Declaration: (hpu::[\w.]+)"
     r"|(?:Attribute|Import|ModuleNotFound)Error[:(] ?(.*'habana_frameworks.*)"
+    r"|RuntimeError[:(] ?(.*\baccelerator\b.*)"
     r"|NotImplementedError[:(] ?(.*\" not implemented for '\w+')"
 )
 
@@ -38,7 +43,7 @@ class Versions:
     @property
     def caveat(self) -> str | None:
         """A build from a clone has its commit in its version."""
-        if self.vllm.partition("+")[0] == TESTED_VLLM and f"g{TESTED_COMMIT}" in self.plugin:
+        if self.vllm.partition("+")[0] == TESTED_VLLM and re.search(rf"{TESTED_COMMIT}\w*$", self.plugin):
             return None
         return (
             f"this is vllm-gaudi {self.plugin} with vLLM {self.vllm}, "
@@ -47,11 +52,15 @@ class Versions:
 
 
 @functools.cache
-def versions_in(python: str) -> Versions:
-    done = subprocess.run([python, "-c", _ASK], capture_output=True, text=True, check=False)
-    if done.returncode or not (found := Versions(*json.loads(done.stdout.splitlines()[-1]))).plugin:
-        raise OptionError(f"{python} has no vllm-gaudi, which vLLM needs on a Gaudi; name its --engine-python")
-    return found
+def versions_in(python: str, path: str) -> Versions:
+    """`path` is the user's PYTHONPATH. A clone is named by its commit, since it may have moved since its install."""
+    done = subprocess.run([python, "-c", _ASK], capture_output=True, text=True, env=os.environ | {"PYTHONPATH": path})
+    if done.returncode or len(found := json.loads(done.stdout.splitlines()[-1])) < 3:
+        raise OptionError(f"{python} lacks vLLM or vllm-gaudi, and a Gaudi needs both; name their --engine-python")
+    vllm, plugin, module = found
+    clone = Path(module).parents[1]
+    commit = git_says(clone, "describe", "--always", "--dirty", "--abbrev=8", "--exclude=*")
+    return Versions(vllm, commit if commit and (clone / ".git").exists() else plugin)
 
 
 def gaudi_environment(options: RunOptions, folder: Path) -> dict[str, str]:
@@ -59,6 +68,7 @@ def gaudi_environment(options: RunOptions, folder: Path) -> dict[str, str]:
     variables = mode_environment(choose_mode(options)) | counting_environment(folder)
     variables |= {"VLLM_BUCKETING_STRATEGY": "lin"} if options.bucket_size else {}
     variables |= {} if options.prefix_cache else {"VLLM_CONTIGUOUS_PA": "true"}  # its way when there is no such cache
+    variables |= {"VLLM_DEFRAG_THRESHOLD": _SMALL_GAP} if options.small_cache else {}
     if options.device == EMULATED:
         (folder / "habana_frameworks.py").symlink_to(_STAND_IN)
         variables |= {CARD_VARIABLE: f"{options.emulated_card} {options.emulated_release}", "PT_HPU_AUTOLOAD": "0"}

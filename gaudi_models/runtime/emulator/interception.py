@@ -33,6 +33,8 @@ class Interception(TorchFunctionMode):
             return func(*args, **kwargs)
         if _names_card(default.CURRENT_DEVICE) and func in default._device_constructors():  # with torch.device("hpu")
             kwargs = kwargs | {"device": kwargs.get("device") or HPU}
+        if kwargs.get("pin_memory"):  # Pinning only speeds a copy up, and torch alone has no allocator for it.
+            kwargs = kwargs | {"pin_memory": False}
         if name in _TRANSFERS:
             return _TRANSFERS[name](func, args, kwargs)
         if name in _FROM_HOST_DATA or kwargs.get("device") is not None:
@@ -171,6 +173,7 @@ _TRANSFERS: dict[str, Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
     "type_as": _to,
     "cpu": lambda func, args, kwargs: _download(args[0]),
     "copy_": _copy,
+    "pin_memory": lambda func, args, kwargs: args[0].clone(),
     "numpy": _to_numpy,
     "__array__": _to_numpy,
 }

@@ -134,8 +134,8 @@ class Traffic:
             # A history that is one token stale shows only where the newest token would come again.
             prompts = self._encoded(_REPEATED)[-24:], self._text(3) + self._more(1) * 12
             calls += [Call(prompt, 20, penalty=penalty) for prompt in prompts]
-        if self.has(Feature.PATTERNS):
-            calls.append(Call(self._text(6), 16, pattern=_PATTERN, listed=0, is_load=True))
+        if self.has(Feature.PATTERNS):  # vLLM would repeat a prompt that ended inside a character.
+            calls.append(Call(self._encoded("Code:"), 16, pattern=_PATTERN, listed=0, is_load=True))
         calls += [replace(self._call(10, 12), adapter=name) for name in self.profile.adapters]
         self._chooser.shuffle(calls)
         waves = [Wave([self._leader(20), *(replace(call, after=turn % 4) for turn, call in enumerate(calls))])]
@@ -194,7 +194,7 @@ class Traffic:
         longer = [replace(self._leader(12), prompt=self._text(min(edge + 1, longest - 12))) for edge in edges]
         sampled = [
             Wave([replace(self._leader(6), sampling=sampling) for _ in range(rows)])
-            for sampling in (Sampling(0.7), Sampling(0.7, top_p=0.9), Sampling(0.7, top_k=8), Sampling(0.7, 8, 0.9))
+            for sampling in (Sampling(0.7), Sampling(0.7, top_p=0.9), Sampling(0.7, 8, 0.9), Sampling(0.7, top_k=8))
             for rows in (1, 3)
         ]
         waves = [Wave(alone, 1), Wave(cached, 1), *map(Wave, batches), Wave(longer), *sampled]

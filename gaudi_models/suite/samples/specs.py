@@ -92,11 +92,12 @@ class ModelSpec:
                 built(self.name, lambda to: build_gptq(UNQUANTIZED[self].checkpoint(), to, SMALL_PACKING))
             )
         if self.tier == "tiny":
-            from gaudi_models.suite.samples.tiny import WIDE_HEADS, build_bare, build_tiny
+            from gaudi_models.suite.samples.tiny import build_bare, build_tiny, wide_settings
 
             if self.label == "bare":
                 return DecoderCheckpoint(built(self.name, partial(build_bare, self.family)))
-            settings = odd_settings(self.family) if self.is_odd else WIDE_HEADS if self.label == "wide" else {}
+            settings_of = {"odd": odd_settings, "wide": wide_settings}.get(self.label)
+            settings = settings_of(self.family) if settings_of else {}
             return DecoderCheckpoint(built(self.name, partial(build_tiny, self.family, **settings)))
         from gaudi_models.suite.samples.derived import build_derived
 

@@ -39,9 +39,10 @@ _SHARED: dict[str, Any] = {
 # vLLM's kernels want heads of 32 or more, and its ranks want sizes that they divide.
 WIDE_HEADS: dict[str, Any] = {
     **{"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 32},
-    **{"intermediate_size": 256, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
-    **{"max_position_embeddings": 32768, "use_sliding_window": False},
+    **{"intermediate_size": 256, "max_position_embeddings": 32768},
 }
+# Only a family that has one of these gets it: vLLM would give Qwen3-MoE a shared expert with no weights.
+_WIDE_IF_PRESENT = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "use_sliding_window": False}
 _BARE = {
     "vocab_size": 259,
     "hidden_size": 64,
@@ -61,6 +62,10 @@ _BARE_BY_FAMILY: dict[str, dict[str, Any]] = {
 
 def build_tiny(family: str, folder: Path, seed: int = 0, **overrides: Any) -> None:
     _build(_SHARED | FAMILIES[family].SAMPLE | {"model_type": family} | overrides, folder, seed, is_bare=False)
+
+
+def wide_settings(family: str) -> dict[str, Any]:
+    return WIDE_HEADS | {name: value for name, value in _WIDE_IF_PRESENT.items() if name in FAMILIES[family].SAMPLE}
 
 
 def build_bare(family: str, folder: Path) -> None:

@@ -18,7 +18,7 @@ from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.engines.recording import RecordedRow
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import possible_stop_token_ids, stop_token_ids
-from gaudi_models.suite.evidence import CHOICE, DRAWS
+from gaudi_models.suite.evidence import CHOICE, DRAWS, MIN_P_DRAWS
 from gaudi_models.suite.gates.outputs.draws import (
     Doubt,
     Draw,
@@ -185,7 +185,7 @@ def _judge_tokens(replays: Mapping[str, _Replay], doubt: Doubt, findings: Findin
     for sampling, alike in sampled.items():
         findings.add(DRAWS, beyond_top_k([each.observed for each in alike.values()], sampling))
         draws = {label: each.draws for label, each in alike.items()}
-        findings.add(DRAWS, judge_draws(draws, sampling, vocab_size, doubt))
+        findings.add(MIN_P_DRAWS if sampling.min_p else DRAWS, judge_draws(draws, sampling, vocab_size, doubt))
     if shares := [visible_temperature(each.draws for each in alike.values()) for alike in sampled.values()]:
         findings.visible[:] = [f"a temperature {min(shares):.0%} off"] if min(shares) < 1 else []
     if searched := {label: each.draws for label, each in replays.items() if each.row.searched}:

@@ -1,0 +1,79 @@
+"""A real vllm-gaudi on the emulated card. VLLM_GAUDI_PYTHON names the interpreter that has it."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from gaudi_models.report.run_file import read_run
+from gaudi_models.suite.evidence import MIN_P_DRAWS
+from gaudi_models.suite.results import Status
+from tests.architectures.building import build
+from tests.helpers import run_program
+
+PYTHON = os.environ.get("VLLM_GAUDI_PYTHON", "")
+ENGINE = "--engine", "vllm", "--device", "hpu-emulated", "--engine-python", PYTHON
+PLAIN = "llama-tiny_wide-flash-no_reuse-bucket_none-tp1-bf16"
+HOUR = 3600
+
+pytestmark = [pytest.mark.nightly, pytest.mark.skipif(not PYTHON, reason="left out: VLLM_GAUDI_PYTHON is not set")]
+
+
+def planted(fault):
+    paths = str(Path(__file__).with_name("gaudi_plugin")), os.environ.get("PYTHONPATH")
+    return {"PLANTED_FAULT": fault, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def judged(reports, *words, **variables):
+    run_program("pytest", *ENGINE, f"--report-dir={reports}", *words, timeout=HOUR, **variables)
+    return read_run(reports / "run.json").results
+
+
+def faults_in(results):
+    """By workload."""
+    failed = (each for each in results if each.status is not Status.PASS)
+    return {each.axes.get("workload"): each.evidence.symptoms for each in failed}
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ("llama-tiny", ()),
+        ("qwen2-tiny", ()),
+        ("qwen3-tiny", ("--hpu-mode", "lazy")),
+        ("mistral-tiny", ("--emulated-card", "gaudi3")),
+        ("qwen3_moe-tiny", ("--emulated-card", "gaudi3")),
+        ("llama-tiny", ("--world-size", 4)),
+        ("llama-small", ()),
+    ],
+    ids=str,
+)
+def test_each_model_passes_but_for_min_p(tmp_path, model, words):
+    assert faults_in(judged(tmp_path, "-k", model, *words)) == {"chat": [MIN_P_DRAWS]}
+
+
+def test_so_does_gemma_3(tmp_path):
+    settings = {"head_dim": 32, "max_position_embeddings": 1024, "sliding_window": 256}
+    folder = build("gemma3_text", tmp_path / "gemma3", **settings)
+    assert faults_in(judged(tmp_path, f"--model={folder}", "-k", "not bucket_external")) == {"chat": [MIN_P_DRAWS]}
+
+
+@pytest.mark.parametrize(
+    ("fault", "case", "status", "words"),
+    [
+        ("reads_the_first_blocks", "chunked_prefill-small_cache-preemption", Status.REGRESSION, "KL"),
+        ("warms_up_no_decode", "compile-prefix_cache-warm_up", Status.REGRESSION, "warm-up left out decode"),
+        ("calls_an_unknown_op", "prefix_cache", Status.ERROR, "the emulated card lacks (softmax_of_tomorrow)"),
+    ],
+)
+def test_a_fault_is_a_regression_and_a_missing_op_is_none(tmp_path, fault, case, status, words):
+    [result] = judged(tmp_path, "--hpu-mode", "eager", "--case", f"{PLAIN}-{case}", **planted(fault))
+    assert (result.status, words in result.summary) == (status, True), result.summary
+
+
+def test_triage_names_the_layer(tmp_path):
+    words = "triage", *ENGINE, "--hpu-mode", "eager", f"{PLAIN}-prefix_cache"
+    done = run_program("gaudi-models", *words, cwd=tmp_path, timeout=HOUR, **planted("second_mlp_too_large"))
+    assert done.returncode == 1, done.stdout
+    assert re.search("Layer: .*layer 1.*MLP output", done.stdout), done.stdout
