@@ -38,7 +38,7 @@ class RandomCheckpoint(DecoderCheckpoint):
     def shape(self, name):
         return self._shapes[name]
 
-    def read(self, name, index=(slice(None),)):
+    def view(self, name, index=(slice(None),)):
         shape = torch.empty(self._shapes[name], device="meta")[index].shape
         if name.endswith(".qweight"):
             return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)

@@ -169,7 +169,11 @@ class Checkpoint:
 
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> "Tensor":
         """Only the indexed part is copied into memory."""
-        return self._slice(name)[index].clone()
+        return self.view(name, index).clone()
+
+    def view(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> "Tensor":
+        """The file stays mapped while the result lives."""
+        return self._slice(name)[index]
 
     def fingerprint(self) -> str:
         """Covers the config, every tensor, the tokenizer, the chat template and the generation settings."""

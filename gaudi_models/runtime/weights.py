@@ -33,7 +33,7 @@ class WeightReader:
             name = HEAD if HEAD in stored else EMBEDDING
         if match := _STACKED_EXPERTS.fullmatch(name):
             return self._read_experts(match[1], match[2], shape, share, dtype).to(dtype=dtype)
-        tensor = self._read_part(name, shape, share.dim, share.indices).to(dtype=dtype)
+        tensor = self._view_part(name, shape, share.dim, share.indices).clone().to(dtype=dtype)
         return tensor.zero_() if share.zeroed else tensor
 
     def read_as_stored(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
@@ -52,29 +52,29 @@ class WeightReader:
     ) -> Tensor:
         if f"{prefix}.gate_up_proj" not in self.checkpoint.tensor_files:  # transformers 4: a module per expert
             names = (f"{prefix}.{expert}.{projection}.weight" for expert in range(shape[0]))
-            parts = (self._read_part(name, shape[1:], share.dim - 1, share.indices) for name in names)
-            # Filled one by one: a list of them all would leave holes in the heap that are never given back.
+            parts = (self._view_part(name, shape[1:], share.dim - 1, share.indices) for name in names)
+            # Filled straight from the file: copies on the way would leave holes in the heap that are never given back.
             first = next(parts)
             stacked = first.new_empty(shape[0], *first.shape, dtype=dtype)
             for place, part in zip(stacked, itertools.chain([first], parts), strict=True):
                 place.copy_(part)
             return stacked
         if projection == "down_proj":
-            return self._read_part(f"{prefix}.down_proj", shape, share.dim, share.indices)
+            return self._view_part(f"{prefix}.down_proj", shape, share.dim, share.indices).clone()
         experts, width, hidden = shape
         rows = share.indices or range(width)
         if projection == "up_proj":
             rows = range(width + rows.start, width + rows.stop)
-        return self._read_part(f"{prefix}.gate_up_proj", (experts, 2 * width, hidden), 1, rows)
+        return self._view_part(f"{prefix}.gate_up_proj", (experts, 2 * width, hidden), 1, rows).clone()
 
-    def _read_part(self, name: str, shape: tuple[int, ...], dim: int, indices: range | None) -> Tensor:
+    def _view_part(self, name: str, shape: tuple[int, ...], dim: int, indices: range | None) -> Tensor:
         folder = self.checkpoint.folder
         if (found := self.checkpoint.shape(name)) != shape:
             raise CheckpointError(f"{folder}: {name} has shape {list(found)}, but config.json implies {list(shape)}")
         if indices is None:
-            tensor = self.read_as_stored(name)
+            tensor = self.checkpoint.view(name)
         else:
-            tensor = self.read_as_stored(name, (slice(None),) * dim + (slice(indices.start, indices.stop),))
+            tensor = self.checkpoint.view(name, (slice(None),) * dim + (slice(indices.start, indices.stop),))
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise CheckpointError(f"{folder}: {name} is {tensor.dtype}; of quantised checkpoints, only GPTQ's are read")
         return tensor

@@ -68,13 +68,13 @@ class LoraCheckpoint(DecoderCheckpoint):
     def shape(self, name: str) -> tuple[int, ...]:
         return self._base.shape(self._in_base(name))
 
-    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
+    def view(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
         if name not in self._factors and name not in self._replaced:
-            return self._base.read(self._in_base(name), index)
+            return self._base.view(self._in_base(name), index)
         replaced = self._replaced.get(name)
         weight = self._adapter.read(replaced) if replaced else self._base.read(self._in_base(name)).float()
         self._require_shape(name, tuple(weight.shape))
-        return (self._merged(name, weight) if name in self._factors else weight)[index].clone()
+        return (self._merged(name, weight) if name in self._factors else weight)[index]
 
     def _in_base(self, name: str) -> str:
         tied = name in (HEAD, EMBEDDING) and name not in self._base.tensor_files and self.config.tie_embeddings

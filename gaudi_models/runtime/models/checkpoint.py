@@ -55,9 +55,9 @@ class DecoderCheckpoint(Checkpoint):
         shape = super().shape(stored)
         return (len(range(shape[0])[rows]), *shape[1:]) if rows else shape
 
-    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> "Tensor":
+    def view(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> "Tensor":
         stored, rows = self._place(name)
-        return super().read(stored, (rows,))[index].clone() if rows else super().read(stored, index)
+        return super().view(stored, (rows,))[index] if rows else super().view(stored, index)
 
     def _place(self, name: str) -> tuple[str, slice | None]:
         return self._places.get(name) or (self.config.own_name(name), None)
