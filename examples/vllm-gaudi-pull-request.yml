@@ -1,7 +1,7 @@
 # Judges a pull request to vllm-gaudi on a host with no card. It goes in that repository's .github/workflows/.
 #
 # The runner has two environments, which the repository's variables name:
-#   SUITE              a clone of gaudi-models, after `make install`
+#   SUITE              a clone of gaudi-models, after `make install`, with the known failures that you have declared
 #   VLLM_GAUDI_PYTHON  an interpreter that has vLLM and vllm-gaudi, as docs/vllm-gaudi.md describes
 # A pull request's code runs on that host, so give each job a fresh one.
 name: Emulated card

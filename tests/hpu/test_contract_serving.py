@@ -42,6 +42,11 @@ def test_the_index_minus_one_is_padding_and_harms_no_other_row(card):
     assert largest[:2].tolist() == written[:2].tolist() == [[4, 5], [0, 1]]
 
 
+def test_a_token_past_the_vocabulary_harms_no_other_row(card):
+    with as_a_guest():
+        assert F.embedding(torch.tensor([7, 1]).to("hpu"), torch.eye(3).to("hpu"))[1].tolist() == [0, 1, 0]
+
+
 def test_a_mask_may_hold_long_runs_of_minus_infinity(card):
     q, k, v = random(1, 2, 128, 32), random(1, 2, 512, 32), random(1, 2, 512, 32).flip(2)
     mask = torch.zeros(1, 1, 128, 512).bfloat16()

@@ -24,7 +24,7 @@ from gaudi_models.suite.gates.throughput.gate import timed_load
 from gaudi_models.suite.results import Status
 from gaudi_models.suite.samples.adapters import build_adapter
 from gaudi_models.suite.samples.specs import SMALL_MODEL, custom_spec
-from gaudi_models.suite.samples.tiny import WIDE_HEADS, build_tiny
+from gaudi_models.suite.samples.tiny import build_tiny, wide_settings
 from gaudi_models.suite.session import temporary_suite
 from tests.formats.files import edit_tensors
 from tests.helpers import run_program
@@ -66,7 +66,7 @@ def tiny(tmp_path_factory):
         tensors["model.layers.0.self_attn.o_proj.weight"] /= 1024
 
     folder, adapter = tmp_path_factory.mktemp("model"), tmp_path_factory.mktemp("adapter")
-    build_tiny("mistral", folder, **WIDE_HEADS, sliding_window=None)
+    build_tiny("mistral", folder, **wide_settings("mistral"))
     edit_tensors(folder, enlarge)
     build_adapter("lora", DecoderCheckpoint(folder), adapter)
     return folder, adapter
@@ -136,7 +136,7 @@ def test_vllms_own_crash_is_a_regression(served):
 
 @pytest.mark.parametrize(("family", "ranks"), [("llama", 1), ("qwen2_moe", 4)])
 def test_the_suite_starts_vllm_and_stops_it(tmp_path, family, ranks):
-    words = "--engine", "vllm", "--engine-python", PYTHON, "--report-dir", tmp_path, "--world-size", ranks
+    words = "--engine", "vllm", f"--engine-python={PYTHON}", f"--report-dir={tmp_path}", "--world-size", ranks
     done = run_program("pytest", *words, "-k", f"{family}-tiny and prefixes", TORCHDYNAMO_DISABLE="1")
     assert (done.returncode, "1 passed" in done.stdout) == (0, True), done.stdout
     [log] = (tmp_path / "logs").iterdir()

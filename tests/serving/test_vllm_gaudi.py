@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from gaudi_models.report.run_file import read_run
-from gaudi_models.suite.evidence import MIN_P_DRAWS
+from gaudi_models.suite.evidence import MIN_P_DRAWS, NUMBERS
 from gaudi_models.suite.results import Status
 from tests.architectures.building import build
 from tests.helpers import run_program
 
 PYTHON = os.environ.get("VLLM_GAUDI_PYTHON", "")
-ENGINE = "--engine", "vllm", "--device", "hpu-emulated", "--engine-python", PYTHON
+ENGINE = "--engine", "vllm", "--device", "hpu-emulated", f"--engine-python={PYTHON}"
 PLAIN = "llama-tiny_wide-flash-no_reuse-bucket_none-tp1-bf16"
 HOUR = 3600
 
@@ -28,6 +28,12 @@ def planted(fault):
 def judged(reports, *words, **variables):
     run_program("pytest", *ENGINE, f"--report-dir={reports}", *words, timeout=HOUR, **variables)
     return read_run(reports / "run.json").results
+
+
+def gemma_3(scratch, window):
+    """With a tied head, random weights would only repeat the last token."""
+    settings = {"head_dim": 32, "max_position_embeddings": 1024, "tie_word_embeddings": False}
+    return build("gemma3_text", scratch / "gemma3", sliding_window=window, **settings)
 
 
 def faults_in(results):
@@ -54,9 +60,14 @@ def test_each_model_passes_but_for_min_p(tmp_path, model, words):
 
 
 def test_so_does_gemma_3(tmp_path):
-    settings = {"head_dim": 32, "max_position_embeddings": 1024, "sliding_window": 256}
-    folder = build("gemma3_text", tmp_path / "gemma3", **settings)
-    assert faults_in(judged(tmp_path, f"--model={folder}", "-k", "not bucket_external")) == {"chat": [MIN_P_DRAWS]}
+    results = judged(tmp_path, f"--model={gemma_3(tmp_path, window=1024)}", "-k", "not bucket_external")
+    assert faults_in(results) == {"chat": [MIN_P_DRAWS]}
+
+
+def test_its_own_window_is_wrong_in_decode(tmp_path):
+    results = judged(tmp_path, f"--model={gemma_3(tmp_path, window=256)}", "-k", "prefix_cache and blocks")
+    assert faults_in(results) == {"blocks": [NUMBERS]}
+    assert min(row.step for row in results[0].evidence.bad_rows) > 0
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,13 @@ from gaudi_models.engines.protocol import (
 )
 from gaudi_models.engines.serving.engine import ServerEngine
 from gaudi_models.engines.serving.process import ServerProcess
-from gaudi_models.engines.serving.vllm_gaudi import Versions, emulators_gap, gaudi_environment, unwarmed_buckets, versions_in
+from gaudi_models.engines.serving.vllm_gaudi import (
+    Versions,
+    emulators_gap,
+    gaudi_environment,
+    unwarmed_buckets,
+    versions_in,
+)
 from gaudi_models.errors import GaudiModelsError, first_broken
 from gaudi_models.inputs.text import positions_of
 

@@ -17,15 +17,15 @@ from gaudi_models.errors import OptionError
 TESTED_VLLM, TESTED_COMMIT = "0.27.1", "1915c8a9"
 _STAND_IN = Path(__file__).parents[2] / "runtime" / "emulator" / "stand_in.py"
 _ASK = """
-import importlib.metadata, importlib.util, json
-versions = [each.version for name in ("vllm", "vllm_gaudi") for each in [*importlib.metadata.distributions(name=name)][:1]]
-print(json.dumps([*versions, importlib.util.find_spec("vllm_gaudi").origin]))
+import json
+from importlib import metadata, util
+print(json.dumps([metadata.version("vllm"), metadata.version("vllm_gaudi"), util.find_spec("vllm_gaudi").origin]))
 """
 _SMALL_GAP = "1"  # blocks. vllm-gaudi moves blocks only to close a gap of 32, which a small cache cannot have.
 # How the emulator's gaps show in a traceback.
 _GAPS = re.compile(
     r"the emulated card lacks (.+)"
-    r"|\bUnconfirmed[:(] ?(.+)"
+    r"|(?<!raise )\bUnconfirmed[:(] ?(.+)"
     r"|'_OpNamespace' 'hpu' object has no attribute '(\w+)'"
     r"|underlying op of '(hpu\.\w+' has no overload name '\w+)'"
     r"|(hpu::[\w.]+)\(\) (?:expected|is missing|Expected)|Declaration: (hpu::[\w.]+)"
@@ -55,9 +55,9 @@ class Versions:
 def versions_in(python: str, path: str) -> Versions:
     """`path` is the user's PYTHONPATH. A clone is named by its commit, since it may have moved since its install."""
     done = subprocess.run([python, "-c", _ASK], capture_output=True, text=True, env=os.environ | {"PYTHONPATH": path})
-    if done.returncode or len(found := json.loads(done.stdout.splitlines()[-1])) < 3:
+    if done.returncode:
         raise OptionError(f"{python} lacks vLLM or vllm-gaudi, and a Gaudi needs both; name their --engine-python")
-    vllm, plugin, module = found
+    vllm, plugin, module = json.loads(done.stdout.splitlines()[-1])
     clone = Path(module).parents[1]
     commit = git_says(clone, "describe", "--always", "--dirty", "--abbrev=8", "--exclude=*")
     return Versions(vllm, commit if commit and (clone / ".git").exists() else plugin)

@@ -21,7 +21,8 @@ def _from_the_end(index: Tensor, length: int) -> Tensor:
 
 
 def embedding(input: Tensor, weight: Tensor, *rest: Any, **more: Any) -> Tensor:
-    return F.embedding(_from_the_end(input, len(weight)), weight, *rest, **more)
+    """Warm-up counts its tokens up from 0, and so past a small vocabulary."""
+    return F.embedding(input.long().remainder(len(weight)), weight, *rest, **more)
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:

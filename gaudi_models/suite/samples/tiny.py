@@ -65,7 +65,9 @@ def build_tiny(family: str, folder: Path, seed: int = 0, **overrides: Any) -> No
 
 
 def wide_settings(family: str) -> dict[str, Any]:
-    return WIDE_HEADS | {name: value for name, value in _WIDE_IF_PRESENT.items() if name in FAMILIES[family].SAMPLE}
+    """Mistral has had no window since its second version. Gemma 2 keeps its own."""
+    present = {name: value for name, value in _WIDE_IF_PRESENT.items() if name in FAMILIES[family].SAMPLE}
+    return WIDE_HEADS | present | ({"sliding_window": None} if family == "mistral" else {})
 
 
 def build_bare(family: str, folder: Path) -> None:

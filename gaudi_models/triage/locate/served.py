@@ -41,4 +41,6 @@ class ServedRun(TracedRun):
         if not watch.path(0).exists():
             raise GaudiModelsError("the wrong row was not seen in its layers")
         case = RecordedCase("", self.options.dtype, self.options.engine_rounds, exchange=exchange)
-        return [self._tokens], judged and NUMBERS in judge_case(case, Findings(self.checkpoint, False), None).evidence.symptoms
+        return [self._tokens], judged and NUMBERS in judge_case(
+            case, Findings(self.checkpoint, False), None
+        ).evidence.symptoms

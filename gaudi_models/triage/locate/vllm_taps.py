@@ -84,7 +84,9 @@ class VllmTaps:
         attention: Any = self._modules[f"layers.{layer}.self_attn"]
         widths, projections = [attention.q_size, *[attention.kv_size] * 2], (op.Q_PROJ, op.K_PROJ, op.V_PROJ)
         self._result(layer, "input_layernorm", "input norm")
-        self._see(layer, "self_attn.qkv_proj", lambda _, out: dict(zip(projections, out[0].split(widths, -1), strict=True)))
+        self._see(
+            layer, "self_attn.qkv_proj", lambda _, out: dict(zip(projections, out[0].split(widths, -1), strict=True))
+        )
         for name in (op.Q_NORM, op.K_NORM):
             self._result(layer, f"self_attn.{name}", name)
         self._see(layer, "self_attn.attn", lambda args, _: {op.ROTATED_QUERIES: args[0], op.ROTATED_KEYS: args[1]})
