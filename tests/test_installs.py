@@ -25,6 +25,6 @@ def test_a_new_environment_checks_and_generates(source, tmp_path):
     run(pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", package)
     model = ["--model", TINY["llama"].checkpoint().folder, "--device", "cpu"]
     assert "Throughput" in run(program, "generate", *model, "--max_new_tokens", 4)
-    assert "9 pass" in run(program, "check", *model, "--report-dir", "reports")
+    assert "10 pass" in run(program, "check", *model, "--report-dir", "reports")
     assert (tmp_path / "reports/report.html").exists()
     assert "needs the extra eval" in run(program, "eval", *model, "-o", "out.json", status=2)

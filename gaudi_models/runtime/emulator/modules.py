@@ -25,7 +25,7 @@ Names = dict[str, Any]
 
 _ROOT = "habana_frameworks"
 _EAGER_BY_DEFAULT_SINCE = (1, 21)
-_LOADED_WITH_THE_PLUGIN = ("utils.internal", "utils.experimental", "core", "hpu", "distributed.hccl")
+_LOADED_WITH_THE_PLUGIN = ("utils.internal", "utils.experimental", "core", "hpu", "hpu.metrics", "distributed.hccl")
 _COMPRESSOR = "neural-compressor-pt"  # Intel's images have it, and vllm-gaudi asks for its version.
 _RANDOM_STATE = "get_rng_state set_rng_state"  # the host's, since the host draws
 _DEVICE_NAMES = (
