@@ -64,7 +64,7 @@ def test_only_a_plain_wave_that_compiles_is_a_problem():
     plain, listing = Wave([Call([1], 2, listed=0)]), Wave([Call([1], 2, listed=5)])
 
     def judged(*compiled):
-        return late_compilations(Exchange(Profile(), [plain, plain, listing], [], compiled=list(compiled)))
+        return late_compilations(Exchange(Profile("model"), [plain, plain, listing], [], compiled=list(compiled)))
 
     assert judged() == ([], [])
     assert judged(Compiled(0), Compiled(0), Compiled(3)) == (

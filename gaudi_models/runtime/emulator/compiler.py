@@ -24,7 +24,7 @@ class _Blank(NamedTuple):
 
     def make(self) -> torch.Tensor:
         blank = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        blank.untyped_storage().fill_(0)
+        blank.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return blank
 
 

@@ -44,7 +44,7 @@ def _plugin() -> Names:
     CARD.lazy = os.environ.get(MODE_VARIABLE, default) != "0"
     torch._dynamo.register_backend(hpu_backend, "hpu_backend")
     intercept()
-    torch.Generator = device.Generator  # type: ignore[misc, assignment]
+    torch.Generator = device.Generator  # type: ignore[misc]
     metrics.save_each_change()
     parts = {name: importlib.import_module(f"{_ROOT}.torch.{name}") for name in _LOADED_WITH_THE_PLUGIN}
     torch._register_device_module("hpu", parts["hpu"])
