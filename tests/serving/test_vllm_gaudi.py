@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gaudi_models.report.run_file import read_run
-from gaudi_models.suite.evidence import MIN_P_DRAWS, NUMBERS
+from gaudi_models.suite.evidence import CHOICE, DRAWS, MIN_P_DRAWS, NUMBERS
 from gaudi_models.suite.results import Status
 from tests.architectures.building import build
 from tests.helpers import run_program
@@ -42,6 +42,13 @@ def faults_in(results):
     return {each.axes.get("workload"): each.evidence.symptoms for each in failed}
 
 
+def assert_only_the_sampler_fails(results):
+    """Which rows of `neighbours` share a step depends on timing."""
+    faults = faults_in(results)
+    assert {CHOICE} <= set(faults.pop("neighbours")) <= {CHOICE, DRAWS}
+    assert faults == {"chat": [MIN_P_DRAWS]}
+
+
 @pytest.mark.parametrize(
     ("model", "words"),
     [
@@ -55,13 +62,13 @@ def faults_in(results):
     ],
     ids=str,
 )
-def test_each_model_passes_but_for_min_p(tmp_path, model, words):
-    assert faults_in(judged(tmp_path, "-k", model, *words)) == {"chat": [MIN_P_DRAWS]}
+def test_each_model_passes_but_for_the_samplers_faults(tmp_path, model, words):
+    assert_only_the_sampler_fails(judged(tmp_path, "-k", model, *words))
 
 
 def test_so_does_gemma_3(tmp_path):
     results = judged(tmp_path, f"--model={gemma_3(tmp_path, window=1024)}", "-k", "not bucket_external")
-    assert faults_in(results) == {"chat": [MIN_P_DRAWS]}
+    assert_only_the_sampler_fails(results)
 
 
 def test_its_own_window_is_wrong_in_decode(tmp_path):
