@@ -162,7 +162,7 @@ def test_generate_sets_the_mode_before_torch_is_imported_and_gives_each_rank_a_c
 
 def test_make_test_hpu_fails_at_once_with_no_card(gaudi_host, tmp_path):
     gaudi_host("", status=1)
-    done = run_program("make", "test_hpu", f"HPU_VENV={tmp_path / 'environment'}", MAKEFLAGS=None)
+    done = run_program("make", "test_hpu", f"HPU_VENV={tmp_path / 'environment'}", MAKEFLAGS=None, ARGS=None)
     assert done.returncode == 2
     assert "make test_hpu DEVICE=hpu-emulated" in done.stderr
     assert not (tmp_path / "environment").exists()

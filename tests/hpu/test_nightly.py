@@ -67,7 +67,7 @@ def test_a_card_that_is_lost_on_the_way_fails_the_run(gaudi_host, tmp_path):
 def make_test_hpu(folder, *words):
     """With an environment that is already built, or one that cannot be."""
     places = [f"REPORTS={folder}", f"HPU_VENV={folder}", f"PYTHON={sys.executable}"]
-    return run_program("make", "test_hpu", *places, *words, MAKEFLAGS=None)
+    return run_program("make", "test_hpu", *places, *words, MAKEFLAGS=None, ARGS=None)
 
 
 def test_make_leaves_nothing_green_on_a_host_that_lacks_cards(gaudi_host, tmp_path):

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default
 
@@ -43,9 +41,13 @@ class Interception(TorchFunctionMode):
 
 
 def intercept() -> None:
-    """For the life of the process. torch.compile must not take the calls between its regions for more regions."""
-    skip = FrameAction.SKIP
-    set_code_exec_strategy(Interception.__torch_function__.__code__, FrameExecStrategy(skip, skip))
+    """For the life of the process. torch.compile must not take the calls between a guest's regions for regions."""
+    if CARD.guest and torch.__version__ >= "2.7":
+        from torch._C._dynamo.eval_frame import set_code_exec_strategy
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+        skip = FrameAction.SKIP
+        set_code_exec_strategy(Interception.__torch_function__.__code__, FrameExecStrategy(skip, skip))
     Interception().__enter__()
 
 
