@@ -31,7 +31,7 @@ def gate(monkeypatch):
         baseline = ScoreBaseline(Origin("", "", "", {}), {"piqa": answers(right[:stored_rows])})
         stored, asked = SimpleNamespace(require=lambda *_: None, scores=lambda *_: baseline), []
 
-        def call(job, setup, names, rows, data):
+        def call(job, setup, names, rows, shots, data):
             asked.append(rows)
             return [("a stand-in", {"piqa": answers((right ^ flipped)[:rows])})]
 
