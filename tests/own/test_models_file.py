@@ -168,4 +168,4 @@ def test_two_engines_on_one_checkpoint_keep_their_own_failures_and_commands(writ
     assert "--trust-remote-code --label llama_openai --prompts='" in failed[-1].rerun
     assert command("baselines", "known", "add", "llama-*", "--reason", "ticket 7")[0] == 0
     status, output = check(path)
-    assert (status, f"10 pass, {len(failed)} known failure" in output) == (0, True), output
+    assert (status, "10 pass, 11 known failure" in output) == (0, True), output

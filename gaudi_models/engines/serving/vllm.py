@@ -202,7 +202,7 @@ def serving_command(setup: Setup, launch: Launch) -> list[str]:
         blocks = flags["num-gpu-blocks-override"] or max(_EMULATED_BLOCKS, 2 * context // _BLOCK)
         flags |= {"max-num-seqs": min(_EMULATED_ROWS, context), "num-gpu-blocks-override": blocks}
     words = [[f"--{name}"] + ([] if value is True else [str(value)]) for name, value in flags.items() if value]
-    program = [launch.python or sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", setup.folder]
+    program = [_python(setup), "-m", "vllm.entrypoints.cli.main", "serve", setup.folder]
     return [*program, *(word for each in words for word in each), *launch.flags]
 
 

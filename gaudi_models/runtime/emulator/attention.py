@@ -58,7 +58,7 @@ def _forward(
         assert softmax != "fp32" or q.dtype == torch.bfloat16, "the fp32 softmax is for bf16 inputs only"
         if attn_mask is not None and attn_mask.dim() == 2:
             assert attn_mask.shape == (q.shape[-2], k.shape[-2]), "a 2-D mask must be (queries, keys)"
-    if attn_mask is not None and attn_mask.dim() == 3 and q.dim() == 4 and k.shape[1] not in (1, q.shape[1]):
+    if attn_mask is not None and attn_mask.dim() == 3 and is_gqa(q, k):
         raise ValueError("with grouped heads the mask must be 4-D")
 
     if return_dropout_mask or return_attn_probs or sink is not None:
