@@ -67,5 +67,9 @@ def ignoring(*fields):
     return type("Ignoring", (Scripted,), {"ignored": fields})
 
 
+class IgnoringMinP(Scripted):
+    ignored, context = ("min_p",), 1024  # The chats need that room.
+
+
 class Plain(Scripted):
     is_plain = True

@@ -119,7 +119,9 @@ def _chosen(logits, body, draws):
         return int(logits.argmax())
     shares, tokens = (logits / body["temperature"]).softmax(-1).sort(descending=True)
     shares = shares[: body["top_k"]] if body.get("top_k", -1) > 0 else shares
-    kept = (shares.cumsum(0) - shares < body.get("top_p", 1) * shares.sum()) & (shares >= body["min_p"] * shares[0])
+    kept = (shares.cumsum(0) - shares < body.get("top_p", 1) * shares.sum()) & (
+        shares >= body.get("min_p", 0) * shares[0]
+    )
     return int(tokens[torch.multinomial(shares[kept], 1, generator=draws)])
 
 

@@ -50,7 +50,7 @@ def test_a_plain_server_gets_what_it_can_serve(judged, folder, workload):
         slow(faults.ignoring("n"), "api", ENDING, "asked for 3 answers, and got 1"),
         slow(faults.ignoring("stream"), "api", TEXT, "asked for a stream"),
         slow(faults.ignoring("top_k"), "neighbours", DRAWS, "rules out"),
-        slow(faults.ignoring("min_p"), "chat", MIN_P_DRAWS, "min_p 0.3"),
+        slow(faults.IgnoringMinP, "chat", MIN_P_DRAWS, "min_p 0.3"),
         slow(faults.ignoring("top_p"), "neighbours", DRAWS, "top_p 0.3"),
         slow(faults.ignoring("frequency_penalty"), "neighbours", CHOICE, "frequency_penalty 1.5"),
         slow(faults.ignoring("presence_penalty"), "neighbours", CHOICE, "presence_penalty -1.5"),
