@@ -22,6 +22,7 @@ from importlib import metadata, util
 print(json.dumps([metadata.version("vllm"), metadata.version("vllm_gaudi"), util.find_spec("vllm_gaudi").origin]))
 """
 _SMALL_GAP = "1"  # blocks. vllm-gaudi moves blocks only to close a gap of 32, which a small cache cannot have.
+_TUNED_BUCKETS = {"VLLM_BUCKETING_STRATEGY": "lin", "VLLM_PROMPT_BS_BUCKET_MAX": "2"}  # By default, a prompt runs alone.
 # How the emulator's gaps show in a traceback.
 _GAPS = re.compile(
     r"the emulated card lacks (.+)"
@@ -66,7 +67,7 @@ def versions_in(python: str, path: str) -> Versions:
 def gaudi_environment(options: RunOptions, folder: Path) -> dict[str, str]:
     """`folder` is the server's own, and is first on its path."""
     variables = mode_environment(choose_mode(options)) | counting_environment(folder)
-    variables |= {"VLLM_BUCKETING_STRATEGY": "lin"} if options.bucket_size else {}
+    variables |= _TUNED_BUCKETS if options.bucket_size else {}
     variables |= {} if options.prefix_cache else {"VLLM_CONTIGUOUS_PA": "true"}  # its way when there is no such cache
     variables |= {"VLLM_DEFRAG_THRESHOLD": _SMALL_GAP} if options.small_cache else {}
     if options.device == EMULATED:

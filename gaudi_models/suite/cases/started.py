@@ -16,7 +16,7 @@ def for_a_check(spec: ModelSpec, world_sizes: Sequence[int], chat: bool, platfor
     workloads = ["mixed", *TRAFFIC, *(["chat"] if chat else [])]
     cases = vary([_cramped(spec)], world_size=world_sizes, workload=workloads)
     if platform.on_gaudi:  # Without the prefix cache, vllm-gaudi reads its blocks in place, and moves them about.
-        contiguous = replace(_cramped(spec), prefix_cache=False)
+        contiguous = replace(_cramped(spec), prefix_cache=False, bucketing="external")
         cases += vary([contiguous], world_size=world_sizes, workload=["arrivals", "blocks", "preemption"])
     # The user's prompts may be long, and they meet the server as it is shipped.
     as_shipped = [*([WARM_UP] if platform.on_gaudi else []), "mixed", *([PROMPTS] if spec.prompts else [])]

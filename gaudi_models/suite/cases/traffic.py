@@ -124,7 +124,7 @@ class Traffic:
             self._call(self._over_a_chunk + block // 2),
             Call(load[-1].prompt + self._more(_STEPS + 9), _STEPS),
         ]
-        return [Wave(load), Wave(scattered)]
+        return [Wave(load), Wave(scattered), *self._one_block_short()]
 
     def neighbours(self) -> list[Wave]:
         calls = [self._call(21, 16), replace(self._call(4, 12), listed=3)]
@@ -199,6 +199,25 @@ class Traffic:
         ]
         waves = [Wave(alone, 1), Wave(cached, 1), *map(Wave, batches), Wave(longer), *sampled]
         return [*(wave.with_each(listed=0, is_load=True) for wave in waves), Wave([self._call(9, 16), self._call(30)])]
+
+    def _one_block_short(self) -> list[Wave]:
+        """The latest request loses only its last block, so it resumes from cached blocks that hold its own answer.
+
+        The first takes that block, and runs on after the others have ended. vLLM keeps one block for itself.
+        """
+        block, cache = self._block, self.profile.cache_tokens
+        held, most = cache // block - 4, self.context // block  # The first and the latest end with two blocks each.
+        if not (held > 0 and cache <= self.server.load and most > 1):
+            return []
+        filling = -(-held * block // (self.profile.token_budget or _USUAL_BUDGET))
+        growth, steps = filling + 2 * _STEPS, filling + 3 * _STEPS
+        if steps >= block:  # The others would need new blocks too.
+            return []
+        sizes = [min(most, held - start) * block - steps for start in range(0, held, most)]
+        first = replace(self._leader(steps + _STEPS), prompt=self._text(block - growth))
+        others = [Call(self._text(size), steps, listed=0, is_load=True, after=1) for size in sizes]
+        latest = replace(self._call(block - 1, 2 * _STEPS), after=filling + 2)
+        return [Wave([first, *others, latest]).with_each(ignores_eos=first.ignores_eos)]
 
     @property
     def _block(self) -> int:
