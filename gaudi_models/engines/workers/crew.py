@@ -75,6 +75,6 @@ class Workers:
         if not (pool and pool.alive and (pool.cards, pool.device, pool.hpu_mode) == (size, device, hpu_mode)):
             if pool:
                 self._pools.pop(purpose).close()
-            ranks = 1 if self.engine.launch else size  # A server starts its own.
-            pool = self._pools[purpose] = RankPool(ranks, device, hpu_mode, self.engine.python, size)
+            ranks, cards = (1, size) if self.engine.launch else (size, 0)  # A server starts its own ranks.
+            pool = self._pools[purpose] = RankPool(ranks, device, hpu_mode, self.engine.python, cards)
         return pool

@@ -46,9 +46,14 @@ class RankCrash(RankError):
 
 class RankPool:
     def __init__(self, size: int, device: str = "cpu", hpu_mode: str = "", python: str = "", cards: int = 0) -> None:
-        """Waits until the cards are free, and holds them until `close`. Without `cards`, each rank has one."""
+        """Waits until the cards are free, and holds them until `close`. Without `cards`, each rank has one.
+
+        With `cards`, a rank hands them to a server that it starts.
+        """
         self.size, self.device, self.hpu_mode, self.cards = size, device, hpu_mode, cards or size
         self._log_starts = [0] * size
+        # A Gaudi whose process was killed is reset, and cannot be opened meanwhile. A server stops its own workers.
+        self._patience = _RELEASE_SECONDS if device == "hpu" or cards else 0
         self._reservation = Reservation(device, self.cards, hpu_mode)
         environment = self._reservation.environment | {
             "PYTHONUNBUFFERED": "1",
@@ -95,8 +100,7 @@ class RankPool:
         pipes = [pipe for process in self._ranks.processes for pipe in (process.stdin, process.stdout) if pipe]
         for pipe in pipes:
             pipe.close()  # an idle rank then leaves by itself
-        # A Gaudi whose process was killed is reset, and cannot be opened meanwhile.
-        self._ranks.close(_RELEASE_SECONDS if self.device == "hpu" else 0)
+        self._ranks.close(self._patience)
         self._reservation.close()
 
     def _exchange(self, order: bytes, seconds: float) -> list[Any]:
