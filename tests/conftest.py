@@ -8,6 +8,7 @@ from gaudi_models.plugin.plan import PLAN
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.samples.specs import SMALL
 from gaudi_models.suite.samples.tiny import build_tiny
+from tests.hpu.host import gaudi_host  # noqa: F401
 
 collect_ignore = ["peers"]  # unless named: see make test_peers
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from gaudi_models.cli.parsing import add_device, add_gaudi_flags, read_platform
 from gaudi_models.devices.cards import VISIBLE_VARIABLE, require_cards
 from gaudi_models.devices.choosing import NO_CXX, card_memories, find_cxx, require_devices
-from gaudi_models.devices.mode import MODE_VARIABLE
+from gaudi_models.devices.mode import MODE_VARIABLE, why_unusable
 from gaudi_models.devices.software import MAIN_PACKAGES, main_versions
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.cases.platform import Platform
@@ -41,6 +41,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
 def _facts(platform: Platform) -> Iterator[tuple[str, str]]:
     versions = main_versions()
+    if deepspeed := versions.get("deepspeed"):
+        versions["deepspeed"] += " (Habana's fork)" if "+hpu" in deepspeed else " (upstream, not Habana's fork)"
     yield from ((package, versions.get(package, "not installed")) for package in MAIN_PACKAGES)
     yield from ((name, repr(os.environ[name]) if name in os.environ else "not set") for name in _VARIABLES)
     try:
@@ -57,6 +59,9 @@ def _try_mode(platform: Platform, mode: str) -> tuple[Status, list[str]]:
     from gaudi_models.engines.workers.pool import RankPool
     from gaudi_models.triage.op_checks import try_ops
 
+    if reason := why_unusable(platform.device, mode):
+        print(f"\n{platform.device} {mode}: not run: {reason}")
+        return Status.NOT_RUN, [reason] if platform.hpu_mode else []
     options = platform.bare_options(mode)
     try:
         with contextlib.closing(RankPool(1, platform.device, mode)) as pool:

@@ -15,6 +15,7 @@ from gaudi_models.engines.protocol import EngineChoice
 from gaudi_models.errors import OptionError, without_secrets
 from gaudi_models.inputs import DATA_VARIABLE
 from gaudi_models.suite.cases.platform import Platform, seed_or_today
+from gaudi_models.suite.cases.timing import TimingPlan
 
 
 class Parser(argparse.ArgumentParser):
@@ -55,7 +56,8 @@ def emulation(args: argparse.Namespace, device: str) -> dict[str, Any]:
 def read_platform(args: argparse.Namespace, engine: EngineChoice = Platform.engine) -> Platform:
     device = engine_device(engine, args.device)
     platform = Platform(device, args.hpu_mode or "", engine=engine, **emulation(args, device))
-    return replace(platform, seed=seed_or_today(vars(args).get("seed")), eval_drop=vars(args).get("eval_drop") or 0.0)
+    seed, eval_drop = seed_or_today(vars(args).get("seed")), vars(args).get("eval_drop") or 0.0
+    return replace(platform, seed=seed, eval_drop=eval_drop, timing=TimingPlan.read(args))
 
 
 def add_eval_data(group: Any) -> None:

@@ -46,7 +46,7 @@ def run_on_ranks(args: argparse.Namespace, words: Sequence[str], options: RunOpt
     if launched > 1 and args.world_size not in (None, launched):
         raise OptionError(f"--world-size {args.world_size} contradicts the launcher's {launched} ranks")
     if launched == 1:
-        require_devices(options.device, args.world_size or 1)
+        require_devices(options.device, args.world_size or 1, mode)
     if args.model_revision != "main" and os.path.isdir(args.model_name_or_path):
         raise OptionError("--model_revision applies to hub names, not to a folder")
     checkpoint = DecoderCheckpoint.find(
@@ -103,8 +103,8 @@ def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Decode
         return engine
 
     status = work(checkpoint, load)
-    for engine, meter in metered:
-        _save_measurements(args, engine, meter)
+    while metered:
+        _save_measurements(args, *metered.pop(0))
     from gaudi_models.runtime.parallel.group import leave_ranks
 
     leave_ranks()

@@ -27,7 +27,7 @@ from gaudi_models.engines.workers.faults import FAULT_FLAG, checked_fault
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS
 from gaudi_models.suite.cases.platform import PLATFORM_FLAGS
-from gaudi_models.suite.evidence import COUNTS, PROMPT, SPEED
+from gaudi_models.suite.evidence import COUNTS, MEMORY, PROMPT, SPEED
 from gaudi_models.suite.results import Outcome, Status, exit_status
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | 
     if symptom == PROMPT and not start.platform.engine.client:
         print("\nThe prompt is wrong before the model runs, so no flag matters: look at the chat template's use.")
         return
-    if start.gate == "throughput" and symptom in (SPEED, COUNTS):
+    if start.gate == "throughput" and symptom in (SPEED, MEMORY, COUNTS):
         print("\nA limit on speed holds for this case alone, so nothing can be shrunk; --bisect finds the commit.")
         return
     if symptom == COUNTS and start.platform.engine.client:

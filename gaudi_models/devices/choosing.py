@@ -9,7 +9,7 @@ import sys
 from gaudi_models.base.options import EMULATED, EMULATED_CARD_COUNT, GAUDI_DEVICES
 from gaudi_models.devices.cards import VISIBLE_VARIABLE, require_cards, too_few_cards, visible_modules
 from gaudi_models.devices.locks import CardLocks
-from gaudi_models.devices.mode import mode_environment
+from gaudi_models.devices.mode import mode_environment, why_unusable
 from gaudi_models.errors import DeviceError
 
 DEVICES = ("auto", "cpu", "cuda", *GAUDI_DEVICES)
@@ -21,7 +21,7 @@ _ASK_TORCH = (
 
 
 class SmallHostError(DeviceError):
-    """The devices answer, and are too few or too small."""
+    """The devices answer, and are too few or too small, or their software lacks the mode."""
 
 
 def resolve_device(name: str) -> str:
@@ -57,11 +57,13 @@ def device_count(device: str) -> int | None:
     return None if device == "cpu" else len(card_memories(device))
 
 
-def require_devices(device: str, ranks: int) -> None:
+def require_devices(device: str, ranks: int, hpu_mode: str = "") -> None:
     count = device_count(device)
     if count is not None and count < ranks:
         kind = SmallHostError if count else DeviceError  # with no card at all, the driver has failed
         raise kind(f"--device {device}: {ranks} needed, and this host has {count}")
+    if reason := why_unusable(device, hpu_mode):
+        raise SmallHostError(reason)
 
 
 def require_expected(device: str, cards: int) -> None:

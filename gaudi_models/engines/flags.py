@@ -62,7 +62,10 @@ _TAKEN = {SERVER: [*_SERVER_FIELDS], VLLM: [*_OF_ANY_SERVER, "server_flags"]}
 
 
 def read_engine(args: argparse.Namespace) -> EngineChoice:
-    name, python = args.engine or NATIVE, _interpreter(args.engine_python) if args.engine_python else ""
+    name, python = (
+        args.engine or NATIVE,
+        interpreter(args.engine_python, "--engine-python") if args.engine_python else "",
+    )
     if not python:  # or else the name is looked up in that environment
         require_known(name)
     rounds = _rounds(name, args.engine_rounds)
@@ -73,7 +76,7 @@ def read_engine(args: argparse.Namespace) -> EngineChoice:
     if name not in _TAKEN:
         return EngineChoice(name, python, rounds=rounds)
     flags = given.pop("server_flags", ())
-    given["base_url"] = _checked_url(given.get("base_url", "")) if name == SERVER else ""
+    given["base_url"] = checked_url(given.get("base_url", ""), "--base-url") if name == SERVER else ""
     server = Server(**{_SERVER_FIELDS[flag]: value for flag, value in given.items()})
     if not 0 < server.timeout < float("inf"):
         raise OptionError("--server-timeout must be a positive number of seconds")
@@ -119,20 +122,20 @@ def _rounds(engine: str, stated: str | None) -> tuple[str, ...]:
     return rounds
 
 
-def _interpreter(path: str) -> str:
+def interpreter(path: str, flag: str) -> str:
     if not (found := shutil.which(os.path.expanduser(path))):
-        raise OptionError(f"--engine-python: {path} is not a program; name one such as .venv/bin/python")
+        raise OptionError(f"{flag}: {path} is not a program; name one such as .venv/bin/python")
     return os.path.abspath(found)  # not resolved: the link is what selects a virtual environment
 
 
-def _checked_url(url: str) -> str:
+def checked_url(url: str, flag: str) -> str:
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
     if not usable:
-        raise OptionError(f"--engine {SERVER} needs a --base-url such as http://localhost:8000/v1")
+        raise OptionError(f"--engine {SERVER} needs a {flag} such as http://localhost:8000/v1")
     if "@" in parts.netloc or parts.query or parts.fragment:  # it is printed with every verdict
-        raise OptionError("--base-url must hold no password or query; the key goes in OPENAI_API_KEY")
+        raise OptionError(f"{flag} must hold no password or query; the key goes in OPENAI_API_KEY")
     return url.rstrip("/")

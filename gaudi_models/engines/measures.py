@@ -123,7 +123,7 @@ class Timing:
 
     first_token: float
     decode: float  # per step
-    probe: float
+    probe: float = 0.0  # 0: none ran
     output_token: float = 0.0  # of a server under load: the whole run's, for each token of all its answers
 
 
@@ -132,6 +132,7 @@ class Timed:
     device: str
     software: dict[str, str]
     runs: list[Timing]
+    peak_memory: int = 0  # bytes; 0 on a device that has none of its own
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,12 @@ class EngineChoice:
     server: Server | None = None
     rounds: tuple[str, ...] = ()  # what it rounds to FP8 beside the weights; see `RunOptions.engine_rounds`
     launch: Launch | None = None  # if the suite starts the server, in place of `server`
+    tree: str = ""  # a folder of code that takes the place of what is installed
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it runs in an environment of its own."""
+        return bool(self.launch.python if self.launch else self.python)
 
     @property
     def client(self) -> Server | None:
@@ -155,12 +161,14 @@ class Counts:
     graphs: int
     cache_allocations: int
     collectives: int
-    compiled_shapes: int
+    compiled_shapes: int | None  # None: the device does not tell
     positions: int  # of one row, through the model
     waits: int  # for the emulated card; 0 on other devices
+    fallbacks: tuple[str, ...] = ()  # the ops that the host has computed for the card since the model was loaded
 
     def since(self, earlier: "Counts") -> "Counts":
-        return Counts(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values(), strict=True)))
+        numbers = {name: now for name, now in vars(self).items() if isinstance(now, int)}
+        return replace(self, **{name: now - getattr(earlier, name) for name, now in numbers.items()})
 
 
 @dataclass(frozen=True)

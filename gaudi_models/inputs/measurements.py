@@ -15,6 +15,7 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.adapters import Adapter
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.fingerprint import same_checkpoint
+from gaudi_models.inputs.neural_compressor import measurement_files, read_maxabs
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,13 @@ def how_to_measure(config: Fp8Config) -> str:
 
 
 def read_measurements(config: Fp8Config, checkpoint: Checkpoint, adapter: str = "") -> Measurements:
-    """`adapter` is the folder of the run's adapter, if it has one."""
+    """`adapter` is the folder of the run's adapter, if it has one. Our own file wins over Neural Compressor's."""
     path = measurements_path(config)
     if not path.exists():
-        theirs = any(path.parent.glob("*_hooks_*.npz"))
-        why = "; Neural Compressor's own are pickles, and are not read" if theirs else ""
+        if not adapter and (theirs := measurement_files(config.stats_path)):
+            return Measurements(str(theirs[0]), checkpoint.fingerprint(), read_maxabs(theirs, checkpoint))
+        is_pickled = any(path.parent.glob("*_hooks_*.npz"))
+        why = "; of Neural Compressor's, the .json is read, and never the pickled .npz" if is_pickled else ""
         raise GaudiModelsError(f"FP8 needs measurements, and {path} is missing{why}: {how_to_measure(config)}")
     found = _read(path)
     if mismatch := found.mismatch(checkpoint.fingerprint(), adapter_fingerprint(adapter)):

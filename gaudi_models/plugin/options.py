@@ -19,6 +19,7 @@ from gaudi_models.suite.cases.case import WORLD_SIZES
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS
 from gaudi_models.suite.cases.models_file import FILE_NAMES
 from gaudi_models.suite.cases.platform import PLATFORM_FLAGS, Platform
+from gaudi_models.suite.cases.timing import CHOOSING_FLAGS
 from gaudi_models.suite.samples.specs import TIERS
 
 GATES = ("contract", "outputs", "throughput", "lm-eval", "cost", "training", "segmentation")
@@ -62,7 +63,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--gate", type=_list_of(GATES), **several, metavar="GATE[,GATE]", help=", ".join(GATES))
     add("--model", action="append", default=[], metavar="PATH", help="judge this folder or hub name")
     add("--models", metavar="FILE", help=f"judge the models that this YAML file lists (default: {FILE_NAMES[0]})")
-    for flag, settings in (SPEC_FLAGS | PLATFORM_FLAGS).items():
+    for flag, settings in (SPEC_FLAGS | PLATFORM_FLAGS | CHOOSING_FLAGS).items():
         add(*dict.fromkeys([flag.replace("_", "-"), flag]), **settings)
     add("--case", action="append", default=[], metavar="ID", help="run this case alone")
     add("--nightly", action="store_true", help="the whole tiny matrix, the small-tier cover and the slow tests")

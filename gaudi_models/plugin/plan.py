@@ -26,6 +26,7 @@ from gaudi_models.suite.cases.listed import ListedModel
 from gaudi_models.suite.cases.models_file import FILE_NAMES, read_models
 from gaudi_models.suite.cases.platform import Platform, refuse_quant_config, seed_or_today
 from gaudi_models.suite.cases.selection import Selection
+from gaudi_models.suite.cases.timing import TimingPlan
 from gaudi_models.suite.samples.specs import NAMED, ModelSpec
 
 _SHARED = "gaudi_models"
@@ -93,14 +94,18 @@ def read_plan(config: pytest.Config) -> RunPlan:
         config.add_cleanup(folder.cleanup)
         scratch = folder.name
     seed = shared["seed"] if shared else seed_or_today(option.seed)
-    platform = Platform(
-        device, option.hpu_mode, option.emulated_card, option.emulated_release, engine, seed, option.eval_drop or 0.0
-    )
+    card = option.hpu_mode, option.emulated_card, option.emulated_release
+    platform = Platform(device, *card, engine, seed, option.eval_drop or 0.0, TimingPlan.read(option))
     models_file = _models_file(option, engine.name)
     listed = _listed(models_file, option, platform) if models_file else ()
     listed_gates = tuple(dict.fromkeys(gate for model in listed for gate in model.gates))
     if "throughput" in (listed_gates or option.gate) and getattr(option, "numprocesses", None):
         raise OptionError("--gate throughput cannot run under -n: the workers would slow each other down")
+
+    if platform.timing != TimingPlan() and "throughput" not in (listed_gates or option.gate):
+        raise OptionError("--against, --sizes, --timing-limit and --propose-thresholds need --gate throughput")
+    if option.against and option.update_baselines:
+        raise OptionError("--against and --update-baselines contradict each other")
 
     models = () if models_file else tuple(specs_from(option))
     platform.require_run_flags(option.run_flags or ())

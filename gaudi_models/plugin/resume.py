@@ -44,6 +44,7 @@ def _inputs(config: pytest.Config) -> dict[str, str]:
         (
             option.seed,  # The date's own may change, since each result's command names its seed.
             platform.eval_drop,
+            platform.timing,
             platform.hpu_mode,
             platform.emulated_card,
             platform.emulated_release,

@@ -22,6 +22,11 @@ def closing_lines(run: Run) -> list[str]:
     unreached = f"; {_some(run.unreached, 'test')} not reached" if run.unreached else ""
     return [
         *run.problems,
+        *(
+            f"Drift in {each.id}: {speed.drift}."
+            for each in run.results
+            if (speed := each.evidence.speed) and speed.drift
+        ),
         *(["Edges reached:", *edges] if (edges := [f"- {line}" for line in edge_lines(run)]) else []),
         f"Judged: {_amounts(judged, rows, steps)}.",
         f"Not judged: {_amounts(left, rows_left, steps_left)}{unreached}.",

@@ -42,7 +42,8 @@ def case_result(
 ) -> Result:
     """Applies the known failures. `words` are the options that the commands to go on with must repeat."""
     device = case.device(platform.device)
-    outcome = apply_known(known.failures, outcome, case.id, gate, platform.engine.name, device, known.reports)
+    declared = replace(case, size=None) if outcome.evidence.gate else case  # An earlier gate knows no size.
+    outcome = apply_known(known.failures, outcome, declared.id, gate, platform.engine.name, device, known.reports)
     result = replace(Result.of(case.id, gate, outcome, case), engine=platform.engine.name, device=device)
     if outcome.status in (Status.PASS, Status.NOT_RUN):
         return result

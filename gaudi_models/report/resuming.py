@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from gaudi_models.base.git import UNKNOWN_COMMIT
 from gaudi_models.devices.software import changed_values
 from gaudi_models.engines.registry import SERVER, VLLM
 from gaudi_models.errors import GaudiModelsError
@@ -51,6 +52,8 @@ def _objections(last: Run, now: Run) -> Iterator[str]:
         return
     if now.engine in _SERVERS:
         yield _A_SERVER
+    if UNKNOWN_COMMIT in (last.commit, now.commit):
+        yield "git does not tell the commit; if another user owns the checkout, add it to git's safe.directory"
     if not all(_is_recent(started, now) for started in (last.started, last.resumed_from) if started):
         yield f"that run did not start within the last {MAX_AGE_HOURS} hours"
     if versions := changed_values(last.software, now.software):

@@ -77,7 +77,7 @@ def _speeds(run: Run) -> list[str]:
 
 
 def _verdict(result: Result, speed: Speed) -> str:
-    notes = {"stale baseline": speed.stale, "imported threshold": speed.imported}
+    notes = {"stale baseline": speed.stale, "imported threshold": speed.imported, "proposed": speed.proposed}
     return ", ".join([result.status.value, *filter(notes.get, notes)])
 
 

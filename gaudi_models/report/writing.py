@@ -8,11 +8,12 @@ from functools import cache
 from pathlib import Path
 
 from gaudi_models.base.files import write_atomically
-from gaudi_models.base.git import git_says
+from gaudi_models.base.git import commit_of
 from gaudi_models.devices.software import installed_versions
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.report import history
 from gaudi_models.report.changes import Changes, changes_since
+from gaudi_models.report.drift import with_drift
 from gaudi_models.report.folder import JUNIT, PAGE, RUN_FILE, SUMMARY, claimed, mark_unfinished, now, write_each
 from gaudi_models.report.junit import junit_xml
 from gaudi_models.report.page import html_page
@@ -37,9 +38,8 @@ def opened_report(wanted: Path) -> Iterator[Path]:
 
 def new_run(platform: Platform, project: Path, models_file: Path | None = None) -> Run:
     """It counts as interrupted until its owner says otherwise. A models file's name stands for its engines."""
-    commit = git_says(project, "describe", "--always", "--dirty")
     engine = models_file.name if models_file else platform.engine.name
-    run = Run(now(), 0.0, platform.device, engine, installed_versions(), [], commit, interrupted=True)
+    run = Run(now(), 0.0, platform.device, engine, installed_versions(), [], commit_of(project), interrupted=True)
     return replace(run, deployment=platform.deployment)
 
 
@@ -51,6 +51,7 @@ def save_progress(folder: Path, run: Run) -> None:
 
 def finish_report(folder: Path, run: Run, earlier: Run | None = None) -> Run:
     """Returns the run. If its report could not be written, that is among its troubles, in the files that could."""
+    run = with_drift(run, history.runs_before(folder, run))
     try:
         write_report(folder, run, earlier)
     except GaudiModelsError as error:

@@ -19,6 +19,7 @@ COST = "a higher cost of quantisation"
 LOSS = "a wrong loss"
 GRADIENTS = "wrong gradients"
 SPEED = "a slowdown"
+MEMORY = "more memory"
 CRASH = "a crash with"
 FAILURE = "a failed request"
 
@@ -78,6 +79,10 @@ class Speed:
     thresholds: dict[str, float] = field(default_factory=dict)  # seconds, by phase
     stale: bool = False  # far faster than its threshold
     imported: bool = False
+    peak_memory: int = 0  # bytes, of the fullest card; 0 if it was not measured
+    rival: str = ""  # what it was timed beside, in place of thresholds
+    proposed: bool = False  # It had no thresholds yet, and these timings may become them.
+    drift: str = ""  # what the history shows
 
 
 @dataclass(frozen=True)

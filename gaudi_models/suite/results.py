@@ -91,6 +91,11 @@ class Result:
         return self.status in (Status.PASS, Status.KNOWN, *RED)
 
     @property
+    def proposes(self) -> bool:
+        """Whether its outputs were right, and its speed had no threshold yet."""
+        return bool(self.evidence.speed and self.evidence.speed.proposed)
+
+    @property
     def is_case(self) -> bool:
         return self.gate not in ("test", "contract")
 
@@ -135,14 +140,16 @@ class Run:
         """Why the run as a whole cannot pass, whatever its results."""
         problems = [UNFINISHED] if self.interrupted else []
         # This package's own tests say nothing of a model, so they cannot stand in for its cases.
-        if not any(each.judged for each in [each for each in self.results if each.is_case] or self.results):
+        cases = [each for each in self.results if each.is_case]
+        if not any(each.judged or each.proposes for each in cases or self.results):
             problems.append("Nothing was judged, so the run cannot pass.")
         return problems + self.troubles
 
     @property
     def exit_status(self) -> int:
         # Where leaving a case out fails the run, it is recorded as an error.
-        status = exit_status(each.status for each in self.results if each.status is not Status.UNAVAILABLE)
+        statuses = (Status.PASS if each.proposes else each.status for each in self.results)
+        status = exit_status(each for each in statuses if each is not Status.UNAVAILABLE)
         return status or (2 if self.problems else 0)
 
     @property
@@ -159,4 +166,6 @@ class Run:
             words.append(f"with the planted fault {self.plant}")
         if self.shard:
             words.append(f"shard {self.shard}")
+        if any(each.proposes for each in self.results):
+            words.append("with speed not yet judged")
         return ", ".join(words)

@@ -134,7 +134,8 @@ class Suite:
         if (outputs := self.check(case)).status is not Status.PASS:
             return _found_by(case.gate, outputs)
         missing = f"pytest --gate throughput --update-baselines {self.settings.platform.selector(case)}"
-        return self._run(throughput_gate, self.scenario(case), case, self._thresholds(missing))
+        thresholds, plan = self._thresholds(missing), self.settings.platform.timing
+        return self._run(throughput_gate, self.scenario(case), case, thresholds, plan)
 
     def check_cost(self, case: Case) -> Outcome:
         if not (original := case.spec if case.fp8 else UNQUANTIZED.get(case.spec)):
@@ -152,7 +153,7 @@ class Suite:
                 return Outcome(Status.REGRESSION, f"the contract does not hold on {device}", failure)
             return Outcome(Status.PASS, f"holds on {device}")
 
-        return outcome_of(check, lambda: require_devices(options.device, ranks))
+        return outcome_of(check, lambda: require_devices(options.device, ranks, options.hpu_mode))
 
     def judge(self, scenario: Scenario, shows_texts: bool = True) -> Outcome:
         """Judges lm-eval's questions if the workload asks for them, and otherwise the outputs."""
@@ -181,7 +182,8 @@ class Suite:
 
     def _require_room(self, scenario: Scenario) -> None:
         spec, options = scenario.spec, scenario.options
-        require_devices(options.device, scenario.world_size)
+        # Another environment has a torch of its own.
+        require_devices(options.device, scenario.world_size, "" if self.workers.engine.is_apart else options.hpu_mode)
         if spec.tier == "custom" or spec.segments:  # The suite's own decoders report a missing baseline first.
             require_able(scenario, self.references, self.workers)
         if spec.tier in ("full", "custom") and not spec.segments and self.workers.abilities().loads_checkpoints:

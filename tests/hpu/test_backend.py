@@ -1,18 +1,27 @@
 """The backend on the emulated card: which kernel calls the flags turn into, and what the matrix does not reach."""
 
+import contextlib
 import gc
+import os
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock, patch
 
 import pytest
 import torch
+from transformers.utils import import_utils
 
 from gaudi_models.base.request import Request
 from gaudi_models.cli.main import build_parser
 from gaudi_models.cli.model_flags import run_options
 from gaudi_models.engines.native.engine import NativeEngine
 from gaudi_models.engines.workers import jobs
+from gaudi_models.runtime.backends.compiler import RegionCompiler
+from gaudi_models.runtime.generation import profiling
 from gaudi_models.runtime.generation.scoring import score_pairs
+from gaudi_models.runtime.parallel.group import join_ranks
+from gaudi_models.suite.gates.counts import judge_counts
 from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine
 
@@ -104,3 +113,51 @@ def test_a_case_with_graphs_leaves_nothing_on_the_card_for_the_next(card):
         assert run("gemma") == alone
     finally:
         gc.enable()
+
+
+def counts_of(folder, **options):
+    engine, request = load_engine(folder, device="hpu-emulated", **options), Request(PROMPTS, 2)
+    return judge_counts(request, engine.generate_counted(request)[1], engine.backend.options, 1, 2, 64)
+
+
+def test_an_op_that_falls_back_to_the_cpu_is_named(card):
+    folder, problem = TINY["gemma"].checkpoint().folder, "these ops fell back from the card to the CPU: argmax"
+    with patch.dict(os.environ, PT_HPU_PLACE_ON_CPU="argmax"):
+        assert problem in counts_of(folder)
+    assert problem not in counts_of(folder)
+
+
+@pytest.mark.card(mode="eager")
+def test_single_ops_are_not_counted_as_compiled_and_the_backend_says_so(card):
+    before = card.bridge.compiled_shapes()
+    torch.ones(1239, device="hpu").exp()
+    assert (card.bridge.compiled_shapes() - before, card.compiled_shapes) == (0, None)
+
+
+def test_a_profile_is_saved_though_the_plugin_wraps_its_export(card):
+    checkpoint = TINY["gemma"].checkpoint()
+    generator = load_engine(checkpoint.folder, device="hpu-emulated").generator
+    with tempfile.TemporaryDirectory() as folder, patch.object(profiling, "batch_requests") as requests:
+        requests.return_value = [(Request(PROMPTS, 4), None)]
+        profiling.profile(generator, None, None, profiling.ProfilePlan(1, 1, False, False), path := Path(folder, "t"))
+        assert "aten::embedding" in path.read_text()
+
+
+@pytest.mark.card(mode="eager")
+def test_regions_are_counted_after_transformers_has_replaced_torch_compile(card):
+    replaced = [(torch, name) for name in ("compile", "gather", "scatter", "take_along_dim")]
+    replaced += [(torch.Tensor, "gather"), (torch.Tensor, "scatter"), (torch.linalg, "cholesky")]
+    with contextlib.ExitStack() as restoring:
+        for owner, name in replaced:
+            restoring.enter_context(patch.object(owner, name, getattr(owner, name)))
+        with patch.object(import_utils, "_is_package_available", return_value=(True, "9.0")):
+            assert import_utils.is_torch_hpu_available.__wrapped__()
+        assert torch.compile.__name__ == "hpu_backend_compile"
+        compiler = RegionCompiler("hpu_backend", static=True)
+        assert (compiler.run(torch.neg, card.upload([1])).item(), compiler.graph_count) == (-1, 1)
+
+
+@pytest.mark.card(ranks=2)
+def test_deepspeed_leaves_no_deterministic_algorithms_behind(card):
+    join_ranks(card, deepspeed=True)
+    assert not torch.are_deterministic_algorithms_enabled()

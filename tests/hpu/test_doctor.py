@@ -30,3 +30,12 @@ def test_a_plugin_built_for_another_torch_is_explained(gaudi_host, tmp_path, cap
     output = capsys.readouterr().out
     assert "module 0 (HL-225, 96 GB)" in output
     assert "(compiled for torch 2.7); it needs Intel's habana-torch-plugin and the torch that came with it" in output
+
+
+def test_stock_torch_is_tried_in_eager_mode_alone_and_deepspeeds_maker_is_named(gaudi_host, capsys):
+    gaudi_host("0, 0, HL-225, 98304\n", has_fork=False)
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert "hpu lazy: not run: lazy mode needs Intel's fork of torch" in output
+    assert "(upstream, not Habana's fork)" in output
+    assert main(["doctor", "--hpu-mode", "lazy"]) == 2

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from gaudi_models.contract.tensors import distance, plain_attention, put, qkv, triangle
 from gaudi_models.errors import DeviceError
 from gaudi_models.runtime import emulator
 from gaudi_models.runtime.backends.hpu import bridge
 from gaudi_models.runtime.emulator.card import CARD, CardError
 from gaudi_models.runtime.parallel.group import join_ranks
-from tests.hpu.tensors import distance, plain_attention, put, qkv, triangle
 
 pytestmark = pytest.mark.card(emulated=True, mode="lazy")
 

@@ -17,8 +17,12 @@ from gaudi_models.devices.locks import CardLocks
 from gaudi_models.devices.mode import choose_mode
 from gaudi_models.errors import DeviceError, OptionError
 from gaudi_models.runtime.backends.hpu.quirks import Quirk, quirks_of
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.reference.capacity import require_memory
+from gaudi_models.suite.results import Status
 from gaudi_models.suite.samples.specs import TINY
+from gaudi_models.suite.session import temporary_suite
 from tests.helpers import run_program
 
 FOUR_CARDS = "0, 6, HL-225, 98304\n1, 2, HL-225, 98304\n2, 3, HL-225, 98304\n3, 7, HL-225, 98304\n"
@@ -174,3 +178,14 @@ def test_fp8_on_a_host_asks_the_card_for_its_generation(gaudi_host):
     done = run_program("pytest", "--case", "gemma-tiny-flash-reuse-bucket_internal-tp1-bf16-fp8-flash_fp8-graphs")
     assert done.returncode == 0, done.stdout
     assert "device hpu," in done.stdout
+
+
+def test_on_stock_torch_lazy_cases_are_not_run_and_eager_mode_takes_their_turns(gaudi_host, command):
+    gaudi_host(FOUR_CARDS, has_fork=False)
+    platform, case = Platform("hpu"), Case(TINY["gemma"])
+    assert {each.hpu_mode for each in platform.in_turns([case, case])} == {"eager"}
+    with temporary_suite(platform) as suite:
+        outcome = suite.check_outputs(platform.in_turns([replace(case, fast_path="graphs")])[0])
+    assert (outcome.status, "needs Intel's fork of torch" in outcome.summary) == (Status.NOT_RUN, True)
+    status, output = command("generate", "--model", TINY["gemma"].checkpoint().folder, "--use_hpu_graphs")
+    assert (status, "needs Intel's fork of torch" in output) == (2, True)

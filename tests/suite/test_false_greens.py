@@ -88,5 +88,5 @@ def test_a_missing_gradient_fails():
 
 
 def test_a_slowdowns_size_grows_with_it():
-    stored, _ = throughput.record_thresholds("", lambda: [throughput.Timing(1, 1, 1)])
-    assert throughput.judge_throughput(stored, lambda: [throughput.Timing(1, 3, 1)]).evidence.sizes == {SPEED: 40}
+    stored, _ = throughput.record_thresholds("", [[throughput.Timing(1, 1, 1)]])
+    assert throughput.judge_throughput(stored, [[throughput.Timing(1, 3, 1)]]).evidence.sizes == {SPEED: 40}

@@ -1,5 +1,6 @@
 """--resume keeps a verdict only for the same inputs."""
 
+import os
 import shutil
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -10,9 +11,11 @@ from safetensors.torch import load_file, save_file
 from gaudi_models.report import inputs
 from gaudi_models.report.resuming import resumed
 from gaudi_models.report.run_file import read_run, write_run
+from gaudi_models.report.writing import new_run
+from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.results import Result, Run
 from gaudi_models.suite.samples.specs import custom_spec
-from tests.helpers import ROOT, edit_json
+from tests.helpers import ROOT, edit_json, run_program
 from tests.suite.projects import CASES, Project
 
 LAST = Run("2026-01-02T01:00:00+00:00", 9, "cpu", "gaudi-models", {"torch": "2"}, [Result("a", "test", "PASS", "")])
@@ -30,6 +33,18 @@ def interrupted(tmp_path_factory):
 @pytest.fixture
 def project(interrupted, tmp_path):
     return Project(shutil.copytree(interrupted.folder, tmp_path / "project"))
+
+
+def test_a_commit_that_git_will_not_tell_is_never_resumed(tmp_path, monkeypatch):
+    for words in (["init"], ["-c", "user.name=test", "-c", "user.email=test", "commit", "--allow-empty", "-m", "one"]):
+        assert run_program("git", *words, cwd=tmp_path).returncode == 0
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    for is_refused in (False, True):
+        monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", str(int(is_refused)))
+        commit = new_run(Platform(), tmp_path).commit
+        write_run(tmp_path / "run.json", replace(LAST, commit=commit))
+        run, [line] = resumed(tmp_path, replace(NOW, commit=commit), [])
+        assert (not run.results, "safe.directory" in line) == (is_refused, is_refused)
 
 
 def test_verdicts_outlast_a_second_kill_and_reach_every_file(project):

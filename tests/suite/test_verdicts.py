@@ -1,6 +1,5 @@
 """The gates' arithmetic, on made-up figures. Nothing here is timed."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -10,7 +9,6 @@ from gaudi_models.engines.protocol import ObservedRow
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.suite.gates.outputs.rows import judge_row
 from gaudi_models.suite.gates.scores import judge_scores
-from gaudi_models.suite.gates.throughput import rounds as throughput
 from gaudi_models.suite.reference.limits import Limits, Noises
 from gaudi_models.suite.results import Status, exit_status
 from gaudi_models.suite.store.formats import Noise, Origin, ReferenceRow, ScoreBaseline
@@ -74,38 +72,6 @@ def test_a_reference_that_overflows_sets_no_limit():
 
 def test_a_wrong_stop_reason_fails():
     assert "(stop)" in finding(replace(HEALTHY, finish_reason="stop")).reason
-
-
-def rounds(*decode_times, probe=1.0):
-    """Each round's runs take these times in turn, over and over."""
-    times = itertools.cycle(decode_times)
-    return lambda: [throughput.Timing(1.0, next(times), probe) for _ in range(throughput.RUNS_PER_ROUND)]
-
-
-@pytest.mark.parametrize(
-    ("time_round", "status"),
-    [
-        (lambda: rounds(1.04), Status.PASS),
-        (lambda: rounds(0.5), Status.PASS),
-        (lambda: rounds(*[1.5] * 5, *[1.0] * 5), Status.PASS),
-        (lambda: rounds(1.08), Status.REGRESSION),
-        (lambda: rounds(1.3, probe=1.3), Status.INCONCLUSIVE),
-        (lambda: rounds(1.0, 1.6, 1.9, 1.4, 1.5), Status.INCONCLUSIVE),
-    ],
-    ids=["within_5_percent", "faster", "one_slow_round", "repeated_drop", "slow_machine", "scatter"],
-)
-def test_throughput(time_round, status):
-    stored, _ = throughput.record_thresholds("", rounds(1.0))
-    assert throughput.judge_throughput(stored, time_round()).status is status
-
-
-def test_a_drop_inside_the_recorded_spread_passes():
-    stored, recorded = throughput.record_thresholds("", rounds(*[1.0] * 25, *[1.12] * 5))
-    assert recorded.status is throughput.judge_throughput(stored, rounds(1.1)).status is Status.PASS
-
-
-def test_a_noisy_machine_records_no_threshold():
-    assert throughput.record_thresholds("", rounds(*[1.0] * 25, *[2.0] * 5))[1].status is Status.INCONCLUSIVE
 
 
 def scores(lost, count=100):

@@ -11,7 +11,6 @@ from gaudi_models.engines.measures import Timing
 from gaudi_models.report.run_file import write_run
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.gates.throughput import imported
-from gaudi_models.suite.gates.throughput import rounds as throughput
 from gaudi_models.suite.results import Status
 from gaudi_models.suite.samples.specs import FULL, custom_spec
 from gaudi_models.suite.session import Suite
@@ -109,12 +108,6 @@ def test_only_what_no_case_can_use_is_pruned(baselines, store):
 
 def rounds(*decode_times):
     return lambda: [Timing(1.0, seconds, 1.0) for seconds in decode_times]
-
-
-@pytest.mark.parametrize(("decode", "stale"), [(0.9, False), (0.7, True)])
-def test_a_large_speed_up_passes_and_is_flagged(decode, stale):
-    outcome = throughput.judge_throughput(throughput.record_thresholds("", rounds(1.0))[0], rounds(decode))
-    assert (outcome.status, "stale baseline" in outcome.summary) == (Status.PASS, stale)
 
 
 def test_optimum_habanas_figures_are_imported_and_marked(baselines, store, tmp_path):

@@ -59,6 +59,7 @@ class NativeEngine(Engine):
         see = watcher(self.backend, self.group) if watcher else None
         self.model = model or load_decoder(checkpoint, self.backend, self.group, see)
         self.generator = Generator(self.model, self.backend, self.group)
+        self._earlier_fallbacks = self.backend.fallbacks
 
     @classmethod
     def cannot(cls, setup: Setup) -> str | None:
@@ -160,7 +161,7 @@ class NativeEngine(Engine):
         if backend.emulated:
             from gaudi_models.runtime.emulator.card import CARD
 
-            waits = CARD.tally.waits
+            compiled_shapes, waits = CARD.tally.compilations, CARD.tally.waits  # It sees single ops too.
         return Counts(
             graphs=backend.graph_count,
             cache_allocations=runner.cache_allocations,
@@ -168,6 +169,7 @@ class NativeEngine(Engine):
             compiled_shapes=compiled_shapes,
             positions=runner.positions,
             waits=waits,
+            fallbacks=tuple(sorted(backend.fallbacks - self._earlier_fallbacks)),
         )
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from gaudi_models.engines.measures import Timed, Timing
 from gaudi_models.engines.workers.jobs import Setup, loaded
-from gaudi_models.engines.workers.timing import machine_probe
+from gaudi_models.engines.workers.timing import repeated
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.runtime.opening import open_backend
 from gaudi_models.runtime.segmentation.images import COLOURS, read_image
@@ -56,18 +56,17 @@ def segment(setup: Setup, scene: Scene, path: str) -> tuple[str, int]:
     return backend.describe(), backend.graph_count - before
 
 
-def time_runs(setup: Setup, scene: Scene, count: int) -> Timed:
+def time_runs(setup: Setup, scene: Scene, count: int, probes: bool) -> Timed:
     """The two phases are one picture with one prompt, and each mask of the whole scene."""
     segmenter, images, prompts = _segmenter(setup), scene.images(), scene.prompts()
-    probe = machine_probe(segmenter.backend)
 
     def seconds_per_mask(images: list[Image.Image], prompts: list[Prompt]) -> float:
         started = time.perf_counter()
         segmenter.logits(images, prompts)
         return (time.perf_counter() - started) / (len(images) * len(prompts))
 
-    runs = [
-        Timing(seconds_per_mask(images[:1], prompts[:1]), seconds_per_mask(images, prompts), probe())
-        for _ in range(count + 1)
-    ]
-    return Timed(segmenter.backend.describe(), segmenter.backend.software(), runs[1:])  # the first run warms up
+    def run() -> Timing:
+        return Timing(seconds_per_mask(images[:1], prompts[:1]), seconds_per_mask(images, prompts))
+
+    backend = segmenter.backend
+    return Timed(backend.describe(), backend.software(), *repeated(run, count, probes, backend))

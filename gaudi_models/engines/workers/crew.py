@@ -1,6 +1,7 @@
 """The rank pools of one run, as the gates use them."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -33,6 +34,10 @@ class Workers:
     def pool(self, size: int, device: str = "cpu", hpu_mode: str = "") -> RankPool:
         """One pool runs jobs at a time, since its ranks hold the cards."""
         return self._open("jobs", size, device, hpu_mode)
+
+    def beside(self, engine: EngineChoice) -> "closing[Workers]":
+        """Returns workers with pools of their own, and no fault."""
+        return closing(Workers(engine, self.deadline, reports=self.reports))
 
     def setup(self, checkpoint: Checkpoint, options: RunOptions, world_size: int) -> jobs.Setup:
         return jobs.Setup(
@@ -76,5 +81,5 @@ class Workers:
             if pool:
                 self._pools.pop(purpose).close()
             ranks, cards = (1, size) if self.engine.launch else (size, 0)  # A server starts its own ranks.
-            pool = self._pools[purpose] = RankPool(ranks, device, hpu_mode, self.engine.python, cards)
+            pool = self._pools[purpose] = RankPool(ranks, device, hpu_mode, self.engine.python, cards, self.engine.tree)
         return pool

@@ -45,10 +45,12 @@ class RankCrash(RankError):
 
 
 class RankPool:
-    def __init__(self, size: int, device: str = "cpu", hpu_mode: str = "", python: str = "", cards: int = 0) -> None:
+    def __init__(
+        self, size: int, device: str = "cpu", hpu_mode: str = "", python: str = "", cards: int = 0, tree: str = ""
+    ) -> None:
         """Waits until the cards are free, and holds them until `close`. Without `cards`, each rank has one.
 
-        With `cards`, a rank hands them to a server that it starts.
+        With `cards`, a rank hands them to a server that it starts. The code in `tree` comes before any other.
         """
         self.size, self.device, self.hpu_mode, self.cards = size, device, hpu_mode, cards or size
         self._log_starts = [0] * size
@@ -61,7 +63,14 @@ class RankPool:
         }
         if not python:
             environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # a test's own jobs and faults are importable too
-        self._ranks = LocalRanks(["-m", "gaudi_models.engines.workers.rank"], size, environment, _streams, python)
+        if tree:
+            path = environment.get("PYTHONPATH") or os.environ.get("PYTHONPATH")
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [tree, path]))
+
+        def streams(rank: int, folder: Path) -> dict[str, Any]:
+            return _streams(rank, folder) | {"cwd": tree or None}  # `python -m` looks there first.
+
+        self._ranks = LocalRanks(["-m", "gaudi_models.engines.workers.rank"], size, environment, streams, python)
 
     @property
     def pids(self) -> list[int]:

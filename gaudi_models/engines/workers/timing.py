@@ -19,21 +19,30 @@ from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.opening import open_backend
 
 
-def time_runs(setup: Setup, request: Request, count: int) -> Timed:
+def time_runs(setup: Setup, request: Request, count: int, probes: bool) -> Timed:
     engine = loaded.warm_engine(setup)
-    probe = machine_probe(engine.backend if isinstance(engine.backend, Backend) else _host())
-    runs = []
-    for _ in range(count + 1):
+
+    def run() -> Timing:
         if (pace := engine.time(request)).steps < 2:
             raise CannotError(ONE_TOKEN)
-        runs.append(Timing(pace.first_token, pace.later_tokens / (pace.steps - 1), probe()))
-    return Timed(engine.describe(), software_of(engine, setup), runs[1:])  # the first run warms up
+        return Timing(pace.first_token, pace.later_tokens / (pace.steps - 1))
+
+    backend = engine.backend if isinstance(engine.backend, Backend) else _host()
+    return Timed(engine.describe(), software_of(engine, setup), *repeated(run, count, probes, backend))
 
 
-def time_load(setup: Setup, wave: Wave, count: int) -> Timed:
-    engine, probe = loaded.warm_engine(setup), machine_probe(_host())
-    runs = [replace(time_wave(engine, wave), probe=probe()) for _ in range(count + 1)]
-    return Timed(engine.describe(), software_of(engine, setup), runs[1:])  # the first run warms up
+def time_load(setup: Setup, wave: Wave, count: int, probes: bool) -> Timed:
+    engine = loaded.warm_engine(setup)
+    measured = repeated(lambda: time_wave(engine, wave), count, probes, _host())
+    return Timed(engine.describe(), software_of(engine, setup), *measured)
+
+
+def repeated(run: Callable[[], Timing], count: int, probes: bool, backend: Backend) -> tuple[list[Timing], int]:
+    """Also returns the peak of the device's memory, which includes any probe's."""
+    probe = machine_probe(backend) if probes else lambda: 0.0
+    backend.reset_peak_memory()
+    runs = [replace(run(), probe=probe()) for _ in range(count)]
+    return runs, backend.memory().peak if backend.has_own_memory else 0
 
 
 def count_traffic(setup: Setup, request: Request) -> Traffic:
@@ -51,7 +60,6 @@ def _host() -> Backend:
     return open_backend(RunOptions())
 
 
-@functools.lru_cache(maxsize=1)
 def machine_probe(backend: Backend) -> Callable[[], float]:
     """Times plain torch at the two things a model does: streaming weights, and multiplying matrices."""
     weights = [torch.full((2048, 2048), 1 / 2048, device=backend.device) for _ in range(16)]

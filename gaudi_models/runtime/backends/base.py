@@ -1,6 +1,7 @@
 """The operations that a device may replace, in plain torch."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,7 @@ class Backend(ABC):
     stop_check_interval = 8  # steps between looks at the new tokens, since a look stalls the device
     scores_at_once = 2**28  # in one tile of a long prefill
     has_inductor = True
+    has_own_memory = False  # The host's figures depend on whatever else the process has done.
     int4_rows = 0  # the most that torch's int4 matmul serves here, in bf16
 
     def __init__(self, options: RunOptions) -> None:
@@ -140,9 +142,17 @@ class Backend(ABC):
         return self.recorded_graphs + (self.compiler.graph_count if self.compiler else 0)
 
     @property
-    def compiled_shapes(self) -> int:
-        """On a device that compiles whatever it runs: how often it has done so."""
+    def compiled_shapes(self) -> int | None:
+        """On a device that compiles whatever it runs: how often it has done so, or None if it does not tell."""
         return 0
+
+    @property
+    def fallbacks(self) -> Counter[str]:
+        """By op, how often the host has computed it in the device's place."""
+        return Counter()
+
+    def reset_peak_memory(self) -> None:  # noqa: B027
+        """Start the peak anew, on a device that has memory of its own."""
 
     def flush(self) -> None:  # noqa: B027
         """Launch the queued operations, on a device that queues them."""

@@ -32,7 +32,8 @@ class RegionCompiler:
         config.accumulated_cache_size_limit = max(config.accumulated_cache_size_limit, _MAX_VARIANTS)
         # torch keeps compiled code per code object: a private copy keeps models apart.
         entry = types.FunctionType(_call.__code__.replace(), globals())
-        self.run = torch.compile(entry, backend=counting, fullgraph=True, dynamic=False)
+        # On a Gaudi host transformers replaces torch.compile, and its own would drop our backend.
+        self.run = torch._dynamo.optimize(counting, nopython=True, dynamic=False)(entry)
 
     def mark_length(self, tensor: torch.Tensor, dim: int) -> None:
         """This axis changes from bucket to bucket; one compilation may serve them all."""

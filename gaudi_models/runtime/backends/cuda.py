@@ -1,6 +1,7 @@
 """NVIDIA GPUs: CUDA graphs."""
 
 import os
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -21,6 +22,7 @@ _INT4_ROWS = 32
 
 class CudaBackend(Backend):
     collective_library = "nccl"
+    has_own_memory = True
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)
@@ -31,6 +33,9 @@ class CudaBackend(Backend):
         torch.cuda.set_device(self.device)
         self.records_graphs = options.graphs
         self._recording = False
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        if options.dtype == "float32":
+            torch.backends.cudnn.allow_tf32 = False  # By default, convolutions keep only 10 bits.
         capability = torch.cuda.get_device_capability(self.device)
         self._multiplies_fp8 = capability >= _FP8_SINCE
         self._multiplies_groups = capability[0] in _GROUPED_MM_MAJORS
@@ -68,10 +73,13 @@ class CudaBackend(Backend):
             with torch.cuda.stream(side):
                 step(*buffers)
             torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph):
+            # They never run at once, and their outputs are copied, so they share memory. A pool ends with its graphs.
+            other = next(iter(self._graphs), None)
+            with torch.cuda.graph(graph, pool=other.pool() if other else None):
                 output = step(*buffers)
         finally:
             self._recording = False
+        self._graphs.add(graph)
         self.recorded_graphs += 1
 
         def replay(*new_inputs: Tensor) -> tuple[Tensor, ...]:
@@ -90,6 +98,9 @@ class CudaBackend(Backend):
 
     def describe(self) -> str:
         return f"cuda ({torch.cuda.get_device_name(self.device)})"
+
+    def reset_peak_memory(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.device)
 
     def memory(self) -> Memory:
         total = torch.cuda.get_device_properties(self.device).total_memory

@@ -100,6 +100,8 @@ def fp8_fused_sdpa(
         (q_scale_o is None and not (is_amax_s or is_amax_o), "an FP8 result and measuring are not emulated"),
         (all(each is not None for each in scales), "q, k, v and the softmax's result each need their scales"),
         (q.dtype == FP8, "q, k and v must be FP8"),
+        (softmax_mode.lower() != "fast", "the fast softmax is not tested on the card"),
+        (is_causal or (CARD.recompute if recompute is None else recompute), "a mask without recompute is inaccurate"),
     )
     _refuse_the_unconfirmed(q, k, v, attn_mask, is_causal, valid_seq_len, padding, (FP8,))
     scale = q.shape[-1] ** -0.5 if scale is None else scale

@@ -1,5 +1,7 @@
 """The card's state: what it is, its memory, and what it has been asked to compile and run."""
 
+import os
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -53,6 +55,9 @@ class Card:
         self.recompute = True
         self.in_use = self.peak = 0
         self.tally = Tally()
+        self.graphs_compiled = 0  # The bridge's metric leaves out the single ops of eager mode.
+        self.fallbacks: Counter[str] = Counter()
+        self.ops_on_the_cpu: list[str] = []
         self.tape: list[Operation] | None = None  # while a graph is captured
         self.in_region = False  # while a compiled region runs
         self.on_compilation: Callable[[], None] | None = None
@@ -63,6 +68,7 @@ class Card:
     def insert(self, card: str, release: str) -> None:
         self.name, self.capacity = card.upper(), EMULATED_CARDS[card]
         self.release, self.release_number = release, release_number(release)
+        self.ops_on_the_cpu = os.environ.get("PT_HPU_PLACE_ON_CPU", "").split(",")
         self._compiled.clear()
         self._queued = None
 
@@ -71,19 +77,20 @@ class Card:
         if self.lazy:
             self._queued = hash((self._queued, signature))
         elif not (view or self.in_region):
-            self.launch(None if self.guest else signature)  # The bridge's metric does not count these.
+            self.launch(None if self.guest else signature, is_graph=False)
 
     def mark_step(self) -> None:
         if self._queued is not None:
             queued, self._queued = self._queued, None
             self.launch(queued)
 
-    def launch(self, signature: Hashable | None = None) -> None:
+    def launch(self, signature: Hashable | None = None, is_graph: bool = True) -> None:
         """Without a signature: a replay, which compiles nothing."""
         if signature is not None and (key := hash(signature)) not in self._compiled:
             self._compiled.add(key)
             self.tally.compilations += 1
-            if self.on_compilation:
+            self.graphs_compiled += is_graph
+            if is_graph and self.on_compilation:
                 self.on_compilation()
         self.tally.launches += 1
         self._busy = True

@@ -5,8 +5,6 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from gaudi_models.devices import choosing as devices
 from gaudi_models.runtime.emulator.card import CARD, NotEmulated
 
@@ -118,15 +116,3 @@ def env_setting(name: str, value: Any) -> Iterator[None]:
 
 def get_pt_compile_only_mode() -> bool:
     return CARD.only_compiles
-
-
-class _AsTorchsOwn(type):
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, torch._C.Generator)
-
-
-class Generator(metaclass=_AsTorchsOwn):
-    """It takes the place of torch's. The host draws for the card."""
-
-    def __new__(cls, device: Any = "cpu") -> Any:
-        return torch._C.Generator("cpu" if str(device).startswith("hpu") else device)

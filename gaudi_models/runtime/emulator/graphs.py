@@ -16,6 +16,8 @@ from gaudi_models.runtime.emulator.placement import on_card, view_history
 
 class HPUGraph:
     def __init__(self) -> None:
+        if not CARD.lazy:
+            raise CardError("HPUGraph class is available in lazy mode only.")
         self._operations: list[Operation] | None = None
 
     def capture_begin(self, dry_run: bool = False) -> None:

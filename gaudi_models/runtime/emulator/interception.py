@@ -82,7 +82,9 @@ def _compute(func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str,
     if len(hosted) == len(tensors) and not create:
         return func(*args, **kwargs)
     in_place = changes_in_place(name, kwargs)
-    if CARD.guest or name == "index_copy_":
+    if name in CARD.ops_on_the_cpu:
+        CARD.fallbacks[name] += 1
+    if CARD.guest or name in ("index_copy_", "gelu"):
         func = OF_THE_CARD.get(name, func)
     if CARD.guest and name in ("__getitem__", "__setitem__") and on_card(tensors[0]):
         indices = {id(each) for each in tensors_in(args[1])}  # torch uploads them, which our own code must not need.

@@ -1,4 +1,4 @@
-"""The bridge's count of compiled graphs, as its functions and its metrics file tell it."""
+"""The bridge's counts of compiled graphs and of fallbacks, as its functions and its metrics file tell them."""
 
 import contextlib
 import json
@@ -17,22 +17,27 @@ class _Compilations:
     end: int | None = None
 
     def stats(self) -> list[tuple[str, int]]:
-        return [("TotalNumber", (CARD.tally.compilations if self.end is None else self.end) - self.start)]
+        return [("TotalNumber", (CARD.graphs_compiled if self.end is None else self.end) - self.start)]
 
 
-def metric_global(name: str) -> _Compilations | None:
-    return _Compilations() if name == METRIC else None
+class _Fallbacks:
+    def stats(self) -> list[tuple[str, object]]:
+        return [("TotalNumber", CARD.fallbacks.total()), ("FallbackOps", CARD.fallbacks)]
+
+
+def metric_global(name: str) -> _Compilations | _Fallbacks | None:
+    return _Compilations() if name == METRIC else _Fallbacks() if name == "cpu_fallback" else None
 
 
 @contextlib.contextmanager
 def metric_localcontext(name: str) -> Iterator[_Compilations]:
     if name != METRIC:
         raise NotEmulated(f"the metric {name}")
-    metric = _Compilations(CARD.tally.compilations)
+    metric = _Compilations(CARD.graphs_compiled)
     try:
         yield metric
     finally:
-        metric.end = CARD.tally.compilations
+        metric.end = CARD.graphs_compiled
 
 
 def save_each_change() -> None:

@@ -20,11 +20,13 @@ from gaudi_models.runtime.emulator.card import CARD
 from gaudi_models.runtime.emulator.compiler import hpu_backend
 from gaudi_models.runtime.emulator.interception import intercept
 from gaudi_models.runtime.emulator.ops import define_ops
+from gaudi_models.runtime.emulator.patches import patch_torch
 
 Names = dict[str, Any]
 
 _ROOT = "habana_frameworks"
 _EAGER_BY_DEFAULT_SINCE = (1, 21)
+_GRAPHS_ALWAYS_NAMED_SINCE = (1, 24)  # or earlier
 _LOADED_WITH_THE_PLUGIN = ("utils.internal", "utils.experimental", "core", "hpu", "hpu.metrics", "distributed.hccl")
 _COMPRESSOR = "neural-compressor-pt"  # Intel's images have it, and vllm-gaudi asks for its version.
 _RANDOM_STATE = "get_rng_state set_rng_state"  # the host's, since the host draws
@@ -44,7 +46,7 @@ def _plugin() -> Names:
     CARD.lazy = os.environ.get(MODE_VARIABLE, default) != "0"
     torch._dynamo.register_backend(hpu_backend, "hpu_backend")
     intercept()
-    torch.Generator = device.Generator  # type: ignore[misc]
+    patch_torch()
     metrics.save_each_change()
     parts = {name: importlib.import_module(f"{_ROOT}.torch.{name}") for name in _LOADED_WITH_THE_PLUGIN}
     torch._register_device_module("hpu", parts["hpu"])
@@ -52,10 +54,11 @@ def _plugin() -> Names:
 
 
 def _hpu() -> Names:
-    lazy_only = "HPUGraph graph wrap_in_hpu_graph wrap_in_hpu_graph_func" if CARD.lazy else ""
+    has_graphs = CARD.lazy or CARD.release_number >= _GRAPHS_ALWAYS_NAMED_SINCE
+    of_graphs = "HPUGraph graph wrap_in_hpu_graph wrap_in_hpu_graph_func" if has_graphs else ""
     random = importlib.import_module(f"{_ROOT}.torch.hpu.random")
     names = _exported(device, _DEVICE_NAMES) | _exported(streams, "Stream Event current_stream stream")
-    return names | _exported(graphs, lazy_only) | {"random": random}
+    return names | _exported(graphs, of_graphs) | {"random": random}
 
 
 def _kernels() -> Names:

@@ -1,8 +1,10 @@
-"""Those of torch's own ops that take more on the card than on the CPU.
+"""Those of torch's own ops that differ between the card and the CPU.
 
-vllm-gaudi relies on each. No source says what a negative index reads, so only guests may pass one.
+Most take more there, and vllm-gaudi relies on that.
+No source says what a negative index reads, so only guests may pass one.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gaudi_models.devices.mode import GELU_VARIABLE
 from gaudi_models.runtime.emulator.card import CARD
 from gaudi_models.runtime.emulator.quantized import FP8
 
@@ -53,6 +56,11 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     return torch.matmul(input, other, out=out)
 
 
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    is_forced = os.environ.get(GELU_VARIABLE, "1").lower() not in ("0", "false")
+    return F.gelu(input, approximate="tanh" if is_forced else approximate)
+
+
 OF_THE_CARD: dict[str, Callable[..., Tensor]] = {
-    each.__name__: each for each in (embedding, index_select, index_reduce_, index_copy_, one_hot, matmul)
+    each.__name__: each for each in (embedding, index_select, index_reduce_, index_copy_, one_hot, matmul, gelu)
 }

@@ -58,8 +58,10 @@ def profile(generator: Generator, tokenizer: Any, job: TextJob, plan: ProfilePla
 
 
 def _export(profiler: torch.profiler.profile, path: Path) -> None:
+    assert profiler.profiler
     with replacing(path) as partial:
-        profiler.export_chrome_trace(str(partial))
+        # Habana's plugin wraps this inner method, and takes none of the other arguments that torch 2.13 passes it.
+        profiler.profiler.export_chrome_trace(str(partial))
 
 
 def _action(step: int, plan: ProfilePlan) -> torch.profiler.ProfilerAction:

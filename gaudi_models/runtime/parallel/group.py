@@ -1,5 +1,6 @@
 """The ranks that hold one model, and the collectives between them."""
 
+import gc
 import os
 import socket
 from collections.abc import Callable
@@ -111,8 +112,11 @@ def join_ranks(backend: Backend, deepspeed: bool = False) -> RankGroup:
 
 
 def leave_ranks() -> None:
-    """Call on every rank after the work succeeded, so that none leaves while another still needs it."""
+    """Call on every rank once its model is dropped, so that none leaves while another still needs it."""
     if _world.size > 1:
+        gc.collect()  # A live CUDA graph that holds a collective makes the group's end hang.
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         _world.comm.barrier()
         torch.distributed.destroy_process_group()
         _world.rank, _world.size = 0, 1
@@ -150,6 +154,7 @@ def start_deepspeed(backend: Backend, rank: int, size: int) -> Any:
     """On top of torch's process group, if there is one already."""
     os.environ.setdefault("DS_ACCELERATOR", backend.device.type)  # or it takes any accelerator that it finds
     require_extra("deepspeed", "DeepSpeed, which `--parallel_strategy tp` and --world-size do without,")
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
     import deepspeed
 
     # Its shared-memory all-reduce is not used, yet would be compiled at start-up and leave files in /dev/shm.
@@ -157,4 +162,6 @@ def start_deepspeed(backend: Backend, rank: int, size: int) -> Any:
     deepspeed.init_distributed(
         backend.collective_library, auto_mpi_discovery=False, init_method=_rendezvous(), rank=rank, world_size=size
     )
+    # On a Gaudi it has turned them on, and every later case of this rank would run other kernels.
+    torch.use_deterministic_algorithms(was_deterministic)
     return deepspeed.comm

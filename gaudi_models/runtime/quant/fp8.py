@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from gaudi_models.base.fp8_config import FP8_LIMITS, Fp8Config
 from gaudi_models.errors import GaudiModelsError
-from gaudi_models.inputs.measurements import how_to_measure, measurements_path, read_measurements
+from gaudi_models.inputs.measurements import how_to_measure, read_measurements
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.backends.fp8 import Scaled, rounded
 from gaudi_models.runtime.layers.attention_core import AttentionCore
@@ -63,7 +63,8 @@ class Fp8Pass(QuantizingPass):
         cached = self._config.admits("KVCache", f"{name}.k_cache", f"{name}.v_cache")
         multiplies = self.backend.options.rounds_attention(name)
         queries, keys, values = (f"{name}.{point}" for point in ("queries", "keys", "values"))
-        if not ((cached or multiplies) and self._measured(queries, keys, values)):
+        needed = [queries, keys, values] if multiplies else [keys, values]
+        if not ((cached or multiplies) and self._measured(*needed)):
             return None
         if not multiplies:
             return Fp8CacheCore(self._quantizer(keys), self._quantizer(values))
@@ -72,8 +73,8 @@ class Fp8Pass(QuantizingPass):
     def _measured(self, *points: str) -> bool:
         missing = [point for point in points if self._maxabs is not None and point not in self._maxabs]
         if missing and not self._config.skips_unmeasured:
-            path = measurements_path(self._config)
-            raise GaudiModelsError(f"{path} has no measurement of {missing[0]}: {how_to_measure(self._config)}")
+            files = f"{self._config.stats_path}_*.json"
+            raise GaudiModelsError(f"{files} has no measurement of {missing[0]}: {how_to_measure(self._config)}")
         return not missing
 
     def _quantizer(self, point: str) -> Quantizer:

@@ -15,6 +15,7 @@ from gaudi_models.base.options import (
     RunOptions,
 )
 from gaudi_models.errors import OptionError
+from gaudi_models.suite.cases.timing import Size
 from gaudi_models.suite.cases.workloads import FINETUNE, GENERATED, MEASURE, PROMPTS, SEARCHES, TRAFFIC, WARM_UP
 from gaudi_models.suite.samples.specs import NAMED, ModelSpec, is_custom
 
@@ -90,6 +91,7 @@ class Case:
     small_cache: bool = False
     fp8_cache: bool = False
     concurrency: int = 0  # how many requests are in a server while it is timed
+    size: Size | None = None  # It is timed at this size, in place of its workload.
     eval_rows: int = 0  # If set, it is a case of the lm-eval gate, with this many questions of each task.
 
     @property
@@ -101,7 +103,8 @@ class Case:
     def words(self) -> dict[str, str]:
         """By axis."""
         axes = _OF_SEGMENTATION if self.spec.segments else AXES
-        return {axis: word for axis in axes if (word := AXES[axis][getattr(self, axis)])}
+        words = {axis: word for axis in axes if (word := AXES[axis][getattr(self, axis)])}
+        return words | ({"size": self.size.word} if self.size else {})
 
     @property
     def id(self) -> str:
@@ -118,6 +121,7 @@ class Case:
             or (self.hpu_mode == "lazy" and self.fast_path == "compile")
             or (self.hpu_mode == "eager" and self.fast_path.endswith("graphs"))
             or (self.emulated_card and not self.hpu_mode)
+            or (self.size and (self.spec.segments or self.training))
             or (self.fp8 and (self.dtype == "float16" or self.spec.is_gptq))
             or (self.flash_fp8 and (self.attention == "eager" or not self.fp8))
             or (self.fp8 and (self.adapter or self.workload in SEARCHES))
@@ -187,7 +191,7 @@ def parse_case(case_id: str, specs: Iterable[ModelSpec]) -> Case:
     spec = next((spec for spec in specs if spec.name == "-".join(words[:2])), None)
     if spec is not None:
         values = {axis: value for axis in AXES for value, word in AXES[axis].items() if word in words[2:]}
-        case = Case(spec, **values)
+        case = Case(spec, **values, size=Size.in_word(words[-1]))
         if case.id == case_id and case.valid:
             return case
     if words[-1].startswith("rows"):

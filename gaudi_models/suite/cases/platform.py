@@ -13,6 +13,7 @@ from typing import Any
 
 from gaudi_models.base.fp8_config import CONFIG_VARIABLE
 from gaudi_models.base.options import EMULATED, GAUDI_DEVICES, HPU_MODES, NOTHING, RunOptions
+from gaudi_models.devices.mode import why_unusable
 from gaudi_models.engines.flags import engine_words
 from gaudi_models.engines.protocol import NATIVE, Engine, EngineChoice
 from gaudi_models.engines.registry import Capabilities, abilities_of, identity_of
@@ -21,6 +22,7 @@ from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.chosen import spec_words
 from gaudi_models.suite.cases.run_flags import flagged_options, options_for
 from gaudi_models.suite.cases.scenario import Scenario, Workload
+from gaudi_models.suite.cases.timing import TIMING_FLAGS, TimingPlan
 from gaudi_models.suite.cases.workloads import FRESH, PROMPTS
 
 
@@ -42,6 +44,7 @@ def _points(text: str) -> float:
 PLATFORM_FLAGS: dict[str, dict[str, Any]] = {
     "--seed": {"type": int, "metavar": "N", "help": f"of the inputs of {FRESH} cases (default: today, as YYYYMMDD)"},
     "--eval_drop": {"type": _points, "metavar": "POINTS", "help": "the fall of an lm-eval score that must be seen"},
+    **TIMING_FLAGS,
 }
 
 
@@ -59,6 +62,7 @@ class Platform:
     engine: EngineChoice = EngineChoice()  # noqa: RUF009
     seed: int = 0  # of the cases whose inputs are fresh each night
     eval_drop: float = 0.0  # the fall of an lm-eval score that matters, in points; 0 if the user has named none
+    timing: TimingPlan = TimingPlan()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         self.bare_options(self.hpu_mode)  # refuses what contradicts
@@ -113,8 +117,13 @@ class Platform:
         return [placed for case in cases for placed in self._placements(case)]
 
     def in_turns(self, cases: Iterable[Case]) -> list[Case]:
-        """For cases that cost too much to run twice: the modes take turns."""
-        choices = filter(None, map(self._placements, cases))
+        """For cases that cost too much to run twice: the modes that this host has take turns."""
+
+        def usable(placed: list[Case]) -> list[Case]:
+            able = [each for each in placed if self.engine.is_apart or not why_unusable(self.device, each.hpu_mode)]
+            return able or placed
+
+        choices = map(usable, filter(None, map(self._placements, cases)))
         return [placed[turn % len(placed)] for turn, placed in enumerate(choices)]
 
     def named(self, case: Case) -> list[Case]:
@@ -165,6 +174,8 @@ class Platform:
             words += ["--seed", str(self.seed)]
         if self.eval_drop and case.eval_rows:
             words += ["--eval-drop", f"{self.eval_drop:g}"]
+        if self.timing.against:
+            words += ["--against", self.timing.against]
         return words + spec_words(case.spec)
 
     def _placements(self, case: Case) -> list[Case]:

@@ -98,7 +98,7 @@ def options_for(case: Case, device: str) -> RunOptions:
     usual = case.options(device)
     if not case.spec.run_flags:
         return usual
-    anywhere = replace(case, world_size=1, workload="mixed", hpu_mode="", emulated_card="", eval_rows=0)
+    anywhere = replace(case, world_size=1, workload="mixed", hpu_mode="", emulated_card="", size=None, eval_rows=0)
     if anywhere != flagged_case(case.spec, usual.device):
         return usual
     flagged = flagged_options(case.spec.run_flags, usual.device)

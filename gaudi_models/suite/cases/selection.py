@@ -9,6 +9,7 @@ from gaudi_models.suite.cases import lists, started
 from gaudi_models.suite.cases.case import WORLD_SIZES, Case
 from gaudi_models.suite.cases.matrix import in_running_order, vary
 from gaudi_models.suite.cases.platform import Platform
+from gaudi_models.suite.cases.timing import Size, usual_sizes
 from gaudi_models.suite.cases.workloads import PROMPTS, eval_looks
 from gaudi_models.suite.samples.specs import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, WIDE, ModelSpec
 
@@ -88,9 +89,10 @@ class Selection:
         return [replace(case, eval_rows=rows(case)) for case in _for_engine(cases, self.platform)]
 
     def throughput_cases(self) -> list[Case]:
+        sizes: Sequence[Size | None] = self.platform.timing.sizes
         if client := self.platform.engine.client:
             cases = self._configured or started.as_served(self._served, self.world_sizes or (1,), self.platform)
-            return in_running_order(vary(cases, concurrency=client.concurrency))
+            return in_running_order(vary(cases, size=sizes) if sizes else vary(cases, concurrency=client.concurrency))
         specs = list(self._in_the_matrix)
         if self._wants("small"):
             specs += [SMALL["llama"], SMALL["qwen2_moe"]]
@@ -99,7 +101,9 @@ class Selection:
         full = lists.as_served(FULL, self.world_sizes or WORLD_SIZES, self.platform) if self._wants("full") else []
         configured = self.platform.in_each_mode(vary(self._configured, world_size=self.world_sizes or (1,)))
         served = lists.as_served(specs, self.world_sizes or (1,), self.platform)
-        return _for_engine(configured + served + full, self.platform)
+        # The emulator's counts do not depend on the size.
+        sizes = sizes or [None, *(() if self.platform.device == EMULATED else usual_sizes(self.platform.device))]
+        return in_running_order(vary(_for_engine(configured + served + full, self.platform), size=sizes))
 
     def cost_cases(self) -> list[Case]:
         size = (self.world_sizes or (1,))[0]

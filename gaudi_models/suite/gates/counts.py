@@ -10,6 +10,7 @@ from gaudi_models.engines.protocol import Observation
 from gaudi_models.suite.evidence import COUNTS, Evidence
 from gaudi_models.suite.results import Outcome, Status
 
+UNCOUNTED = "compilations after warm-up were not measured, since the card counts only graphs and compiled regions"
 _WAITS = 2  # for the first token, and for the finished rows
 _STEPS_BETWEEN_STOP_CHECKS = 8
 _LAUNCHES_AROUND_A_GRAPH = 3  # its inputs, the choice of token, and the prefill's share
@@ -36,13 +37,14 @@ def judge_counts(
     on_the_host = 3 * passes if request.penalties and request.penalties.processors else 0
     budgets = (
         ("graphs captured or compiled after warm-up", counts.graphs, 0),
-        ("shapes compiled after warm-up", counts.compiled_shapes, 0),
+        ("shapes compiled after warm-up", counts.compiled_shapes or 0, 0),
         ("cache allocations", counts.cache_allocations, 0 if options.reuse_cache else len(capacities)),
         ("collectives per token", counts.collectives / passes, per_token),
         ("positions run through the model", counts.positions, positions),
         ("waits for the card", counts.waits, _WAITS + stop_checks + on_the_host),
     )
-    return _over(budgets)
+    on_the_cpu = f"these ops fell back from the card to the CPU: {', '.join(counts.fallbacks)}"
+    return ([on_the_cpu] if counts.fallbacks else []) + _over(budgets)
 
 
 def _over(budgets: Sequence[tuple[str, float, int]]) -> list[str]:

@@ -68,8 +68,9 @@ class Fp8Rounding:
                 cached = last in _STATES[1:] and self._config.admits(
                     "KVCache", f"{module}.k_cache", f"{module}.v_cache"
                 )
-                admitted = cached or self._options.rounds_attention(module)
-                needed = [f"{module}.{each}" for each in _STATES]
+                multiplies = self._options.rounds_attention(module)
+                admitted = cached or multiplies
+                needed = [f"{module}.{each}" for each in (_STATES if multiplies else _STATES[1:])]
             elif module.endswith(".experts"):
                 paths = (f"{module}.{expert}.{each}" for expert in range(self._num_experts) for each in _PROJECTIONS)
                 admitted, needed = self._config.admits("Linear", *paths), [f"{module}.{each}" for each in _PROJECTIONS]

@@ -4,8 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import median
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from gaudi_models.inputs.fingerprint import same_checkpoint
 from gaudi_models.suite.samples.specs import is_custom
@@ -16,8 +15,8 @@ PHASES = ("first_token", "decode", "output_token")  # Only a server has the last
 
 @dataclass(frozen=True)
 class Threshold:
-    seconds: float  # the median of the rounds' medians
-    spread: float  # how far the furthest round was from that, as a share
+    seconds: float  # the trimmed mean of the rounds' medians
+    spread: float  # how far that may be off, as a share
 
     def __post_init__(self) -> None:
         if not (0 < self.seconds < math.inf and 0 <= self.spread < math.inf):
@@ -40,6 +39,7 @@ class CaseThresholds:
     probe: Threshold
     reason: str = ""  # why it was accepted; empty if it was recorded
     output_token: Threshold | None = None
+    peak_memory: int = 0  # bytes, of the fullest card; 0 if it was not measured
 
     @property
     def phases(self) -> list[str]:
@@ -77,10 +77,36 @@ def phase_in_words(phase: str, seconds: float) -> str:
     return f"{phase} {1000 * seconds:.1f} ms{rate}"
 
 
+class Loss(NamedTuple):
+    """The share of the speed that is lost, with its 99% interval."""
+
+    low: float
+    middle: float
+    high: float
+
+    @property
+    def added_time(self) -> float:
+        return 1 / (1 - self.middle) - 1
+
+
+def loss_of(ratios: Sequence[float]) -> Loss:
+    """From each round's time over the earlier one."""
+    return Loss(*(1 - 1 / each for each in _interval(ratios)))
+
+
 def threshold_of(medians: Sequence[float]) -> Threshold:
     """From the median of each round."""
-    centre = median(medians)
-    return Threshold(float(f"{centre:.4g}"), round(max(abs(1 - centre / each) for each in medians), 3))
+    _, centre, high = _interval(medians)
+    return Threshold(float(f"{centre:.4g}"), round(1 - centre / high, 3))
+
+
+def _interval(values: Sequence[float]) -> tuple[float, float, float]:
+    """Of the geometric mean, less the highest fifth and the lowest: a busy machine spoils some rounds outright."""
+    from scipy.stats.mstats import trimmed_mean_ci
+
+    logs = list(map(math.log, values))
+    low, high = trimmed_mean_ci(logs, alpha=0.01) if len(logs) > 1 else logs * 2
+    return math.exp(low), math.exp((low + high) / 2), math.exp(high)
 
 
 @dataclass(frozen=True)

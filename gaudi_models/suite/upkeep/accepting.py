@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from statistics import median
 
 from gaudi_models.errors import GaudiModelsError, first_broken
-from gaudi_models.suite.evidence import SPEED
+from gaudi_models.suite.evidence import MEMORY, SPEED
 from gaudi_models.suite.gates.throughput.rounds import NOISY_SPREAD
 from gaudi_models.suite.results import Result, Run, Status
 from gaudi_models.suite.store.folder import BaselineStore
@@ -42,12 +42,13 @@ def _chosen(run: Run, pattern: str) -> list[Result]:
     named = [result for result in run.results if fnmatchcase(result.id, pattern)]
     if not named:
         raise GaudiModelsError(f"this run has no case {pattern}")
-    return [result for result in named if result.gate == "throughput"] or named
+    timed = [result for result in named if result.gate == "throughput"]
+    return [result for result in timed if result.proposes or result.status is not Status.NOT_RUN] or timed or named
 
 
 def _refusal(result: Result) -> str | None:
     speed = result.evidence.speed
-    wrong = set(result.evidence.symptoms) - {SPEED}
+    wrong = set(result.evidence.symptoms) - {SPEED, MEMORY}
     return first_broken(
         (
             not wrong,
@@ -56,6 +57,7 @@ def _refusal(result: Result) -> str | None:
         ),
         (speed is not None, f"it was not timed ({result.status.value}: {result.summary})"),
         (not (speed and speed.imported), "it was timed on an imported workload; use pytest --update-baselines"),
+        (not (speed and speed.rival), "it was timed beside a rival, with no probe; use pytest --update-baselines"),
         (result.status is not Status.INCONCLUSIVE, f"its timing was inconclusive ({result.summary})"),
     )
 
@@ -69,4 +71,4 @@ def _thresholds(result: Result, earlier: CaseThresholds | None, reason: str) -> 
         if phase in PHASES and threshold.spread > NOISY_SPREAD:
             raise GaudiModelsError(f"{result.id}: too noisy to accept, with {phase} ±{threshold.spread:.0%}")
         found[phase] = replace(threshold, spread=max(threshold.spread, old.spread if old else 0))
-    return CaseThresholds(speed.fingerprint, reason=reason, **found)
+    return CaseThresholds(speed.fingerprint, reason=reason, peak_memory=speed.peak_memory, **found)

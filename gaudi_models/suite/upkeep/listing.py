@@ -47,6 +47,7 @@ def list_baselines(store: BaselineStore) -> Iterator[str]:
 def thresholds_in_words(thresholds: CaseThresholds) -> str:
     phases = ((phase, getattr(thresholds, phase)) for phase in thresholds.phases)
     times = ", ".join(f"{phase} {1000 * each.seconds:.1f} ms ±{each.spread:.0%}" for phase, each in phases)
+    times += f", peak memory {thresholds.peak_memory / 2**20:,.1f} MB" if thresholds.peak_memory else ""
     return times + (f"; accepted: {thresholds.reason}" if thresholds.reason else "")
 
 

@@ -34,7 +34,10 @@ class FusedAttention:
         return _without_junk(self.run(q, k, v, scoring, lengths=_lengths(visibility)), visibility)
 
     def in_fp8(self, kernel: Any, q: Scaled, k: Scaled, v: Scaled, visibility: Visibility, scoring: Scoring) -> Tensor:
-        """With no scale for the output, the kernel answers in bf16."""
+        """With no scale for the output, the kernel answers in bf16.
+
+        The bridge's tests leave out the fast softmax, and a mask without recompute. Neural Compressor avoids both too.
+        """
         mask = visibility.mask
         out, *_ = kernel(
             q.values,
@@ -43,14 +46,14 @@ class FusedAttention:
             attn_mask=None if mask is None else (~mask).to(torch.bfloat16) * _MASKED,
             is_causal=mask is None,
             scale=scoring.scale,
-            softmax_mode=self.softmax_mode,
+            softmax_mode="fp32" if self.softmax_mode == "fp32" else "None",
             d_scale_q=q.scale,
             d_scale_k=k.scale,
             d_scale_v=v.scale,
             q_scale_s=torch.full_like(v.scale, 1 / _PROBABILITY_SCALE),
             d_scale_s=torch.full_like(v.scale, _PROBABILITY_SCALE),
             valid_seq_len=_lengths(visibility) if mask is None else None,
-            recompute=self.recompute and q.values.shape[2] > 1,
+            recompute=True,
         )
         return _without_junk(out, visibility) if mask is None else out
 

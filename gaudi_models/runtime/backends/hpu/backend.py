@@ -1,5 +1,6 @@
 """A Gaudi in lazy mode, with HPU graphs, or in eager mode, with torch.compile."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -28,6 +29,7 @@ class HpuBackend(Backend):
     device = torch.device("hpu")
     collective_library = "hccl"
     has_inductor = False
+    has_own_memory = True
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)
@@ -171,9 +173,14 @@ class HpuBackend(Backend):
         return True
 
     @property
-    def compiled_shapes(self) -> int:
+    def compiled_shapes(self) -> int | None:
         self.synchronize()  # the compiler runs behind the host
-        return self.bridge.compiled_shapes()
+        is_counted = self.bridge.compilations and (self.bridge.lazy or self.compiler)  # Single ops raise no event.
+        return self.bridge.compiled_shapes() if is_counted else None
+
+    @property
+    def fallbacks(self) -> Counter[str]:
+        return self.bridge.fallbacks()
 
     def flush(self) -> None:
         if self.bridge.lazy:
@@ -185,7 +192,7 @@ class HpuBackend(Backend):
 
     def notes(self) -> list[str]:
         facts = [quirk.value for quirk in self._met]
-        facts += [] if self.bridge.compilations else ["the graph_compilation metric is off, so recompiles go uncounted"]
+        facts += [] if self.bridge.compilations else ["metrics are off, so recompiles and fallbacks go uncounted"]
         return [f"on {self.bridge.generation} with release {self._release}, {fact}" for fact in facts]
 
     def software(self) -> dict[str, str]:
@@ -196,6 +203,9 @@ class HpuBackend(Backend):
         if self.emulated:
             return f"hpu-emulated (a CPU standing in for {self.bridge.generation}, {facts})"
         return f"hpu ({self.bridge.generation}, {facts})"
+
+    def reset_peak_memory(self) -> None:
+        self.bridge.hpu.reset_peak_memory_stats()
 
     def memory(self) -> Memory:
         figures = self.bridge.hpu.memory_stats()

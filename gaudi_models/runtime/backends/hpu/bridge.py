@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import time
+from collections import Counter
 from typing import Any
 
 from gaudi_models.devices.cards import PLUGIN, installed_release, visible_modules
@@ -31,11 +32,16 @@ class Bridge:
         self.rms_norm = _load("hpex.normalization").FusedRMSNorm
         _load("distributed.hccl")  # the import registers the library
         self.generation = self._open_card()
-        self.compilations = _load("hpu.metrics").metric_global("graph_compilation")  # None: metrics are off
+        metric = _load("hpu.metrics").metric_global  # It gives None if metrics are off.
+        self.compilations, self._fallbacks = metric("graph_compilation"), metric("cpu_fallback")
 
     def compiled_shapes(self) -> int:
         """How often this process has run the graph compiler."""
         return dict(self.compilations.stats())["TotalNumber"] if self.compilations else 0
+
+    def fallbacks(self) -> Counter[str]:
+        """By op, how often the host has computed it in the card's place."""
+        return Counter(dict(self._fallbacks.stats())["FallbackOps"] if self._fallbacks else {})
 
     def _open_card(self) -> str:
         """After a process was killed, the driver takes some seconds to reset its card."""

@@ -1,5 +1,6 @@
 """Runs a scenario's requests on the engine, and collects what is wrong with its rows."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,7 +24,7 @@ from gaudi_models.suite.cases.edges import sent_by
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.workloads import GENERATED, MEASURE, PROMPTS
 from gaudi_models.suite.evidence import CHOICE, COUNTS, DRAWS, FP8, PROMPT
-from gaudi_models.suite.gates.counts import judge_counts
+from gaudi_models.suite.gates.counts import UNCOUNTED, judge_counts
 from gaudi_models.suite.gates.outputs.draws import beyond_top_k, forced_draws, judge_draws
 from gaudi_models.suite.gates.outputs.expected import ExpectedRequest, expected_for, expected_requests
 from gaudi_models.suite.gates.outputs.findings import ROWS_SHOWN, Findings
@@ -175,6 +176,7 @@ class OutputCase:
                 findings.leave_out(
                     findings.label(index, row), unseen, "the engine reported no figures for a row's last steps"
                 )
+            self._check_counts(findings, index, asked.request, observations)
             for symptom, problems in self._other_problems(asked, observations):
                 findings.add_to_request(index, symptom, problems)
             if bad and findings.wants_texts:
@@ -214,7 +216,7 @@ class OutputCase:
         judge_replayed(self.checkpoint, rows, findings, reference_model, others, effort)
         self._check_searches(ranks[0].answers, findings, reference_model)
         for index, counted in enumerate(zip(*(rank.counted for rank in ranks), strict=True)):
-            findings.add_to_request(index, COUNTS, self._needless_work(self.free_requests[index], counted))
+            self._check_counts(findings, index, self.free_requests[index], counted)
         tokens = [[row.token_ids for row in answer] for answer in ranks[0].answers]
         return self._outcome(findings, self.free_requests, tokens, ranks[0])
 
@@ -272,18 +274,20 @@ class OutputCase:
     def _other_problems(self, asked: ExpectedRequest, ranks: list[Observation]) -> Iterator[tuple[str, list[str]]]:
         """By symptom."""
         sampling, vocab_size = asked.request.sampling, self.checkpoint.vocab_size
-        yield COUNTS, self._needless_work(asked.request, ranks)
         if sampling:
             pairs = enumerate(zip(asked.rows, ranks[0].rows, strict=True), 1)
             draws = {f"row {number}": forced_draws(*pair, sampling) for number, pair in pairs}
             yield DRAWS, judge_draws(draws, sampling, vocab_size) + beyond_top_k(ranks[0].rows, sampling)
         yield CHOICE, _parted_ranks([[row.chosen for row in each.rows] for each in ranks])
 
-    def _needless_work(self, request: Request, ranks: Sequence[Observation]) -> list[str]:
+    def _check_counts(self, findings: Findings, index: int, request: Request, ranks: Sequence[Observation]) -> None:
         setup, virtual = self.setup, virtual_tokens(self.setup.options.adapter)
         widest = max(each.request.prompt_width for each in self.expected) + virtual
         shared = setup.options, setup.world_size, self.checkpoint.num_layers, widest
-        return [problem for each in ranks for problem in judge_counts(request.after_virtual(virtual), each, *shared)]
+        problems = (judge_counts(request.after_virtual(virtual), each, *shared) for each in ranks)
+        findings.add_to_request(index, COUNTS, itertools.chain(*problems))
+        if any(each.counts and each.counts.compiled_shapes is None for each in ranks):
+            findings.note_untested(UNCOUNTED)
 
     def _check_prompts(self, findings: Findings) -> None:
         for request in (request for request in self.stored if request.conversations):

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from statistics import median
 
 from gaudi_models.suite.cases.case import Case
-from gaudi_models.suite.gates.throughput.rounds import ROUNDS_TO_FAIL, Round, slowdown
+from gaudi_models.suite.gates.throughput.rounds import Round, slowdown
 from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.suite.store.thresholds import TOLERANCE, ImportedBaseline, ImportedFigure
 
 # optimum-habana's workload: its short built-in prompts, continued greedily.
 PROMPT_TOKENS = 8
 NEW_TOKENS = 100
+_ROUNDS_TO_FAIL = 3
 
 
 def figures_for(baselines: Mapping[str, ImportedBaseline], device: str, case: Case) -> list[ImportedFigure]:
@@ -32,7 +33,7 @@ def judge_imported(figure: ImportedFigure, time_round: Callable[[], Round]) -> O
     """Such a figure comes with no spread and no probe, so it fails only if every single run is too slow."""
     floor, tokens = (1 - TOLERANCE) * figure.tokens_per_second, figure.batch_size * NEW_TOKENS
     speeds: list[float] = []
-    for _ in range(ROUNDS_TO_FAIL):
+    for _ in range(_ROUNDS_TO_FAIL):
         speeds += [tokens / (run.first_token + (NEW_TOKENS - 1) * run.decode) for run in time_round()]
         if median(speeds) >= floor:
             break

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.hpu.tensors import DTYPES, distance, drawn, put
+from gaudi_models.contract.tensors import DTYPES, distance, drawn, put
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -64,3 +64,16 @@ def test_int32_serves_as_an_index(card):
 def test_mixing_the_host_and_the_card_is_an_error(card):
     with pytest.raises(RuntimeError):
         (torch.ones(4, device="hpu") + torch.ones(4)).cpu()
+
+
+def test_gelu_is_the_exact_one(card):
+    x = torch.linspace(-3, 3, 64)  # The tanh form is off by up to 5e-4 there.
+    assert distance(F.gelu(x.to("hpu")), F.gelu(x)) < 1e-4
+
+
+def test_the_ops_of_a_decode_step_stay_on_the_card(card):
+    before, x = card.fallbacks, drawn("logits", 2, 64).to("hpu")
+    ordered, order = x.softmax(-1).sort(-1, descending=True)
+    chosen = order.gather(-1, (ordered.cumsum(-1) < 0.5).sum(-1, keepdim=True))
+    assert (chosen + x.topk(2).indices + x.argmax(-1, keepdim=True)).cpu().shape == (2, 2)
+    assert not card.fallbacks - before

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from gaudi_models.base.fp8_config import FP8_LIMITS
+from gaudi_models.contract.tensors import DTYPES, distance, drawn, plain_attention, put, qkv, triangle
 from gaudi_models.runtime.backends.attention import Scoring, Visibility
 from gaudi_models.runtime.backends.fp8 import FP8, Scaled, rounded
 from gaudi_models.runtime.backends.hpu.attention import MOST_FP8_KEYS, FusedAttention
 from gaudi_models.runtime.backends.packed import Codes, PackedWeight
-from tests.hpu.tensors import DTYPES, distance, drawn, plain_attention, put, qkv, triangle
 
 
 def on_card(x, scale):
@@ -51,10 +51,20 @@ def test_fp8_fused_attention_answers_in_bf16_and_keeps_large_scores_and_padding(
     real = (slots >= padding[:, None])[:, None, None]
     seen = triangle(32, 32) & real
     visibility = Visibility(slots.to("hpu"), padding.to("hpu"), None if flag else seen.to("hpu"))
-    fused = FusedAttention(card.bridge.attention, "fp32", recompute=True, takes_lengths=True)
+    fused = FusedAttention(card.bridge.attention, "fp32", recompute=False, takes_lengths=True)
     found = fused.in_fp8(card.bridge.fp8_attention, q, k, v, visibility, Scoring(1 / 8))
     assert found.dtype == torch.bfloat16
     assert distance(found.cpu() * real.mT, plain_attention(meant(q), meant(k), meant(v), seen) * real.mT) < 0.2
+
+
+@pytest.mark.parametrize("softmax", ["None", "fast"])
+def test_fp8_fused_attention_decodes_under_a_mask(card, softmax):
+    q, k, v = (on_card(each, 1.0) for each in qkv(queries=1))
+    seen = (torch.arange(32) >= torch.tensor([[0], [5]]))[:, None, None]
+    visibility = Visibility(card.upload(range(32)), card.upload([0, 5]), seen.to("hpu"))
+    fused = FusedAttention(card.bridge.attention, softmax, recompute=False, takes_lengths=True)
+    found = fused.in_fp8(card.bridge.fp8_attention, q, k, v, visibility, Scoring(1 / 8))
+    assert distance(found, plain_attention(meant(q), meant(k), meant(v), seen)) < 0.2
 
 
 @pytest.mark.parametrize("sink", [0.0, 4.0, 12.0])

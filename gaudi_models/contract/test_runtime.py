@@ -1,5 +1,7 @@
 """What the backend relies on in the device, its two modes, its graphs and its collectives."""
 
+import contextlib
+import gc
 import os
 import re
 
@@ -30,7 +32,9 @@ def counted(card, function):
 
 def test_the_variable_sets_the_mode_and_only_lazy_mode_has_graphs(card):
     assert card.bridge.lazy == (os.environ["PT_HPU_LAZY_MODE"] == "1") == (card.options.hpu_mode == "lazy")
-    assert hasattr(card.bridge.hpu, "wrap_in_hpu_graph_func") == card.bridge.lazy
+    # Older releases lack the name in eager mode, and newer ones refuse the capture.
+    with contextlib.nullcontext() if card.bridge.lazy else pytest.raises((AttributeError, RuntimeError)):
+        card.bridge.hpu.wrap_in_hpu_graph_func(lambda x: x * 2)(numbers(1))
 
 
 def test_the_release_and_the_generation_can_be_read(card):
@@ -49,13 +53,33 @@ def test_memory_figures_follow_an_allocation(card):
     assert after.allocated <= after.peak <= after.total
 
 
+def test_a_dropped_module_frees_its_weights(card):
+    def allocated():
+        gc.collect()
+        card.synchronize()
+        return card.memory().allocated
+
+    before, layer = allocated(), torch.nn.Linear(2048, 2048, bias=False, device="hpu")
+    assert layer(torch.zeros(1, 2048, device="hpu")).cpu().sum() == 0
+    size = allocated() - before
+    del layer
+    assert allocated() - before < size / 2
+
+
 def test_a_new_shape_counts_as_a_compilation_and_a_known_one_does_not(card):
+    """In eager mode only a compiled region counts, and a single op does not."""
+
+    def step(x):
+        return x * x + x
+
     def compilations(length):
         x = torch.ones(length).to("hpu")
-        before = card.compiled_shapes
-        assert (x * x + x).cpu().sum() == 2 * length
-        return card.compiled_shapes - before
+        card.synchronize()
+        before = card.bridge.compiled_shapes()
+        assert (step(x) if card.bridge.lazy else compiler.run(step, x)).cpu().sum() == 2 * length
+        return card.bridge.compiled_shapes() - before
 
+    compiler = RegionCompiler("hpu_backend", static=True)
     assert compilations(1237) > 0
     assert compilations(1237) == 0
     assert compilations(1238) > 0
@@ -128,6 +152,15 @@ def test_a_compiled_region_updates_its_input_in_place(card):
     found = [compiler.run(step, cache, card.upload([slot]).long(), numbers(10)).tolist() for slot in range(2)]
     assert found == [[10, 1, 2, 3], [10, 11, 2, 3]]
     assert (cache.tolist(), compiler.graph_count) == ([10, 10, 0, 0], 1)
+
+
+@eager
+def test_a_compiled_region_can_split_a_tensor(card):
+    def step(x):
+        first, second = x.split([1, 2])
+        return first + second
+
+    assert RegionCompiler("hpu_backend", static=True).run(step, numbers(1, 2, 3)).tolist() == [3, 4]
 
 
 @pytest.mark.card(ranks=2)

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from gaudi_models.runtime.backends.hpu.quirks import Quirk
-from tests.hpu.tensors import (
+from gaudi_models.contract.tensors import (
     ATTENTION_TOLERANCE,
     DTYPES,
     FAST_SOFTMAX_TOLERANCE,
@@ -15,6 +14,7 @@ from tests.hpu.tensors import (
     qkv,
     triangle,
 )
+from gaudi_models.runtime.backends.hpu.quirks import Quirk
 
 BF16 = ATTENTION_TOLERANCE["bfloat16"]
 
