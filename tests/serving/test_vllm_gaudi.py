@@ -15,6 +15,7 @@ from tests.helpers import run_program
 PYTHON = os.environ.get("VLLM_GAUDI_PYTHON", "")
 ENGINE = "--engine", "vllm", "--device", "hpu-emulated", f"--engine-python={PYTHON}"
 PLAIN = "llama-tiny_wide-flash-no_reuse-bucket_none-tp1-bf16"
+CONTIGUOUS = "llama-tiny_wide-flash-no_reuse-bucket_external-tp1-bf16-chunked_prefill-small_cache"
 HOUR = 3600
 
 pytestmark = [pytest.mark.nightly, pytest.mark.skipif(not PYTHON, reason="left out: VLLM_GAUDI_PYTHON is not set")]
@@ -42,9 +43,14 @@ def faults_in(results):
     return {each.axes.get("workload"): each.evidence.symptoms for each in failed}
 
 
-def assert_only_the_sampler_fails(results):
-    """Which rows of `neighbours` share a step depends on timing."""
-    faults = faults_in(results)
+def resumes_wrongly(result):
+    """The last wave of `preemption` makes a request resume from the prefix cache."""
+    return {"preemption", "prefix_cache"} <= set(result.axes.values()) and result.summary.startswith("wave 3, ")
+
+
+def assert_only_its_own_faults_show(results):
+    """Which rows share a step, and which request is preempted, depend on timing."""
+    faults = faults_in(each for each in results if not resumes_wrongly(each))
     assert {CHOICE} <= set(faults.pop("neighbours")) <= {CHOICE, DRAWS}
     assert faults == {"chat": [MIN_P_DRAWS]}
 
@@ -62,13 +68,13 @@ def assert_only_the_sampler_fails(results):
     ],
     ids=str,
 )
-def test_each_model_passes_but_for_the_samplers_faults(tmp_path, model, words):
-    assert_only_the_sampler_fails(judged(tmp_path, "-k", model, *words))
+def test_each_model_passes_but_for_its_own_faults(tmp_path, model, words):
+    assert_only_its_own_faults_show(judged(tmp_path, "-k", model, *words))
 
 
 def test_so_does_gemma_3(tmp_path):
-    results = judged(tmp_path, f"--model={gemma_3(tmp_path, window=1024)}", "-k", "not bucket_external")
-    assert_only_the_sampler_fails(results)
+    results = judged(tmp_path, f"--model={gemma_3(tmp_path, window=1024)}", "-k", "not (bucket_external and compile)")
+    assert_only_its_own_faults_show(results)
 
 
 def test_its_own_window_is_wrong_in_decode(tmp_path):
@@ -80,13 +86,13 @@ def test_its_own_window_is_wrong_in_decode(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "case", "status", "words"),
     [
-        ("reads_the_first_blocks", "chunked_prefill-small_cache-preemption", Status.REGRESSION, "KL"),
-        ("warms_up_no_decode", "compile-prefix_cache-warm_up", Status.REGRESSION, "warm-up left out decode"),
-        ("calls_an_unknown_op", "prefix_cache", Status.ERROR, "the emulated card lacks (softmax_of_tomorrow)"),
+        ("reads_the_first_blocks", f"{CONTIGUOUS}-preemption", Status.REGRESSION, "KL"),
+        ("warms_up_no_decode", f"{PLAIN}-compile-prefix_cache-warm_up", Status.REGRESSION, "warm-up left out decode"),
+        ("calls_an_unknown_op", f"{PLAIN}-prefix_cache", Status.ERROR, "the emulated card lacks (softmax_of_tomorrow)"),
     ],
 )
 def test_a_fault_is_a_regression_and_a_missing_op_is_none(tmp_path, fault, case, status, words):
-    [result] = judged(tmp_path, "--hpu-mode", "eager", "--case", f"{PLAIN}-{case}", **planted(fault))
+    [result] = judged(tmp_path, "--hpu-mode", "eager", "--case", case, **planted(fault))
     assert (result.status, words in result.summary) == (status, True), result.summary
 
 

@@ -22,7 +22,10 @@ from importlib import metadata, util
 print(json.dumps([metadata.version("vllm"), metadata.version("vllm_gaudi"), util.find_spec("vllm_gaudi").origin]))
 """
 _SMALL_GAP = "1"  # blocks. vllm-gaudi moves blocks only to close a gap of 32, which a small cache cannot have.
-_TUNED_BUCKETS = {"VLLM_BUCKETING_STRATEGY": "lin", "VLLM_PROMPT_BS_BUCKET_MAX": "2"}  # By default, a prompt runs alone.
+_TUNED_BUCKETS = {
+    "VLLM_BUCKETING_STRATEGY": "lin",
+    "VLLM_PROMPT_BS_BUCKET_MAX": "2",
+}  # By default, a prompt runs alone.
 # How the emulator's gaps show in a traceback.
 _GAPS = re.compile(
     r"the emulated card lacks (.+)"
