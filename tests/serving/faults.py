@@ -63,6 +63,18 @@ class FailingOnLongPrompts(Scripted):
         return prompt
 
 
+class DyingAfterItsLastAnswer(Scripted):
+    """The longest prompt of `blocks` comes last."""
+
+    is_dead = False
+
+    def context_of(self, prompt, body):
+        if self.is_dead:
+            raise RuntimeError("the engine core has died")
+        self.is_dead = len(prompt) + body["max_tokens"] == self.context and bool(body.get("logprobs"))
+        return prompt
+
+
 def ignoring(*fields):
     return type("Ignoring", (Scripted,), {"ignored": fields})
 

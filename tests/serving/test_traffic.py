@@ -45,6 +45,7 @@ def test_a_plain_server_gets_what_it_can_serve(judged, folder, workload):
         slow(faults.SpoiltStream, "api", TEXT, "wave 2"),
         slow(faults.ShowingItsSymbols, "api", TEXT, "its tokens say"),
         (faults.FailingOnLongPrompts, "blocks", FAILURE, "send the requests again with: python"),
+        (faults.DyingAfterItsLastAnswer, "blocks", FAILURE, "after the last wave"),
         (faults.ignoring("stop"), "api", ENDING, "went on after one of its stop strings"),
         slow(faults.ignoring("stop_token_ids"), "api", ENDING, "went on after the stop token"),
         slow(faults.ignoring("n"), "api", ENDING, "asked for 3 answers, and got 1"),

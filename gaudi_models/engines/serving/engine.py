@@ -94,7 +94,10 @@ class ServerEngine(Engine):
     def send(self, waves: Sequence[Wave]) -> Exchange:
         profile, before = self.profile(), read_metrics(self._connection)
         replies = self._send(waves)
-        return Exchange(profile, list(waves), replies, read_metrics(self._connection).since(before))
+        counters = read_metrics(self._connection).since(before)
+        with self._saved_if_it_fails():  # A server frees a request's blocks after it has answered, and may die then.
+            self._sender.follow_with(greeting(self._tokenizer))
+        return Exchange(profile, list(waves), replies, counters)
 
     def generate(self, request: Request) -> list[GeneratedRow]:
         [replies] = self._send([replace(Wave.of(request), at_once=_AT_ONCE)])

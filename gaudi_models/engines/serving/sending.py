@@ -56,6 +56,11 @@ class Sender:
     def ask(self, call: Call) -> Reply:
         return self.send([Wave([call])])[0][0]
 
+    def follow_with(self, call: Call) -> None:
+        """Sends one more wave, as part of the latest traffic."""
+        self.sent.append(wave := Wave([call]))
+        self._send_wave(wave, "after the last wave", uuid.uuid4().hex)
+
     def _send_wave(self, wave: Wave, name: str, salt: str) -> list[Reply]:
         leader, threads = _Leader(wave.calls[0].streams), futures.ThreadPoolExecutor(wave.at_once or len(wave.calls))
 

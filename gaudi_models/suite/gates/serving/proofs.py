@@ -35,7 +35,7 @@ def _used_cache(exchange: Exchange) -> tuple[bool, str]:
     cache, block = exchange.profile.cache_tokens, exchange.profile.block_size
     if not cache:
         return False, "/metrics does not tell the cache's size"
-    used = sum(-(-(len(call.prompt) + call.max_new_tokens) // block) for call in calls_in(exchange.waves[:-1]))
+    used = sum(-(-(len(call.prompt) + call.max_new_tokens) // block) for call in calls_in(exchange.waves[:1]))
     return used > cache // block, f"{used:,} blocks used before, of {cache // block:,}"
 
 
