@@ -11,8 +11,11 @@ ARGS ?=
 DEVICE ?= hpu
 HPU_VENV ?= .venv-hpu
 REPORTS ?= reports
-STACK_PYTHON ?= python3.10
-STACK_VENV ?= .venv-gaudi-stack
+# A Gaudi release: 1.24, or 1.22 with the transformers that optimum-habana needs.
+STACK ?= 1.24
+STACK_PYTHON ?= $(if $(filter 1.22,$(STACK)),python3.10,python3.12)
+STACK_PINS := $(if $(filter 1.22,$(STACK)),constraints-gaudi-1.22.txt,constraints.txt)
+STACK_VENV ?= .venv-gaudi-$(STACK)
 OPTIMUM_VENV ?= .venv-optimum-habana
 VLLM_VENV ?= .venv-vllm
 
@@ -75,7 +78,7 @@ optimum_habana_environment: $(OPTIMUM_VENV)/.installed
 
 $(OPTIMUM_VENV)/.installed: pyproject.toml constraints-optimum-habana.txt scripts/hpu_environment.py
 ifdef GAUDI_HOST
-	$(PYTHON) scripts/hpu_environment.py $(OPTIMUM_VENV) $(shell grep ^optimum-habana constraints-optimum-habana.txt)
+	$(PYTHON) scripts/hpu_environment.py $(OPTIMUM_VENV) constraints-optimum-habana.txt optimum-habana
 else
 	$(PYTHON) -m venv $(OPTIMUM_VENV)
 	$(OPTIMUM_VENV)/bin/pip install -c constraints-optimum-habana.txt torch
@@ -85,30 +88,26 @@ endif
 
 # Through python -m: a package that the container already has puts no program in our environment.
 HPU_PYTHON := $(if $(filter hpu,$(DEVICE)),$(HPU_VENV),$(VENV))/bin/python
-HPU_PYTEST := $(HPU_PYTHON) -m pytest --device $(DEVICE)
 comma := ,
-HPU_TIERS := small$(if $(filter full,$(TIER)),$(comma)full)
+FULL := $(filter full,$(TIER))
 report_as = --report-dir=$(REPORTS)/$(DEVICE)-$(1) --junitxml=$(REPORTS)/$(DEVICE)-$(1).xml
 # With fewer cards the nightly fails. Unstated, it is those that are named as visible, or else a whole host's.
 CARDS ?= $(if $(HABANA_VISIBLE_MODULES),$(words $(subst $(comma), ,$(HABANA_VISIBLE_MODULES))),8)
 
-# Both runs always happen, and the timed one has the host to itself. A regression in either outranks trouble.
+# tests/ is named for any contract tests and gates that were added there.
 test_hpu: hpu_unfinished
 	@$(MAKE) --no-print-directory hpu_environment NEEDED_CARDS=$(CARDS)
-	$(HPU_PYTEST) --cards $(CARDS) -n $(WORKERS) --nightly --tier tiny,$(HPU_TIERS) \
-		--gate contract,outputs,lm-eval,training,segmentation $(call report_as,accuracy) $(ARGS); accuracy=$$?; \
-	$(HPU_PYTEST) --cards $(CARDS) --tier $(HPU_TIERS) --gate throughput $(call report_as,throughput) $(ARGS); \
-	case "$$accuracy,$$?" in 0,0) exit 0;; 1,*|*,1) exit 1;; *) exit 2;; esac
+	$(HPU_PYTHON) -m gaudi_models nightly tests --device $(DEVICE) --cards $(CARDS) --reports=$(REPORTS) \
+		$(if $(FULL),--full) $(if $(filter-out file,$(origin WORKERS)),--workers $(WORKERS)) $(ARGS)
 
 hpu_unfinished:
-	@$(UNFINISHED) $(call report_as,accuracy) $(ARGS)
-	@$(UNFINISHED) $(call report_as,throughput) $(ARGS)
+	@$(foreach stage,contract accuracy throughput,$(UNFINISHED) $(call report_as,$(stage)) $(ARGS);)
 
 hpu_thresholds:
 	@$(UNFINISHED) --report-dir=$(REPORTS)/$(DEVICE)-thresholds $(ARGS)
 	@$(MAKE) --no-print-directory hpu_environment NEEDED_CARDS=$(CARDS)
-	$(HPU_PYTEST) --cards $(CARDS) --tier $(HPU_TIERS) --gate throughput --update-baselines \
-		--report-dir=$(REPORTS)/$(DEVICE)-thresholds $(ARGS)
+	$(HPU_PYTHON) -m pytest --device $(DEVICE) --cards $(CARDS) --tier small$(if $(FULL),$(comma)full) --gate throughput \
+		--update-baselines --report-dir=$(REPORTS)/$(DEVICE)-thresholds $(ARGS)
 
 ifeq ($(DEVICE),hpu)
 hpu_environment:
@@ -121,14 +120,15 @@ hpu_environment:
 	$(error DEVICE must be hpu or hpu-emulated)
 endif
 
-$(HPU_VENV)/.installed: pyproject.toml scripts/hpu_environment.py
-	$(PYTHON) scripts/hpu_environment.py $(HPU_VENV)
+$(HPU_VENV)/.installed: pyproject.toml constraints.txt scripts/hpu_environment.py
+	$(PYTHON) scripts/hpu_environment.py $(HPU_VENV) constraints.txt
 	touch $@
 
-$(STACK_VENV)/.installed: pyproject.toml constraints-gaudi-stack.txt
-	$(STACK_PYTHON) -m venv $(STACK_VENV)
-	$(STACK_VENV)/bin/pip install -c constraints-gaudi-stack.txt torch
-	$(STACK_VENV)/bin/pip install -c constraints-gaudi-stack.txt -e '.[all]'
+# The first environment stands in for Intel's image, and the second is built on it as on a Gaudi host.
+$(STACK_VENV)/.installed: pyproject.toml constraints-gaudi-$(STACK).txt $(STACK_PINS) scripts/hpu_environment.py
+	$(STACK_PYTHON) -m venv $(STACK_VENV)-image
+	$(STACK_VENV)-image/bin/pip install -c constraints-gaudi-$(STACK).txt torch numpy
+	$(STACK_VENV)-image/bin/python scripts/hpu_environment.py $(STACK_VENV) $(STACK_PINS)
 	touch $@
 
 test_gaudi_stack: unfinished $(STACK_VENV)/.installed

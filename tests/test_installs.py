@@ -27,4 +27,16 @@ def test_a_new_environment_checks_and_generates(source, tmp_path):
     assert "Throughput" in run(program, "generate", *model, "--max_new_tokens", 4)
     assert "10 pass" in run(program, "check", *model, "--report-dir", "reports")
     assert (tmp_path / "reports/report.html").exists()
+    night = "nightly", "--device", "hpu-emulated", "--hpu-mode", "eager", "--workers", 1
+    assert (
+        run(
+            program,
+            *night,
+            "--case",
+            "gemma-tiny-flash-reuse-bucket_internal-tp1-bf16-compile",
+            "-k",
+            "not lm_eval and not training",
+        ).count(" passed  ")
+        == 3
+    )
     assert "needs the extra eval" in run(program, "eval", *model, "-o", "out.json", status=2)

@@ -44,12 +44,15 @@ jobs:
         shell: bash
     env:
       TIER: ${{ inputs.tier || vars.GAUDI_TIER || 'small' }}
-      WORKERS: ${{ matrix.cards }}
+      BUDGET: ${{ vars.GAUDI_BUDGET || '7h' }} # within the step's own timeout
+      MODE: ${{ vars.GAUDI_MODE }}
       CARDS: ${{ matrix.cards }} # a runner with fewer fails
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - name: Let git read the checkout, which another user owns
+        run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - name: Say that the run has not finished
         run: make hpu_unfinished
       - name: Fetch the earlier runs
@@ -60,7 +63,7 @@ jobs:
             reports/*/first_seen.json
           key: history-${{ matrix.cards }}-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: history-${{ matrix.cards }}-
-      - name: Install beside the container's torch and DeepSpeed
+      - name: Install beside the container's torch
         timeout-minutes: 30
         run: make hpu_environment
       - name: Check the cards
@@ -78,7 +81,7 @@ jobs:
         timeout-minutes: 480
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
-        run: make test_hpu 2>&1 | tee reports/test_hpu.txt
+        run: make test_hpu ARGS="--budget $BUDGET ${MODE:+--hpu-mode $MODE}" 2>&1 | tee reports/test_hpu.txt
       - name: Show the summaries
         if: always()
         run: find reports -name summary.md -exec cat {} + >> "$GITHUB_STEP_SUMMARY"

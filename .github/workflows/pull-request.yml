@@ -30,9 +30,12 @@ jobs:
           - name: optimum-habana
             python: "3.11"
             command: make test_peers ARGS="-k optimum_habana"
-          - name: gaudi-stack
-            python: "3.10"
+          - name: gaudi-1.24
+            python: "3.12"
             command: make test_gaudi_stack
+          - name: gaudi-1.22
+            python: "3.10"
+            command: make test_gaudi_stack STACK=1.22
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

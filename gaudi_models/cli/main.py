@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from gaudi_models import __version__
 from gaudi_models.base.files import printable
+from gaudi_models.base.progress import keep_bars_out_of_logs
 from gaudi_models.cli import (
     baselines,
     check,
@@ -15,6 +16,7 @@ from gaudi_models.cli import (
     doctor,
     evaluate,
     generate,
+    nightly,
     report,
     segment,
     signoff,
@@ -28,6 +30,7 @@ from gaudi_models.errors import GaudiModelsError, first_line, is_out_of_memory, 
 
 _COMMANDS = {
     "check": check,
+    "nightly": nightly,
     "generate": generate,
     "eval": evaluate,
     "segment": segment,
@@ -64,14 +67,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     # To git bisect, 2 means a bad commit, and that goes for a flag that an old commit does not know too.
     could_not_run = triage.GIT_BISECT_SKIP if words[:1] == ["triage"] and "--bisect" in own else 2
     try:
-        status = _run(build_parser().parse_args(own), words)
+        status = _run(_parsed(own), words)
     except SystemExit as stop:
         raise SystemExit(could_not_run if stop.code == 2 else stop.code) from None
     return could_not_run if status == 2 else status
 
 
+def _parsed(words: Sequence[str]) -> argparse.Namespace:
+    if words[:1] != ["nightly"]:
+        return build_parser().parse_args(words)
+    args, args.pytest_words = build_parser().parse_known_args(words)
+    return args
+
+
 def _run(args: argparse.Namespace, words: Sequence[str]) -> int:
     _show_warnings()
+    keep_bars_out_of_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes any script, whatever the terminal's
     try:

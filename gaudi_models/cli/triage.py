@@ -75,7 +75,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
     stored = Path(args.baselines) if Path(args.baselines).is_dir() or args.baselines != "baselines" else None
     settings = {"eval_data": args.eval_data, "deadline": args.case_timeout, "workloads": start.workloads}
-    with temporary_suite(start.platform, baselines=stored, fault=fault, **settings) as suite:
+    settings |= {"baselines": stored, "with_shipped": args.baselines == "baselines", "fault": fault}
+    with temporary_suite(start.platform, **settings) as suite:
         outcome = start.judge(suite)
         _print(f"{outcome.status.value}: {outcome.summary}", outcome.details)
         if outcome.status is Status.REGRESSION and not (args.replay or args.bisect):
@@ -86,8 +87,9 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
 def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | FromFlags, outcome: Outcome) -> None:
     from gaudi_models.triage.command import replay_command, with_fp8_files
-    from gaudi_models.triage.locate.locator import locate
+    from gaudi_models.triage.locate.locator import in_the_layers, locate
     from gaudi_models.triage.shrink import shrink
+    from gaudi_models.triage.ticket.writing import write_ticket
 
     symptom = outcome.evidence.symptoms[0]
     if not start.generates:
@@ -132,6 +134,8 @@ def _find_the_cause(args: argparse.Namespace, suite: "Suite", start: FromCase | 
     checkpoint, scenario = suite.references.checkpoint(start.spec), suite.references.with_files(shrunk.scenario)
     scenario = with_fp8_files(scenario, checkpoint, spill.with_name(f"fp8-{stamp}"))
     _print(f"Replay: {replay_command(scenario, checkpoint, own, spill)}")
+    if shrunk.scenario.options.on_gaudi and not evaluates and in_the_layers(outcome):
+        _print(f"Ticket: {write_ticket(suite, shrunk.roomy, spill.with_name(f'ticket-{stamp}'))}")
 
 
 def _shrink_traffic(suite: "Suite", start: FromCase | FromFlags, outcome: Outcome) -> None:

@@ -13,6 +13,7 @@ from gaudi_models.errors import DeviceError
 VISIBLE_VARIABLE = "HABANA_VISIBLE_MODULES"
 PLUGIN = "habana-torch-plugin"
 _QUERY = ("hl-smi", "-Q", "index,module_id,name,memory.total", "-f", "csv,noheader,nounits")
+_LISTING = ("hl-smi", "-L")
 _QUERY_SECONDS = 60
 _ROW = re.compile(r"([0-9]+) *, *([0-9]+|N/A) *, *([^,]+?) *, *([1-9][0-9]*)(?: *MiB)?")
 
@@ -55,6 +56,17 @@ def require_cards() -> list[Card]:
     return [cards[module] for module in visible or sorted(cards)]
 
 
+def driver_and_firmware() -> dict[str, str]:
+    """Only the versions are taken from hl-smi's listing, which also holds serial numbers."""
+    try:
+        listing = _run_query(_LISTING)[1]
+    except DeviceError:
+        listing = ""
+    found = re.findall(r"^\s*(Driver|Firmware \[\w+\]) Version\s*: *(.+?)\s*$", listing, re.MULTILINE)
+    by_name = {name: "; ".join(dict.fromkeys(value for each, value in found if each == name)) for name, _ in found}
+    return by_name or {"Driver and firmware": "hl-smi -L does not tell them"}
+
+
 def too_few_cards(expected: int, found: int) -> DeviceError:
     return DeviceError(
         f"the run expects {expected} cards, and this host has {found}. If it has lost none, state their number: "
@@ -65,7 +77,7 @@ def too_few_cards(expected: int, found: int) -> DeviceError:
 def _ask_hl_smi() -> list[Card]:
     if not shutil.which(_QUERY[0]):
         raise DeviceError("no Gaudi card was found: hl-smi is not on the PATH")
-    status, output, errors = _run_query()
+    status, output, errors = _run_query(_QUERY)
     # A line that starts like a card's, or has its columns, and cannot be read is a card in trouble.
     lines = [line for line in output.splitlines() if re.match(r" *\d+ *(,|$)", line) or line.count(",") >= 3]
     rows = [row.groups() for line in lines if (row := _ROW.fullmatch(line.strip()))]
@@ -82,10 +94,10 @@ def _ask_hl_smi() -> list[Card]:
     return cards
 
 
-def _run_query() -> tuple[int, str, str]:
+def _run_query(words: tuple[str, ...]) -> tuple[int, str, str]:
     """Returns the status and both streams. `subprocess.run` would wait for ever on a process stuck in the driver."""
     try:
-        process = subprocess.Popen(_QUERY, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace")
+        process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace")
     except OSError as error:
         raise DeviceError(f"hl-smi cannot be run: {error.strerror}") from error
     try:

@@ -8,9 +8,9 @@ from typing import Any
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from tqdm import tqdm
 
 from gaudi_models.base.buckets import EVAL_BUCKETS
+from gaudi_models.base.progress import progress
 from gaudi_models.base.request import Request, Sampling
 from gaudi_models.base.traffic import Wave
 from gaudi_models.engines.protocol import Engine, Feature, Pair, ScoreRequest
@@ -84,14 +84,14 @@ class GaudiModelsLM(TemplateLM):
         for index, request in enumerate(requests):
             alike[json.dumps(request.args[1], sort_keys=True)].append(index)
         texts: dict[int, str] = {}
-        with tqdm(total=len(requests), desc="Generating", disable=self._quiet) as progress:
+        with progress(None, "Generating", self._quiet, total=len(requests)) as bar:
             for settings, indices in alike.items():
                 indices.sort(key=lambda index: -len(requests[index].args[0]))
                 for start in range(0, len(indices), self.batch_size):
                     batch = indices[start : start + self.batch_size]
                     contexts = [requests[index].args[0] for index in batch]
                     texts.update(zip(batch, self._continue(contexts, json.loads(settings)), strict=True))
-                    progress.update(len(batch))
+                    bar.update(len(batch))
         return [texts[index] for index in range(len(requests))]
 
     def _windows(self, text: str) -> list[Pair]:

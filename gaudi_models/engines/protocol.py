@@ -67,11 +67,6 @@ class EngineChoice:
     tree: str = ""  # a folder of code that takes the place of what is installed
 
     @property
-    def is_apart(self) -> bool:
-        """Whether it runs in an environment of its own."""
-        return bool(self.launch.python if self.launch else self.python)
-
-    @property
     def client(self) -> Server | None:
         """Returns the client's settings, if the engine is a server of either kind."""
         return self.launch.client if self.launch else self.server

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from tqdm import tqdm
-
+from gaudi_models.base.progress import progress
 from gaudi_models.base.request import Request
 from gaudi_models.engines.protocol import Engine, ForcedRequest, ObservedRow, ScoredRow, ScoreRequest
 from gaudi_models.errors import GaudiModelsError
@@ -17,7 +16,7 @@ def score_by_forcing(engine: Engine, request: ScoreRequest) -> list[ScoredRow]:
     rows = dict.fromkeys(alike.pop(0, []), ScoredRow(0.0, True))
     size = request.batch_size
     batches = [each[start : start + size] for each in alike.values() for start in range(0, len(each), size)]
-    for batch in tqdm(batches, "Scoring", disable=request.quiet):
+    for batch in progress(batches, "Scoring", request.quiet):
         forced = _forced(request, batch)
         rows.update(zip(batch, map(_scored, forced.watched, engine.observe(forced).rows), strict=True))
     return [rows[index] for index in range(len(request.pairs))]

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock
-from tqdm import tqdm
 
 from gaudi_models.base.files import read_json, read_with_plain_newlines, write_atomically
+from gaudi_models.base.progress import progress
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.hub import cache_folder
 
@@ -135,11 +135,11 @@ def _tensor_digests(path: Path) -> Digests:
         return digest.hexdigest()
 
     digests, size = {}, sum(each.end - each.start for each in tensors)
-    progress = tqdm(desc=f"Fingerprint of {path.name}", total=size, unit="B", unit_scale=True, delay=2, leave=False)
-    with progress, ThreadPoolExecutor() as threads:  # reading and hashing both release the interpreter's lock
+    bar = progress(None, f"Fingerprint of {path.name}", total=size, unit="B", unit_scale=True, delay=2)
+    with bar, ThreadPoolExecutor() as threads:  # reading and hashing both release the interpreter's lock
         for tensor, digest in zip(tensors, threads.map(digest_of, tensors), strict=True):
             digests[tensor.name] = digest
-            progress.update(tensor.end - tensor.start)
+            bar.update(tensor.end - tensor.start)
     return digests
 
 

@@ -61,6 +61,11 @@ def case_of(item: pytest.Item) -> tuple[str, Case] | None:
     return None
 
 
+def gate_of(item: pytest.Item) -> str:
+    """Returns "test" for an ordinary test."""
+    return (case_of(item) or ["contract" if "card" in getattr(item, "fixturenames", ()) else "test"])[0]
+
+
 def unopened_of(item: pytest.Item) -> ListedModel | None:
     """Returns the listed model that the test stands for, if that could not be opened."""
     model = _parameters(item).get(UNOPENED)
@@ -105,6 +110,7 @@ def suite(request: pytest.FixtureRequest) -> Iterator["Suite"]:
             platform=plan.selection.platform,
             scratch=plan.scratch,
             baselines=plan.baselines,
+            with_shipped=not option.baselines,
             eval_data=option.eval_data,
             update_references=option.update_baselines and not set(plan.gates) <= {"throughput", "cost"},
             update_thresholds=option.update_baselines,

@@ -27,9 +27,11 @@ def _settings(node: Any) -> dict[str, Any]:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "card" in metafunc.fixturenames:
         platform, settings = metafunc.config.stash[PLAN].selection.platform, _settings(metafunc.definition)
+        # Tests of the emulator itself say nothing of a night's host.
+        is_left_out = settings.get("emulated") and platform.on_gaudi and metafunc.config.option.nightly
         if settings.get("emulated") or not platform.on_gaudi:
             platform = replace(platform, device=EMULATED)
-        modes = [mode for mode in platform.modes if settings.get("mode", mode) == mode]
+        modes = [mode for mode in platform.modes if settings.get("mode", mode) == mode and not is_left_out]
         cards = [platform.bare_options(mode) for mode in modes]
         metafunc.parametrize("card", cards, ids=[f"{platform.device}-{mode}" for mode in modes], indirect=True)
 

@@ -9,9 +9,12 @@ from typing import Any
 import pytest
 
 from gaudi_models.base.files import REPORTS_VARIABLE
+from gaudi_models.base.progress import keep_bars_out_of_logs
 from gaudi_models.report.folder import mark_before_pytest
 
-_ONLY_LISTING = "collectonly help version markers showfixtures show_fixtures_per_test setuponly setupplan cacheshow"
+_ONLY_LISTING = (
+    "plan collectonly help version markers showfixtures show_fixtures_per_test setuponly setupplan cacheshow"
+)
 
 
 def runs_tests(option: argparse.Namespace) -> bool:
@@ -24,6 +27,7 @@ def default_report_folder(config: pytest.Config) -> Path:
 
 def pytest_addoption(pluginmanager: Any) -> None:
     """The first hook that a plugin gets. Only pytest's own options have been read."""
+    keep_bars_out_of_logs()
     config = pluginmanager.get_plugin("pytestconfig")
     if runs_tests(config.known_args_namespace) and "PYTEST_XDIST_WORKER" not in os.environ:
         added = [*config.getini("addopts"), *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]

@@ -35,3 +35,11 @@ def test_cost(suite: "Suite", cost_case: Case, expect_pass: ExpectPass) -> None:
 
 def test_training(suite: "Suite", training_case: Case, expect_pass: ExpectPass) -> None:
     expect_pass(suite.check_training(training_case))
+
+
+def test_segmentation(suite: "Suite", segmentation_case: Case, expect_pass: ExpectPass) -> None:
+    expect_pass(suite.check_segmentation(segmentation_case))
+
+
+def test_segmentation_throughput(suite: "Suite", segmentation_throughput_case: Case, expect_pass: ExpectPass) -> None:
+    expect_pass(suite.check_throughput(segmentation_throughput_case))

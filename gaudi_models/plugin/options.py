@@ -19,7 +19,7 @@ from gaudi_models.suite.cases.case import WORLD_SIZES
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS
 from gaudi_models.suite.cases.models_file import FILE_NAMES
 from gaudi_models.suite.cases.platform import PLATFORM_FLAGS, Platform
-from gaudi_models.suite.cases.timing import CHOOSING_FLAGS
+from gaudi_models.suite.cases.timing import CHOOSING_FLAGS, duration
 from gaudi_models.suite.samples.specs import TIERS
 
 GATES = ("contract", "outputs", "throughput", "lm-eval", "cost", "training", "segmentation")
@@ -84,6 +84,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--resume", action="store_true", help="go on with the report folder's run, if unfinished and of the same inputs"
     )
+    add("--budget", type=duration, metavar="TIME", help="run the most telling cases that fit this time, such as 2h")
+    add("--plan", action="store_true", help="print what would run, on how many cards and for how long")
     add("--plant", **FAULT_FLAG)
 
 

@@ -1,10 +1,27 @@
-"""Running a part of the selection: one runner's shard, or what an interrupted run left undone."""
+"""Running a part of the selection: one runner's shard, what an interrupted run left undone, or what fits a budget."""
 
+import time
 from collections.abc import Generator
 
 import pytest
 
-from gaudi_models.plugin.plan import PLAN
+from gaudi_models.devices.choosing import SmallHostError, require_devices
+from gaudi_models.plugin.cases import case_of, gate_of
+from gaudi_models.plugin.plan import PLAN, RunPlan
+from gaudi_models.report.planned import plan_lines
+from gaudi_models.suite.cases.schedule import Task, by_priority, estimated
+from gaudi_models.suite.results import OVER_BUDGET
+
+_TASKS = pytest.StashKey[dict[str, Task]]()
+_TESTS_AT_A_TIME = 16  # that xdist hands to a worker. It would give each a long stretch, far down the order.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.plan:
+        config.option.dist, config.option.xmlpath = "no", None  # A JUnit file with no tests would read as green.
+    if config.option.budget:
+        config.option.maxschedchunk = _TESTS_AT_A_TIME
 
 
 @pytest.hookimpl(wrapper=True)
@@ -16,3 +33,42 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     mine = dict.fromkeys(item for item in items[number - 1 :: count] if item.nodeid not in settled)
     config.hook.pytest_deselected(items=[item for item in items if item not in mine])
     items[:] = mine
+    if schedule := plan.schedule:
+        tasks = estimated([_task(item, plan) for item in items], schedule.host)
+        tasks = by_priority(tasks, schedule.host, schedule.budget) if schedule.budget else tasks
+        config.stash[_TASKS] = {task.name: task for task in tasks}
+        place = {task.name: index for index, task in enumerate(tasks)}
+        items.sort(key=lambda item: place[item.nodeid])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session: pytest.Session) -> bool | None:
+    config, schedule = session.config, session.config.stash[PLAN].schedule
+    if not (config.option.plan and schedule) or session.testsfailed:
+        return None
+    for line in plan_lines(
+        list(config.stash[_TASKS].values()), schedule.host, schedule.budget, config.option.verbose > 0
+    ):
+        config.get_terminal_writer().line(line)
+    return True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if (schedule := item.config.stash[PLAN].schedule) and schedule.budget:
+        task = item.config.stash[_TASKS][item.nodeid]
+        if task.case and not task.obstacle and time.time() + task.seconds > schedule.deadline:
+            pytest.skip(OVER_BUDGET)
+
+
+def _task(item: pytest.Item, plan: RunPlan) -> Task:
+    assert plan.schedule
+    case, obstacle = (case_of(item) or ("", None))[1], ""
+    if case:
+        platform = plan.platform_of(case.spec)
+        try:
+            require_devices(case.device(platform.device), case.world_size, platform.mode_here(case.hpu_mode))
+        except SmallHostError as error:
+            obstacle = str(error)
+    past = plan.schedule.past.get(f"{gate_of(item)} {case.id if case else item.nodeid}")
+    return Task(item.nodeid, gate_of(item), case, past, obstacle)

@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pytest
 
+from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.devices.cards import visible_modules
 from gaudi_models.devices.choosing import device_count, require_devices, require_expected
 from gaudi_models.devices.launch import threads_for
@@ -19,17 +21,28 @@ from gaudi_models.engines.protocol import NATIVE
 from gaudi_models.engines.workers.faults import checked_fault
 from gaudi_models.errors import OptionError
 from gaudi_models.plugin.first import default_report_folder, runs_tests
+from gaudi_models.report import history
 from gaudi_models.report.results import Declarations
+from gaudi_models.report.writing import new_run
 from gaudi_models.suite.cases.case import WORLD_SIZES, Case, parse_case
 from gaudi_models.suite.cases.chosen import carded_model, specs_from
 from gaudi_models.suite.cases.listed import ListedModel
 from gaudi_models.suite.cases.models_file import FILE_NAMES, read_models
 from gaudi_models.suite.cases.platform import Platform, refuse_quant_config, seed_or_today
+from gaudi_models.suite.cases.schedule import Host, Past
 from gaudi_models.suite.cases.selection import Selection
 from gaudi_models.suite.cases.timing import TimingPlan
 from gaudi_models.suite.samples.specs import NAMED, ModelSpec
 
 _SHARED = "gaudi_models"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    host: Host
+    past: dict[str, Past]  # by gate and id
+    budget: float  # seconds; 0 if there is none
+    deadline: float
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class RunPlan:
     settled: tuple[str, ...] = ()  # the tests whose verdicts a resumed run took over
     models_file: Path | None = None
     listed: tuple[ListedModel, ...] = ()  # the models of that file
+    schedule: Schedule | None = None  # for --plan and --budget
 
     @property
     def specs(self) -> list[ModelSpec]:
@@ -111,8 +125,10 @@ def read_plan(config: pytest.Config) -> RunPlan:
     platform.require_run_flags(option.run_flags or ())
     if option.plant and option.update_baselines:
         raise OptionError("--plant and --update-baselines contradict each other")
-    if option.update_baselines and (option.resume or option.shard != (1, 1)):
-        raise OptionError("--update-baselines needs all of a checkpoint's cases in one run: not --shard or --resume")
+    if option.update_baselines and (option.resume or option.shard != (1, 1) or option.budget):
+        raise OptionError(
+            "--update-baselines needs all of a checkpoint's cases in one run: not --shard or --resume or --budget"
+        )
     specs = [*models, *NAMED.values()]
     baselines = Path(option.baselines) if option.baselines else config.rootpath / "baselines"
     narrowed = bool(option.world_size or option.model or option.models or option.case or engine.name != NATIVE)
@@ -127,6 +143,7 @@ def read_plan(config: pytest.Config) -> RunPlan:
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     if not shared and runs_tests(option):
         require_expected(device, _expected_cards(option, device, named))
+    cards = shared["cards"] if shared else (device_count(device) or 0) if device in ("hpu", "cuda") else 0
     return RunPlan(
         selection=Selection(
             tuple(option.tier), tuple(sorted(set(option.world_size))), models, option.nightly, platform
@@ -144,12 +161,23 @@ def read_plan(config: pytest.Config) -> RunPlan:
         ),
         fault=checked_fault(option.plant),
         locate=option.locate,
-        cards=shared["cards"] if shared else (device_count(device) or 0) if device in ("hpu", "cuda") else 0,
+        cards=cards,
         shard=option.shard,
         settled=tuple(shared["settled"]) if shared else (),
         models_file=models_file,
         listed=listed,
+        schedule=from_plain(Schedule | None, shared["schedule"])
+        if shared
+        else _schedule(config, platform, cards, models_file),
     )
+
+
+def _schedule(config: pytest.Config, platform: Platform, cards: int, models_file: Path | None) -> Schedule | None:
+    if not (config.option.budget or config.option.plan):
+        return None
+    budget, started = config.option.budget or 0.0, psutil.Process().create_time()
+    past = history.latest_of_each(report_folder(config), new_run(platform, config.rootpath, models_file))
+    return Schedule(Host(getattr(config.option, "numprocesses", None) or 1, cards), past, budget, started + budget)
 
 
 def _models_file(option: argparse.Namespace, engine: str) -> Path | None:
@@ -200,7 +228,8 @@ def _expected_cards(option: argparse.Namespace, device: str, named: Sequence[Cas
 def for_a_worker(plan: RunPlan) -> dict[str, Any]:
     """What xdist's workers take from the controller."""
     place = {"device": plan.device, "scratch": str(plan.scratch), "cards": plan.cards}
-    return {_SHARED: place | {"settled": plan.settled, "seed": plan.selection.platform.seed}}
+    choice = {"settled": plan.settled, "seed": plan.selection.platform.seed}
+    return {_SHARED: place | choice | {"schedule": to_plain(plan.schedule, Schedule | None)}}
 
 
 def _from_the_controller(config: pytest.Config) -> dict[str, Any] | None:

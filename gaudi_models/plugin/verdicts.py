@@ -10,7 +10,7 @@ import pytest
 
 from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.errors import GaudiModelsError, without_secrets
-from gaudi_models.plugin.cases import case_of, unopened_of
+from gaudi_models.plugin.cases import case_of, gate_of, unopened_of
 from gaudi_models.plugin.plan import PLAN, RunPlan
 from gaudi_models.report.results import case_result, repeated_words, unopened_result
 from gaudi_models.suite.cases.case import Case
@@ -35,7 +35,7 @@ def expect_pass(request: pytest.FixtureRequest) -> Callable[[Outcome], None]:
 
     def conclude(outcome: Outcome) -> None:
         __tracebackhide__ = True
-        gate = "contract" if "card" in request.fixturenames else "test"
+        gate = gate_of(request.node)
         result = _judged(request, *found, outcome) if found else Result.of(request.node.nodeid, gate, outcome)
         if model := unopened_of(request.node):
             result = unopened_result(model, outcome.summary)
@@ -103,7 +103,7 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestR
     if named := case_of(item):
         gate, case = named
         return Result.of(case.id, gate, outcome, case)
-    return Result.of(item.nodeid, "contract" if "card" in getattr(item, "fixturenames", ()) else "test", outcome)
+    return Result.of(item.nodeid, gate_of(item), outcome)
 
 
 def _judged(request: pytest.FixtureRequest, gate: str, case: Case, outcome: Outcome) -> Result:

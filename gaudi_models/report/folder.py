@@ -123,7 +123,7 @@ def mark_before_pytest(words: Sequence[object]) -> None:
     parser.add_argument("--report-dir")
     parser.add_argument("--junitxml", "--junit-xml", type=junit_path)
     parser.add_argument("--earlier", default="")
-    parser.add_argument("--collect-only", "--co", "--help", action="store_true", dest="only_lists")
+    parser.add_argument("--collect-only", "--co", "--help", "--plan", action="store_true", dest="only_lists")
     with contextlib.suppress(argparse.ArgumentError, GaudiModelsError):
         args = parser.parse_known_args(list(map(str, words)))[0]
         if args.only_lists or not args.report_dir:

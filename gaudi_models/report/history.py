@@ -1,19 +1,23 @@
 """The earlier runs in a report's folder."""
 
+import itertools
 import logging
 import re
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.report.run_file import read_run, write_run
-from gaudi_models.suite.results import Run
+from gaudi_models.suite.cases.schedule import Past
+from gaudi_models.suite.results import RED, TROUBLED, Result, Run, Status
 
 logger = logging.getLogger(__name__)
 
 _FOLDER = "history"
 _RUNS_READ = 60
+_RUNS_FOR_A_BUDGET = 21
 
 
 def keep(folder: Path, run: Run) -> None:
@@ -45,3 +49,33 @@ def earlier_run(folder: Path, run: Run) -> Run | None:
             return other
         partial = partial or (other if shared else None)
     return partial
+
+
+def latest_of_each(folder: Path, run: Run) -> dict[str, Past]:
+    """By gate and id. A test that was left out has had no turn."""
+    found: dict[str, Past] = {}
+    for other in itertools.islice(runs_before(folder, run), _RUNS_FOR_A_BUDGET):
+        for result in (each for each in other.results if not each.was_over_budget):
+            past = Past(other.started, result.seconds, result.status in (*RED, *TROUBLED))
+            found.setdefault(f"{result.gate} {result.id}", past)
+    return found
+
+
+def with_blame(folder: Path, run: Run) -> Run:
+    """A contract test that once held tells of a change on the host. One that never has tells of our own mistake."""
+
+    def is_broken(result: Result) -> bool:
+        return result.gate == "contract" and result.status is Status.REGRESSION
+
+    def blamed(result: Result) -> Result:
+        if day := held.get(result.id):
+            blame = f"it held on {day}, so suspect what has changed since, such as Gaudi's software"
+        else:
+            blame = "it has never held here, so suspect an assumption of gaudi-models"
+        return replace(result, summary=f"{result.summary}; {blame}")
+
+    if not any(map(is_broken, run.results)):
+        return run
+    earlier = list(runs_before(folder, run))[::-1]
+    held = {each.id: other.started[:10] for other in earlier for each in other.results if each.status is Status.PASS}
+    return replace(run, results=[blamed(each) if is_broken(each) else each for each in run.results])

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gaudi_models.report.edges import edge_lines
-from gaudi_models.suite.results import Result, Run, Status
+from gaudi_models.suite.results import RED, Result, Run, Status
 
 _REASONS_SHOWN = 20
 
@@ -22,6 +22,7 @@ def closing_lines(run: Run) -> list[str]:
     unreached = f"; {_some(run.unreached, 'test')} not reached" if run.unreached else ""
     return [
         *run.problems,
+        *(f"{each.id}: {each.summary}." for each in run.results if each.gate == "contract" and each.status in RED),
         *(
             f"Drift in {each.id}: {speed.drift}."
             for each in run.results

@@ -51,7 +51,7 @@ def save_progress(folder: Path, run: Run) -> None:
 
 def finish_report(folder: Path, run: Run, earlier: Run | None = None) -> Run:
     """Returns the run. If its report could not be written, that is among its troubles, in the files that could."""
-    run = with_drift(run, history.runs_before(folder, run))
+    run = with_drift(history.with_blame(folder, run), history.runs_before(folder, run))
     try:
         write_report(folder, run, earlier)
     except GaudiModelsError as error:

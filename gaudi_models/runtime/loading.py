@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor, nn
-from tqdm import tqdm
 
+from gaudi_models.base.progress import progress
 from gaudi_models.inputs.adapters import LORA, PREFIX, Adapter
 from gaudi_models.runtime.adapters.lora import LoraCheckpoint
 from gaudi_models.runtime.adapters.prefix import attach_prefix
@@ -32,7 +32,7 @@ def load_decoder(
     reader = WeightReader(checkpoint, shard(model, group))
     quantizing = choose_pass(reader, backend, group)
     quiet = None if group.rank == 0 and not see else True  # None: only on a terminal
-    for name, module in tqdm(list(model.named_modules()), "Loading weights", leave=False, disable=quiet):
+    for name, module in progress(list(model.named_modules()), "Loading weights", quiet):
         if quantizing and (replacement := quantizing.replace(stored_name(name), module)):
             model.set_submodule(name, replacement)
             loaded = held_tensors(replacement)

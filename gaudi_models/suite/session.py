@@ -35,7 +35,7 @@ from gaudi_models.suite.reference.lookup import References
 from gaudi_models.suite.reference.stored import StoredReferences
 from gaudi_models.suite.results import NotRun, Outcome, Status
 from gaudi_models.suite.samples.specs import UNQUANTIZED
-from gaudi_models.suite.store.folder import BaselineStore, Thresholds
+from gaudi_models.suite.store.folder import SHIPPED, BaselineStore, Thresholds
 from gaudi_models.suite.store.traffic import RecordedCase
 
 
@@ -44,6 +44,7 @@ class SuiteSettings:
     platform: Platform
     scratch: Path  # where new baselines wait until the run is over
     baselines: Path | None = None  # None: compute every reference
+    with_shipped: bool = False  # whether the package's own references stand in for those that the folder lacks
     eval_data: str | None = None
     update_references: bool = False
     update_thresholds: bool = False
@@ -57,7 +58,8 @@ class SuiteSettings:
 class Suite:
     def __init__(self, settings: SuiteSettings) -> None:
         self.settings = settings
-        self.store = BaselineStore(settings.baselines) if settings.baselines else None
+        beneath = SHIPPED if settings.with_shipped else None
+        self.store = BaselineStore(settings.baselines, beneath) if settings.baselines else None
         stored = StoredReferences(
             self.store, settings.scratch, settings.update_references, settings.workloads, settings.computes_missing
         )
@@ -182,8 +184,7 @@ class Suite:
 
     def _require_room(self, scenario: Scenario) -> None:
         spec, options = scenario.spec, scenario.options
-        # Another environment has a torch of its own.
-        require_devices(options.device, scenario.world_size, "" if self.workers.engine.is_apart else options.hpu_mode)
+        require_devices(options.device, scenario.world_size, self.settings.platform.mode_here(options.hpu_mode))
         if spec.tier == "custom" or spec.segments:  # The suite's own decoders report a missing baseline first.
             require_able(scenario, self.references, self.workers)
         if spec.tier in ("full", "custom") and not spec.segments and self.workers.abilities().loads_checkpoints:

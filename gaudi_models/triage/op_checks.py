@@ -19,9 +19,8 @@ from gaudi_models.runtime.backends.packed import Codes
 from gaudi_models.runtime.layers.step import visible_keys
 from gaudi_models.runtime.opening import open_backend
 from gaudi_models.suite.samples.weights import draw
+from gaudi_models.triage.ticket.reproduce import LIMITS
 
-# The error's size as a share of the result's. bf16 keeps 8 bits, and a wrong kernel is off by tens of percent.
-LIMITS = {"float32": 1e-3, "bfloat16": 3e-2}
 _LENGTH, _PADDING = 48, 19
 
 

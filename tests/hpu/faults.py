@@ -6,11 +6,13 @@ from unittest.mock import patch
 
 import torch
 
+from gaudi_models.base.options import RunOptions
 from gaudi_models.runtime.backends.hpu import backend
 from gaudi_models.runtime.backends.hpu.attention import FusedAttention
 from gaudi_models.runtime.generation.runner import StepRunner
 from gaudi_models.runtime.generation.sequences import Sequences
 from gaudi_models.runtime.models import decoder
+from gaudi_models.runtime.opening import open_backend
 from tests.faults import wrapping
 
 
@@ -78,3 +80,16 @@ def lazy_collectives_off():
             return original()
 
     return wrapping(backend, "Bridge", load)
+
+
+def _a_quarter_too_large(op):
+    open_backend(RunOptions(device="hpu-emulated"))  # The ops exist once the card is open.
+    return wrapping(torch.ops.hpu, op, lambda original, *args: original(*args) * 1.25)
+
+
+def kernel_of_experts_off():
+    return _a_quarter_too_large("mixture_of_experts")
+
+
+def kernel_of_fp8_off():
+    return _a_quarter_too_large("fp8_gemm_v2")

@@ -1,15 +1,18 @@
-"""A nightly on a host that has lost a card, and the Makefile's two runs."""
+"""A nightly on a host that has lost a card, and its stages."""
 
 import shutil
 import sys
+from unittest.mock import patch
 
 import pytest
 
+from gaudi_models.cli import nightly
 from gaudi_models.devices import cards
 from gaudi_models.devices.choosing import require_devices
 from gaudi_models.errors import DeviceError
-from gaudi_models.report.writing import write_report
-from gaudi_models.suite.results import Outcome, Status
+from gaudi_models.report.judged import closing_lines
+from gaudi_models.report.writing import finish_report, write_report
+from gaudi_models.suite.results import Outcome, Result, Status
 from gaudi_models.suite.session import outcome_of
 from tests.helpers import run_program
 from tests.hpu.test_host import FOUR_CARDS
@@ -72,23 +75,33 @@ def make_test_hpu(folder, *words):
 
 def test_make_leaves_nothing_green_on_a_host_that_lacks_cards(gaudi_host, tmp_path):
     gaudi_host(FOUR_CARDS)
-    halves = [tmp_path / "hpu-accuracy", tmp_path / "hpu-throughput"]
-    for half in halves:
-        write_report(half, run_of([passed(CASES[0])]))
-        shutil.copy(half / "junit.xml", f"{half}.xml")
+    stages = [tmp_path / f"hpu-{stage}" for stage in ("contract", "accuracy", "throughput")]
+    for stage in stages:
+        write_report(stage, run_of([passed(CASES[0])]))
+        shutil.copy(stage / "junit.xml", f"{stage}.xml")
     done = make_test_hpu(tmp_path)
     assert (done.returncode, "expects 8 cards, and this host has 4" in done.stderr) == (2, True)
-    assert [green_files(half, half.with_suffix(".xml")) for half in halves] == [[], []]
+    assert [green_files(stage, stage.with_suffix(".xml")) for stage in stages] == [[]] * 3
 
 
 @pytest.mark.parametrize(
-    ("accuracy", "throughput", "expected"), [(0, 0, 0), (1, 2, 1), (2, 1, 1), (137, 0, 2), (0, 5, 2)]
+    ("statuses", "expected"), [((0, 0, 0), 0), ((0, 1, 2), 1), ((2, 2, 1), 1), ((0, -9, 0), 2), ((1, 0, 5), 1)]
 )
-def test_a_regression_of_either_run_outranks_trouble(gaudi_host, tmp_path, accuracy, throughput, expected):
-    gaudi_host(FOUR_CARDS)
-    (python := tmp_path / "bin/python").parent.mkdir()
-    python.write_text(f'#!/bin/sh\ncase "$*" in *"--cards 4 -n"*) exit {accuracy};; *) exit {throughput};; esac\n')
-    python.chmod(0o755)
-    (tmp_path / ".installed").touch()
-    done = make_test_hpu(tmp_path, "CARDS=4")
-    assert done.stderr.endswith(f"Error {expected}\n") if expected else done.returncode == 0, done.stderr
+def test_every_stage_runs_and_a_regression_of_any_outranks_trouble(command, tmp_path, statuses, expected):
+    with patch.object(nightly, "_wait_for", side_effect=statuses) as pytest_runs:
+        words = "--device", "hpu-emulated", "--reports", tmp_path, "--sizes", "2x8+2", "-k", "gemma", "--budget", "1h"
+        assert command("nightly", *words)[0] == expected
+    contract, accuracy, throughput = (" ".join(call.args[0]) for call in pytest_runs.call_args_list)
+    assert ("--gate contract" in contract, "--budget" in contract) == (True, False)
+    assert ("-k gemma --budget=28" in accuracy, "--sizes" in accuracy) == (True, False)
+    assert "--propose-thresholds --sizes=2x8+2 -k gemma" in throughput
+
+
+def test_a_broken_contract_is_ours_unless_it_has_held_before(tmp_path):
+    def night(day, **statuses):
+        results = [Result(name, "contract", status, "said") for name, status in statuses.items()]
+        return closing_lines(finish_report(tmp_path, run_of(results, day)))
+
+    night(1, old="PASS")
+    old, new, *_ = night(2, old="REGRESSION", new="REGRESSION")
+    assert ("it held on 2026-01-01" in old, "suspect an assumption of gaudi-models" in new) == (True, True)

@@ -40,6 +40,7 @@ def test_a_failure_shows_row_step_figure_limit_and_both_texts(suite, workload):
     case = Case(TINY["llama"], "flash_causal", workload=workload)
     outcome = suite.with_fault("tests.faults:causal_flag_forgets_padding").check_outputs(case)
     assert re.search(r"row \d, first bad step \d+: .*KL [\d.]+ is over the limit of [\d.]+", outcome.summary)
+    assert (outcome.summary in outcome.details, "\ufffd" in outcome.details) == (False, False)
     assert re.search(r"reference: +['\"].+\n +engine: +['\"].+", outcome.details)
 
 

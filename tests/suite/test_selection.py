@@ -55,8 +55,15 @@ def test_a_world_size_runs_its_cells_and_one_small_case_a_family():
     assert sorted(case.spec.family for case in cases if case.spec.tier == "small") == sorted(SMALL)
 
 
-def test_the_nightly_runs_the_whole_matrix_and_every_pair_of_the_small_tier():
-    cases = Selection(nightly=True).output_cases()
+def test_the_nightly_keeps_each_case_on_which_the_faults_and_mutants_were_counted():
+    cases, plain = Selection(nightly=True).output_cases(), Selection().output_cases()
+    assert {case for case in plain if not case.emulated_card} <= set(cases)
+    assert {(case.spec, case.world_size) for case in cases} >= set(itertools.product(TINY.values(), WORLD_SIZES))
+    assert {case.spec for case in cases} >= set(SMALL.values())
+
+
+def test_named_world_sizes_get_the_whole_matrix_and_every_pair_of_the_small_tier():
+    cases = Selection(world_sizes=WORLD_SIZES, nightly=True).output_cases()
     assert set(MATRIX) <= set(cases)
     assert pairs(cells(SPECS["small"], WORLD_SIZES)) <= pairs(c for c in cases if c.spec.tier == "small")
 
@@ -69,9 +76,9 @@ def test_plain_pytest_covers_the_emulated_card():
     assert [parse_case(case.id, NAMED.values()) for case in cases] == cases
 
 
-def test_on_a_gaudi_every_cell_runs_in_both_modes_with_that_modes_fast_path():
+def test_on_a_gaudi_every_one_rank_cell_runs_in_both_modes_with_that_modes_fast_path():
     cases = Selection(nightly=True, platform=Platform("hpu")).output_cases()
-    assert set(vary(MATRIX, hpu_mode=HPU_MODES)) <= set(cases)
+    assert set(vary(cells(SPECS["tiny"], [1]), hpu_mode=HPU_MODES)) <= set(cases)
     assert {(case.hpu_mode, case.fast_path) for case in cases if case.fast_path} == {
         ("lazy", "graphs"),
         ("lazy", "decode_graphs"),

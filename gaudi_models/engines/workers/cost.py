@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy
-from tqdm import tqdm
 
 from gaudi_models.base.distance import NOT_FINITE, brief, distances
+from gaudi_models.base.progress import progress
 from gaudi_models.engines.measures import WINDOW, Answers, Cost, Window
 from gaudi_models.engines.protocol import CannotError, ScoredRow, ScoreRequest
 from gaudi_models.engines.workers import jobs
@@ -83,7 +83,7 @@ def text_windows(checkpoint: Checkpoint, count: int, data_folder: str | None) ->
 def _score(
     setup: jobs.Setup, texts: Sequence[list[int]], top: int, watched: Iterator[list[list[int]]] | None = None
 ) -> Iterator[ScoredRow]:
-    for number, text in enumerate(tqdm(texts, "WikiText-2", leave=False)):
+    for number, text in enumerate(progress(texts, "WikiText-2")):
         request = ScoreRequest([(text[:1], text[1:])], top, [next(watched)] if watched else [])
         # No name holds the engine, so that its weights can go before the other side's are loaded.
         [row] = (jobs.loaded.warm_engine if number else jobs.loaded.new_engine)(setup).score(request)

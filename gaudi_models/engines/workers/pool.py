@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gaudi_models.base.options import EMULATED
+from gaudi_models.base.progress import NO_BARS
 from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.devices.choosing import Reservation
 from gaudi_models.devices.launch import LocalRanks, threads_for
@@ -59,6 +60,7 @@ class RankPool:
         self._reservation = Reservation(device, self.cards, hpu_mode)
         environment = self._reservation.environment | {
             "PYTHONUNBUFFERED": "1",
+            **NO_BARS,
             **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(threads_for(size))),
         }
         if not python:

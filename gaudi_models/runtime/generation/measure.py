@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tqdm import tqdm
-
+from gaudi_models.base.progress import progress
 from gaudi_models.base.request import Request
 from gaudi_models.inputs.text import encode
 from gaudi_models.runtime.generation.decoding import Steer
@@ -57,9 +56,9 @@ def measure(generator: Generator, tokenizer: Any, job: TextJob, warmups: int, it
 
     def timed(job: TextJob, turns: Sequence[int], label: str) -> tuple[list[Run], float]:
         batches = len(turns) * -(-len(job.prompts) // job.batch_size)
-        with tqdm(total=batches, desc=label, leave=False, disable=quiet) as progress:
+        with progress(None, label, quiet, total=batches) as bar:
             started = time.perf_counter()
-            runs = [run_once(generator, tokenizer, job, turn, after_a_batch=progress.update) for turn in turns]
+            runs = [run_once(generator, tokenizer, job, turn, after_a_batch=bar.update) for turn in turns]
             generator.backend.synchronize()
         return runs, time.perf_counter() - started
 

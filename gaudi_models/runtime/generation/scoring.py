@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from gaudi_models.base.buckets import round_up
+from gaudi_models.base.progress import progress
 from gaudi_models.runtime.generation.runner import StepRunner
 from gaudi_models.runtime.layers.step import StepInputs
 
@@ -32,7 +32,7 @@ def score_pairs(
     rows = [sharing[text] for text in sorted(sharing, key=len, reverse=True)]
     choices = max(map(len, rows), default=0)
     results: dict[int, tuple[float, bool]] = {}
-    with tqdm(total=len(pairs), desc="Scoring", disable=quiet) as progress:
+    with progress(None, "Scoring", quiet, total=len(pairs)) as bar:
         for start in range(0, len(rows), batch_size):
             batch = rows[start : start + batch_size]
             batch = _filled(batch, batch_size) if runner.backend.compiles_shapes else batch
@@ -40,7 +40,7 @@ def score_pairs(
             results.update(
                 zip(indices, _score_batch(runner, [pairs[i] for i in indices], choices, buckets), strict=True)
             )
-            progress.update(len(set(indices)))
+            bar.update(len(set(indices)))
     return [results[index] for index in range(len(pairs))]
 
 

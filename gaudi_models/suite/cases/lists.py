@@ -34,34 +34,52 @@ _METHODS = [method for method in AXES["fp8"] if method]
 _USUAL, _PER_CHANNEL = _METHODS[0], _METHODS[-1]
 _CELLS = 15  # attention paths times cache modes
 _ODD_HEADS = 6
+_SEVERAL = WORLD_SIZES[1:]
 _FAR_FAMILIES = ("llama", "qwen3", "qwen3_moe", "mistral", "qwen2")  # Between them they run every path and cache mode.
 _ALL_DTYPES = list(AXES["dtype"])
 
 
 def tiny(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list[Case]:
-    """`world_sizes` are those that the user asked for, if any."""
-    specs = SPECS["tiny"]
-    whole = world_sizes or (WORLD_SIZES if nightly else (1,))
-    cases = _cells(specs, whole, platform)
-    for size in whole:
-        # A pairwise cover of the later axes on one rank; on more, each value once.
-        layer, strength = _cells(specs, [size], platform), 2 if size == 1 else 1
+    """`world_sizes` are those that the user asked for, if any. Each of those gets every cell."""
+    specs, cases = SPECS["tiny"], []
+    for size in world_sizes or (1,):
         compiled = specs if world_sizes else _worth_compiling(size, nightly, platform)
         cases += platform.in_turns([case for case in _fast_paths(specs, size) if case.spec in compiled])
         cases += platform.in_turns(_chats(specs, size))
-        long = vary(layer, workload=["long"], trim_logits=[True, False])
-        cases += cover(long, strength if nightly or world_sizes else 1)
-        if platform.on_gaudi:
-            cases += cover(_kernel_choices(layer), strength)
-            cases += cover(vary(layer, fast_path=["graphs", "decode_graphs"]), strength)
-            cases += cover(vary(layer, fast_path=["compile"]), strength=1)
-        elif size == 1:
+        # A pairwise cover of the later axes on one rank; on more, each value once.
+        layer, strength = _cells(specs, [size], platform), 2 if size == 1 else 1
+        cases += layer + _later_axes(layer, strength, nightly or bool(world_sizes), platform)
+        if size == 1 and not platform.on_gaudi:
             cases += platform.in_turns([Case(specs[0], "eager", softmax="bf16")])
-    if not (world_sizes or nightly):
-        cases += cover(_cells(specs, (2, 4), platform))
-        graphs = Case(TINY["qwen2_moe"], world_size=2, fast_path="decode_graphs")
-        cases += platform.in_turns([graphs, *_chats(specs[:1], 2)])
+    if world_sizes:
+        return cases
+    cases += cover(_cells(specs, (2, 4), platform))
+    graphs = Case(TINY["qwen2_moe"], world_size=2, fast_path="decode_graphs")
+    cases += platform.in_turns([graphs, *_chats(specs[:1], 2)])
+    if nightly:
+        cases += cover(_cells(specs, [8], platform), 1) + _later_axes(
+            _cells(specs, _SEVERAL, platform), 1, False, platform
+        )
+        for size in _SEVERAL:
+            compiled = _worth_compiling(size, nightly, platform)
+            cases += platform.in_turns([case for case in _fast_paths(specs, size) if case.spec in compiled])
+            cases += platform.in_turns(_share(_chats(specs, size), size)[:1])
     return cases
+
+
+def _later_axes(layer: Sequence[Case], strength: int, thorough: bool, platform: Platform) -> list[Case]:
+    long = vary(layer, workload=["long"], trim_logits=[True, False])
+    cases = cover(long, 1) + (cover(long, strength) if thorough else [])
+    if platform.on_gaudi:
+        cases += cover(_kernel_choices(layer), strength)
+        cases += cover(vary(layer, fast_path=["graphs", "decode_graphs"]), strength)
+        cases += cover(vary(layer, fast_path=["compile"]), strength=1)
+    return cases
+
+
+def _share(cases: Sequence[Case], world_size: int) -> list[Case]:
+    """In the nightly, 2, 4 and 8 ranks each take a third of the families."""
+    return list(cases[_SEVERAL.index(world_size) :: len(_SEVERAL)] if world_size > 1 else cases)
 
 
 def edges(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list[Case]:
@@ -78,9 +96,7 @@ def edges(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list
                 cases += vary(one_each([spec for spec in every if spec != ODD["llama"]], 1), workload=[FRESH])
         else:
             specs = list((TINY if size > _ODD_HEADS else ODD).values())
-            cases += vary(
-                one_each(specs if world_sizes or nightly else specs[size - 2 :: 5], size, size), workload=["edges"]
-            )
+            cases += vary(one_each(specs if world_sizes else specs[size - 2 :: 5], size, size), workload=["edges"])
     return platform.in_turns(cases)
 
 
@@ -104,20 +120,27 @@ def features_at_the_edges(quantized: bool) -> list[Case]:
     return vary(cases, workload=["edges"]) + vary(others, dtype=["float32"])
 
 
-def small(world_sizes: Sequence[int], thorough: bool, platform: Platform) -> list[Case]:
+def small(world_sizes: Sequence[int], thorough: bool, nightly: bool, platform: Platform) -> list[Case]:
+    """Thorough: every pair of values. The nightly has each family on one rank, and one on each larger number."""
     specs = SPECS["small"]
+    taste = [Case(SMALL["llama"], "flash_causal"), Case(SMALL["gemma"], "eager", False, "external", 1, "float32")]
     if thorough:
         sizes = world_sizes or WORLD_SIZES
         # The fault that this suite starts from: large scores, bf16, four ranks.
         large_scores = vary([Case(SMALL["qwen2_moe"], world_size=4)], attention=["eager", "flash"])
-        cases = platform.in_turns(_chats(specs, sizes[0]) + (large_scores if 4 in sizes else []))
+        is_short = nightly and not world_sizes
+        cases = platform.in_turns(
+            _chats(specs[:1] if is_short else specs, sizes[0]) + (large_scores if 4 in sizes else [])
+        )
         cases += platform.in_turns([Case(SMALL["llama"], world_size=sizes[0], workload="edges")])
-        return cases + cover(_cells(specs, sizes, platform)) + as_served([SMALL["llama"]], sizes[:1], platform)
+        cases += as_served([SMALL["llama"]], sizes[:1], platform)
+        if not is_short:
+            return cases + cover(_cells(specs, sizes, platform))
+        sharded = [_share(one_each(specs, size, size), size)[0] for size in _SEVERAL]
+        return cases + platform.in_turns([*taste, *one_each(specs, 1), *sharded])
     if world_sizes:
         return platform.in_turns(vary(map(Case, specs), world_size=world_sizes))
-    return platform.in_turns(
-        [Case(SMALL["llama"], "flash_causal"), Case(SMALL["gemma"], "eager", False, "external", 1, "float32")]
-    )
+    return platform.in_turns(taste)
 
 
 def real(spec: ModelSpec, world_sizes: Sequence[int], platform: Platform) -> list[Case]:
@@ -185,8 +208,8 @@ def _cells(specs: Iterable[ModelSpec], world_sizes: Sequence[int], platform: Pla
 
 
 def _worth_compiling(world_size: int, nightly: bool, platform: Platform) -> Sequence[ModelSpec]:
-    """On a CPU each rank compiles C++ for itself, so the families take turns. Only a card runs them all."""
-    if (nightly and world_size == 1) or (platform.device != "cpu" and world_size < 8):
+    """Each rank compiles for itself, and on a CPU that is C++, so the families take turns."""
+    if world_size == 1 and (nightly or platform.device != "cpu"):
         return SPECS["tiny"]
     return [TINY[family] for family in _COMPILED_ON_A_CPU[world_size]]
 
@@ -297,13 +320,17 @@ def quantized_on_the_emulator() -> list[Case]:
     return [replace(case, **place) for case, place in placed]  # type: ignore[arg-type]
 
 
-def quantized_tiny(world_sizes: Sequence[int], nightly: bool) -> list[Case]:
-    cases = [case for size in world_sizes for case in _fp8_in_turns(size) + _gptq_in_turns(size)]
+def quantized_tiny(asked: Sequence[int], nightly: bool) -> list[Case]:
+    """`asked` are the world sizes that the user named, if any."""
+    world_sizes = asked or WORLD_SIZES
+    each_family = {size: _fp8_in_turns(size) + _gptq_in_turns(size) for size in world_sizes}
+    cases = [case for size, each in each_family.items() for case in (each if asked else _share(each, size))]
     if not nightly:
         return cases
+    cases += [] if asked else quantized_quick()
     first = world_sizes[0]
     cases += cover(vary(cells(TINY.values(), [first]), fp8=_METHODS, flash_fp8=[False, True]))
-    cases += cover(vary(cells(TINY_GPTQ.values(), world_sizes), dtype=_ALL_DTYPES))
+    cases += cover(vary(cells(TINY_GPTQ.values(), asked or [1]), dtype=_ALL_DTYPES))
     singles = [
         Case(TINY["qwen2_moe"], fast_path="decode_graphs", fp8=_USUAL, flash_fp8=True),
         Case(TINY["llama"], "eager", fast_path="compile", fp8=_PER_CHANNEL),

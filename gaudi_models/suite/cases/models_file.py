@@ -201,4 +201,4 @@ def _platform(args: argparse.Namespace, usual: Platform) -> Platform:
         raise OptionError(f"the emulator's flags need --device {EMULATED}")
     mode = args.hpu_mode or (usual.hpu_mode if device in GAUDI_DEVICES else "")
     card, release = args.emulated_card or usual.emulated_card, args.emulated_release or usual.emulated_release
-    return Platform(device, mode, card, release, engine, usual.seed, args.eval_drop or usual.eval_drop)
+    return Platform(device, mode, card, release, engine, usual.seed, args.eval_drop or usual.eval_drop, usual.timing)

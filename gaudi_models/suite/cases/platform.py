@@ -113,6 +113,10 @@ class Platform:
     def modes(self) -> tuple[str, ...]:
         return (self.hpu_mode,) if self.hpu_mode else HPU_MODES
 
+    def mode_here(self, mode: str) -> str:
+        """Returns the mode that this interpreter's torch must have. Another environment has a torch of its own."""
+        return "" if (self.engine.launch or self.engine).python else mode
+
     def in_each_mode(self, cases: Iterable[Case]) -> list[Case]:
         return [placed for case in cases for placed in self._placements(case)]
 
@@ -120,7 +124,7 @@ class Platform:
         """For cases that cost too much to run twice: the modes that this host has take turns."""
 
         def usable(placed: list[Case]) -> list[Case]:
-            able = [each for each in placed if self.engine.is_apart or not why_unusable(self.device, each.hpu_mode)]
+            able = [each for each in placed if not why_unusable(self.device, self.mode_here(each.hpu_mode))]
             return able or placed
 
         choices = map(usable, filter(None, map(self._placements, cases)))

@@ -53,7 +53,7 @@ class Selection:
             cases += lists.tiny(self.world_sizes, self.nightly, self.platform)
             cases += lists.edges(self.world_sizes, self.nightly, self.platform)
         if self._wants("small"):
-            cases += lists.small(self.world_sizes, self._in_earnest, self.platform)
+            cases += lists.small(self.world_sizes, self._in_earnest, self.nightly, self.platform)
         for spec in FULL if self._wants("full") else ():
             cases += lists.real(spec, self.world_sizes or WORLD_SIZES, self.platform)
         cases += self.platform.in_turns(self._quantized_and_long()) if self.platform.abilities.rounds_to_fp8 else []
@@ -176,7 +176,7 @@ class Selection:
         cases = [Case(spec, workload="beams") for spec in self._in_the_matrix if self._wants_one_rank]
         if self._wants("tiny"):
             for size in self.world_sizes or ((1, 2, 4) if self.nightly else (1, 2)):
-                cases += lists.generation(size, thorough=bool(self.world_sizes) or (self.nightly and size < 4))
+                cases += lists.generation(size, thorough=bool(self.world_sizes) or (self.nightly and size == 1))
             if self._wants_one_rank:
                 cases += lists.beams_in_each_cache_mode() + lists.with_no_kv_cache()
                 cases += lists.features_at_the_edges(quantized=False)
@@ -190,7 +190,7 @@ class Selection:
         sizes = self.world_sizes or (WORLD_SIZES if self.nightly else (1,))
         cases = lists.quantized_real(self._in_the_matrix, self.world_sizes or (1,))
         if self._wants("tiny"):
-            cases += lists.quantized_tiny(sizes, self.nightly) if thorough else lists.quantized_quick()
+            cases += lists.quantized_tiny(self.world_sizes, self.nightly) if thorough else lists.quantized_quick()
             cases += lists.features_at_the_edges(quantized=True) if self._wants_one_rank else []
         if self._wants("small") and self._in_earnest:
             cases += lists.quantized_small(sizes)

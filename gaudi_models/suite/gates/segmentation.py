@@ -54,7 +54,7 @@ def judge_masks(found: Tensor, exact: Tensor, noisy: Tensor, device: str) -> Out
     sizes = {NUMBERS: brief(max(load, ((1 - overlaps) / (1 - least)).max().item()))} if problems else {}
     evidence = Evidence(device, list(sizes), sizes, Accuracy("logit error", brief(load * limit), brief(load)), judged)
     if problems:
-        return Outcome(Status.REGRESSION, problems[0], "\n".join([f"All findings, on {device}:", *problems]), evidence)
+        return Outcome(Status.REGRESSION, problems[0], "\n".join([*problems[1:], f"Found on {device}."]), evidence)
     return Outcome(Status.PASS, f"{load:.0%} of the limit, IoU {overlaps.min():.3f} or more, on {device}", "", evidence)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from gaudi_models.base.distance import Distances, brief, distances
+from gaudi_models.base.progress import progress
 from gaudi_models.base.traffic import TOP_TOKENS
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
@@ -211,7 +211,7 @@ class ReferenceModel:
             model = self._load(how)
             is_large = self._checkpoint.architecture.weight_count > _WORTH_COLLECTING
             with SplitProducts(1) if is_large and is_slow(how.dtype) else contextlib.nullcontext():
-                return [work(item, model) for item in tqdm(items, f"{label}: {what}", leave=False)]
+                return [work(item, model) for item in progress(items, f"{label}: {what}")]
 
     def _load(self, how: Precision) -> Any:
         if self._checkpoint.architecture.weight_count > _WORTH_COLLECTING:

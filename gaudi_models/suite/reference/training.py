@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from gaudi_models.base.distance import relative_error
+from gaudi_models.base.progress import progress
 from gaudi_models.engines.measures import Batch, Recipe
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import load_tokenizer, pad_token_id
@@ -68,7 +68,7 @@ def train_reference(checkpoint: Checkpoint, recipe: Recipe, precisions: Sequence
     noise = {precision: [0.0] * recipe.steps for precision in precisions}
     gradient_noise = {precision: dict.fromkeys(gradients, 0.0) for precision in precisions}
     runs = [(precision, shift) for precision in precisions for shift in usual_shifts(precision)]
-    for precision, shift in tqdm(runs, "Reference: training", leave=False):
+    for precision, shift in progress(runs, "Reference: training"):
         strayed, noisy = _train(load_reference(checkpoint, *PRECISIONS[precision][:2]), recipe, shift * moves)
         steps = zip(noise[precision], strayed, losses, strict=True)
         noise[precision] = [float(f"{max(worst, abs(one - other)):.3g}") for worst, one, other in steps]

@@ -37,6 +37,7 @@ Baseline = TypeVar(
 )
 Reference = TypeVar("Reference", OutputBaseline, ScoreBaseline, TrainingBaseline)
 
+SHIPPED = Path(__file__).parents[2] / "baselines"  # In a checkout, it is a link to the repository's own.
 # Those that are named after a checkpoint, and hold its fingerprint.
 CHECKPOINT_KINDS: tuple[Any, ...] = (
     OutputBaseline,
@@ -49,8 +50,9 @@ CHECKPOINT_KINDS: tuple[Any, ...] = (
 
 
 class BaselineStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, beneath: Path | None = None) -> None:
+        """A checkpoint's baseline that `folder` lacks is read from `beneath`, which is never written."""
+        self.folder, self._beneath = folder, beneath
 
     def path(self, kind: type[Baseline], name: str) -> Path:
         return self.folder / kind.FOLDER / f"{name}.json"
@@ -60,8 +62,8 @@ class BaselineStore:
         return locked(self.folder / "baselines")
 
     def read(self, kind: type[Baseline], name: str) -> Baseline | None:
-        path, migrations = self.path(kind, name), getattr(kind, "MIGRATIONS", None)
-        return read_record(path, kind, _format(kind), kind.VERSION, migrations) if path.exists() else None
+        path = next(filter(Path.exists, (each / f"{name}.json" for each in self._folders(kind))), None)
+        return path and read_record(path, kind, _format(kind), kind.VERSION, getattr(kind, "MIGRATIONS", None))
 
     def write(self, name: str, baseline: Baseline) -> Path:
         kind = type(baseline)
@@ -82,7 +84,7 @@ class BaselineStore:
             return self.write(f"{name}.{suffix}" if name in taken else name, baseline)
 
     def names(self, kind: type[Baseline]) -> list[str]:
-        return sorted(path.stem for path in (self.folder / kind.FOLDER).glob("*.json"))
+        return sorted({path.stem for each in self._folders(kind) for path in each.glob("*.json")})
 
     def all(self, kind: type[Baseline]) -> dict[str, Baseline]:
         return self._read_each(kind, self.names(kind))
@@ -98,6 +100,10 @@ class BaselineStore:
         candidates = (self.namesakes(kind, name) if name else self.all(kind)).values()
         matching = [each for each in candidates if checkpoint.matches(fingerprint_of(each))]
         return min(matching, key=lambda each: is_partial(fingerprint_of(each)), default=None)
+
+    def _folders(self, kind: type[Baseline]) -> list[Path]:
+        beneath = self._beneath if kind in CHECKPOINT_KINDS else None
+        return [each / kind.FOLDER for each in (self.folder, beneath) if each]
 
     def _read_each(self, kind: type[Baseline], names: list[str]) -> dict[str, Baseline]:
         found: dict[str, Baseline] = {}

@@ -130,10 +130,12 @@ class Findings:
         assert verdict.finding
         parting = (step for step, (one, other) in enumerate(zip(reference, engine, strict=False)) if one != other)
         step = next(parting, verdict.finding.step - start)
-        texts = self._marked(reference, step), self._marked(engine, step)
+        # Random weights choose bytes that make no characters, and texts that differ would look alike.
+        are_text = "\ufffd" not in self.tokenizer.decode(reference) + self.tokenizer.decode(engine)
+        texts = [(self._marked if are_text else _marked_ids)(each, step) for each in (reference, engine)]
         ending, errors = self.tokenizer.decode(prompt)[-_PROMPT_SHOWN:], list(map(brief, verdict.errors))
         self._shown.append(
-            ShownRow(_problem(label, verdict.finding), ending, *texts, errors, brief(verdict.step_limit))
+            ShownRow(_problem(label, verdict.finding), ending, texts[0], texts[1], errors, brief(verdict.step_limit))
         )
         self.wants_texts = False
 
@@ -154,11 +156,7 @@ class Findings:
             device, list(first), sizes | self._sizes, accuracy, judged, *rows, findings=first, edges=self._edges()
         )
         if problems:
-            listed, hidden = self._problems[:_PROBLEMS_SHOWN], len(self._problems) - _PROBLEMS_SHOWN
-            lines = [line for row in self._shown for line in _lines(row)]
-            lines += [f"All findings, {where}:", *self._of_the_case, *listed]
-            lines += [f"and {hidden} more"] if hidden > 0 else []
-            return Outcome(Status.REGRESSION, problems[0], "\n".join(lines), evidence)
+            return Outcome(Status.REGRESSION, problems[0], self._details(problems[0], where), evidence)
         if (shortfall := self._too_few(judged)) or not accuracy:
             shortfall = shortfall or "no step was judged"
             return Outcome(Status.ERROR, "; ".join([f"too little to pass: {shortfall}", *judged.reasons]), "", evidence)
@@ -170,6 +168,14 @@ class Findings:
         rows_judged = f" of {judged.rows:,} {'prompt' if judged.rows == 1 else 'prompts'}" if self.places else ""
         summary = f"{accuracy.load:.0%} of the limit over {steps} steps{rows_judged} {where}; it would see {visible}"
         return Outcome(Status.PASS, summary, evidence=replace(evidence, visible=visible))
+
+    def _details(self, first: str, where: str) -> str:
+        """The summary has the first problem, and these lines follow it. Each other one is told once, with its texts."""
+        texts = {row.problem: _lines(row) for row in self._shown}
+        listed = dict.fromkeys([first, *self._of_the_case, *texts, *self._problems[:_PROBLEMS_SHOWN]])
+        lines = [line for problem in listed for line in (problem, *texts.get(problem, ()))][1:]
+        hidden = len(set(self._problems) - listed.keys())
+        return "\n".join([*lines, *([f"and {hidden} more"] if hidden else []), f"Found {where}."])
 
     def _edges(self) -> Edges:
         """A recording does not tell its batches, so it has none."""
@@ -224,10 +230,17 @@ def _problem(label: str, finding: Finding) -> str:
     return f"{label}, first bad step {finding.step + 1}: {finding.reason}"
 
 
+def _marked_ids(token_ids: list[int], step: int) -> MarkedText:
+    before, after = (
+        "".join(f"{each} " for each in token_ids[:step]),
+        "".join(f" {each}" for each in token_ids[step + 1 :]),
+    )
+    return MarkedText(f"ids {before}", "".join(map(str, token_ids[step : step + 1])), after)
+
+
 def _lines(row: ShownRow) -> list[str]:
     reference, engine = (text.before + text.token + text.after for text in (row.reference, row.engine))
     return [
-        row.problem,
         f"  prompt ends: {row.prompt!r}",
         f"  reference:   {reference!r}",
         f"  engine:      {engine!r}",

@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from gaudi_models.base.progress import progress
 from gaudi_models.base.request import Request
 from gaudi_models.engines.protocol import GeneratedRow, Observation
 from gaudi_models.engines.recording import RecordedRow, recorded_rows
@@ -64,7 +63,7 @@ def outputs_gate(scenario: Scenario, references: References, workers: Workers, s
         return run(scenario, None)
     findings = Findings(references.checkpoint(scenario.spec), shows_texts, places_of(file, requests) if file else ())
     parts, done = list(portions(requests)), 0
-    for part in tqdm(parts, "Portions of the prompts", leave=False, disable=len(parts) == 1):
+    for part in progress(parts, "Portions of the prompts", quiet=len(parts) == 1):
         try:
             outcome = run(scenario.with_workload(requests=part), findings)
         except GaudiModelsError as error:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from tqdm import tqdm
 
+from gaudi_models.base.progress import progress
 from gaudi_models.errors import CheckpointError, GaudiModelsError, first_line
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.quantization import (
@@ -102,10 +102,10 @@ def _write(source: Checkpoint, method: str, folder: Path) -> None:
         if any(each.name.endswith("lm_head.weight") and len(each.parts) > 1 for each in weights):
             config["tie_word_embeddings"] = False  # A quantised head no longer equals the embedding.
     try:
-        with tqdm(desc=f"Decoding {method}", total=total, unit="B", unit_scale=True, delay=2, leave=False) as progress:
+        with progress(None, f"Decoding {method}", total=total, unit="B", unit_scale=True, delay=2) as bar:
             for file, shard in files.items():
                 save_file({each.name: each.decode().contiguous() for each in shard}, folder / file, {"format": "pt"})
-                progress.update(sum(each.size for each in shard))
+                bar.update(sum(each.size for each in shard))
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         (folder / "config.json").write_text(json.dumps(settings))
         for path in source.folder.iterdir():

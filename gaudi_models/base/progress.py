@@ -1,0 +1,29 @@
+"""Showing long work: as a bar on a terminal, and as a line now and then in a log."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+NO_BARS = {"TQDM_DISABLE": "1"}  # for other libraries' bars; tqdm reads it when it is imported
+_SECONDS_BETWEEN_LINES = 30
+
+
+def keep_bars_out_of_logs() -> None:
+    os.environ.update({} if sys.stderr.isatty() else NO_BARS)
+
+
+def progress(items: Iterable[Any] | None, label: str, quiet: bool = False, **settings: Any) -> Any:
+    """Returns a tqdm. `settings` are its keywords."""
+    from tqdm import tqdm
+
+    class Lines(tqdm):
+        @staticmethod
+        def status_printer(file: Any) -> Callable[[str], None]:
+            return lambda line: print(line, file=file, flush=True)
+
+    if sys.stderr.isatty():
+        return tqdm(items, label, leave=False, disable=quiet, **settings)
+    pause = dict.fromkeys(("delay", "mininterval", "maxinterval"), _SECONDS_BETWEEN_LINES)
+    layout = "{desc}: {n_fmt} of {total_fmt} after {elapsed}"
+    return Lines(items, label, disable=quiet, position=0, bar_format=layout, **settings | pause)
