@@ -1,6 +1,5 @@
 """Faults to plant from outside the model code. A rank enters one as `tests.faults:NAME`."""
 
-import time
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -91,13 +90,3 @@ def bos_missing():
 
 def layer_raises():
     return patch.object(Backend, "rotate", side_effect=RuntimeError("planted"))
-
-
-def decode_a_third_slower():
-    def decode(original, *args):
-        started = time.perf_counter()
-        logits = original(*args)
-        time.sleep((time.perf_counter() - started) / 2)
-        return logits
-
-    return wrapping(runner.StepRunner, "decode", decode)

@@ -76,8 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parsed(words: Sequence[str]) -> argparse.Namespace:
     if words[:1] != ["nightly"]:
         return build_parser().parse_args(words)
-    args, args.pytest_words = build_parser().parse_known_args(words)
-    return args
+    args, others = build_parser().parse_known_args(words)
+    return argparse.Namespace(**vars(args), pytest_words=others)
 
 
 def _run(args: argparse.Namespace, words: Sequence[str]) -> int:

@@ -12,7 +12,8 @@ _WEEK = 7
 def plan_lines(tasks: Sequence[Task], host: Host, budget: float, lists_each: bool) -> Iterator[str]:
     """`tasks` are in their running order. `budget` is 0 if there is none."""
     rows: dict[tuple[str, int], list[float]] = defaultdict(list)
-    total, left = 0.0, []
+    left: list[Task] = []
+    total = 0.0
     for task, seconds in zip(tasks, running_times(tasks, host), strict=True):
         if task.case and budget and (left or total + seconds > budget):
             left += [] if task.obstacle else [task]

@@ -31,7 +31,7 @@ def load_decoder(
         checkpoint = LoraCheckpoint(checkpoint, adapter)
     reader = WeightReader(checkpoint, shard(model, group))
     quantizing = choose_pass(reader, backend, group)
-    quiet = None if group.rank == 0 and not see else True  # None: only on a terminal
+    quiet = group.rank > 0 or bool(see)
     for name, module in progress(list(model.named_modules()), "Loading weights", quiet):
         if quantizing and (replacement := quantizing.replace(stored_name(name), module)):
             model.set_submodule(name, replacement)

@@ -17,12 +17,12 @@ def patch_torch() -> None:
     torch.Generator = Generator  # type: ignore[misc]
     torch.autograd.profiler.profile = _Profile  # type: ignore[misc]
     if CARD.lazy and os.environ.get(SHARING_VARIABLE, "1") != "0":
-        nn.Module.__getattr__ = _keeping_parameters  # type: ignore[method-assign, assignment]
+        nn.Module.__getattr__ = _keeping_parameters  # type: ignore[method-assign]
 
 
-def _keeping_parameters(module: nn.Module, name: str) -> Any:
+def _keeping_parameters(self: nn.Module, name: str) -> Any:
     """The bridge's weight sharing never lets go of a parameter that was read."""
-    if isinstance(found := _get_attribute(module, name), nn.Parameter):
+    if isinstance(found := _get_attribute(self, name), nn.Parameter):
         _shared[id(found)] = found
     return found
 

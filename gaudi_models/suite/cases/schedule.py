@@ -114,7 +114,7 @@ def _pool(task: Task) -> tuple[Any, ...]:
 
 
 def _within(tasks: Iterable[Task], host: Host, seconds: float) -> list[Task]:
-    taken = []
+    taken: list[Task] = []
     for task in tasks:
         if (seconds := seconds - host.seconds_of(task.seconds, task.ranks)) < 0 and taken:
             break

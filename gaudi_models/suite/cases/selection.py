@@ -176,7 +176,8 @@ class Selection:
         cases = [Case(spec, workload="beams") for spec in self._in_the_matrix if self._wants_one_rank]
         if self._wants("tiny"):
             for size in self.world_sizes or ((1, 2, 4) if self.nightly else (1, 2)):
-                cases += lists.generation(size, thorough=bool(self.world_sizes) or (self.nightly and size == 1))
+                cases += lists.generation(size, thorough=bool(self.world_sizes))
+            cases += lists.generation(1, thorough=True) if self.nightly and not self.world_sizes else []
             if self._wants_one_rank:
                 cases += lists.beams_in_each_cache_mode() + lists.with_no_kv_cache()
                 cases += lists.features_at_the_edges(quantized=False)

@@ -62,8 +62,9 @@ class BaselineStore:
         return locked(self.folder / "baselines")
 
     def read(self, kind: type[Baseline], name: str) -> Baseline | None:
-        path = next(filter(Path.exists, (each / f"{name}.json" for each in self._folders(kind))), None)
-        return path and read_record(path, kind, _format(kind), kind.VERSION, getattr(kind, "MIGRATIONS", None))
+        paths = filter(Path.exists, (each / f"{name}.json" for each in self._folders(kind)))
+        path, migrations = next(paths, None), getattr(kind, "MIGRATIONS", None)
+        return read_record(path, kind, _format(kind), kind.VERSION, migrations) if path else None
 
     def write(self, name: str, baseline: Baseline) -> Path:
         kind = type(baseline)

@@ -55,7 +55,7 @@ def _text(found: Capture, wrong: WrongCall, host: dict[str, str], script: str) -
     lines = [
         f"# `{wrong.kernel}` differs from plain fp32 by {wrong.error:.2g}",
         "",
-        f"The error is the norm of the difference over the norm of the result. Rounding explains up to {wrong.limit:g}.",
+        f"That is the norm of the difference over the norm of the result. Rounding explains up to {wrong.limit:g}.",
         alone,
         "",
         *(f"- {name}: {value}" for name, value in facts.items()),
