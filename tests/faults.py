@@ -1,5 +1,6 @@
 """Faults to plant from outside the model code. A rank enters one as `tests.faults:NAME`."""
 
+import contextlib
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -8,6 +9,7 @@ import torch
 from gaudi_models.engines.workers import jobs
 from gaudi_models.runtime.backends.attention import eager_attention
 from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.backends.hpu.attention import FusedAttention
 from gaudi_models.runtime.generation import generator, rows, runner
 from gaudi_models.runtime.generation.sampling import Sampler
 from gaudi_models.runtime.layers import attention
@@ -18,6 +20,13 @@ def wrapping(owner, name, wrapper):
     """`wrapper` gets the original function first."""
     original = getattr(owner, name)
     return patch.object(owner, name, lambda *args, **keywords: wrapper(original, *args, **keywords))
+
+
+@contextlib.contextmanager
+def wrapping_attention(attend):
+    """Plain attention, and a Gaudi's fused kernel too. Each call takes one of the two."""
+    with wrapping(Backend, "attend", attend), wrapping(FusedAttention, "__call__", attend):
+        yield
 
 
 def scores_rounded_to_bf16():
@@ -31,7 +40,7 @@ def causal_flag_forgets_padding():
     def attend(original, self, q, k, v, visibility, scoring):
         return original(self, q, k, v, replace(visibility, padding=visibility.padding * 0), scoring)
 
-    return wrapping(Backend, "attend", attend)
+    return wrapping_attention(attend)
 
 
 def scale_six_percent_off():

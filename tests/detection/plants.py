@@ -7,12 +7,11 @@ import torch
 
 from gaudi_models.base import buckets
 from gaudi_models.runtime import cache
-from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.generation import generator, rows, runner, sampling
 from gaudi_models.runtime.layers import rope
 from gaudi_models.runtime.models import decoder
 from gaudi_models.runtime.parallel import plan
-from tests.faults import wrapping
+from tests.faults import wrapping, wrapping_attention
 
 
 def decode_softmax_with_a_constant_maximum():
@@ -23,22 +22,22 @@ def decode_softmax_with_a_constant_maximum():
         powers = (q.float() @ k.mT * scoring.scale - 10).exp() * visibility.mask
         return (powers / powers.sum(-1, keepdim=True) @ v).to(q.dtype)
 
-    return wrapping(Backend, "attend", attend)
+    return wrapping_attention(attend)
 
 
 def scale_applied_twice():
     def attend(original, self, q, k, v, visibility, scoring):
         return original(self, q * scoring.scale, k, v, visibility, scoring)
 
-    return wrapping(Backend, "attend", attend)
+    return wrapping_attention(attend)
 
 
 def flash_scale_six_percent_off():
     def attend(original, self, q, k, v, visibility, scoring):
-        scale = scoring.scale * (1 if self.attention_path == "eager" else 1.06)
+        scale = scoring.scale * (1 if getattr(self, "attention_path", "fused") == "eager" else 1.06)
         return original(self, q, k, v, visibility, scoring._replace(scale=scale))
 
-    return wrapping(Backend, "attend", attend)
+    return wrapping_attention(attend)
 
 
 def no_causal_mask_outside_generate():
@@ -205,7 +204,7 @@ def flash_without_the_soft_cap():
         cap = scoring.cap if self.attention_path == "eager" else None
         return original(self, q, k, v, visibility, scoring._replace(cap=cap))
 
-    return wrapping(Backend, "attend", attend)
+    return wrapping_attention(attend)
 
 
 def beams_keep_their_cache_rows():
