@@ -59,8 +59,8 @@ def assert_only_its_own_faults_show(results):
     ("model", "words"),
     [
         ("llama-tiny", ()),
-        ("qwen2-tiny", ()),
-        ("qwen3-tiny", ("--hpu-mode", "lazy")),
+        ("qwen2-tiny", ("--hpu-mode", "lazy")),
+        ("qwen3-tiny", ()),
         ("mistral-tiny", ("--emulated-card", "gaudi3")),
         ("qwen3_moe-tiny", ("--emulated-card", "gaudi3")),
         ("llama-tiny", ("--world-size", 4)),

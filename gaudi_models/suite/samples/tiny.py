@@ -42,6 +42,11 @@ WIDE_HEADS: dict[str, Any] = {
     **{"intermediate_size": 256, "max_position_embeddings": 32768},
 }
 # Only a family that has one of these gets it: vLLM would give Qwen3-MoE a shared expert with no weights.
+# Mistral has had no window since its second version. Qwen3 is published with no biases, and vLLM drops that of its o_proj.
+_WIDE_AS_PUBLISHED: dict[str, dict[str, Any]] = {
+    "mistral": {"sliding_window": None},
+    "qwen3": {"attention_bias": False},
+}
 _WIDE_IF_PRESENT = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "use_sliding_window": False}
 _BARE = {
     "vocab_size": 259,
@@ -65,9 +70,8 @@ def build_tiny(family: str, folder: Path, seed: int = 0, **overrides: Any) -> No
 
 
 def wide_settings(family: str) -> dict[str, Any]:
-    """Mistral has had no window since its second version. Gemma 2 keeps its own."""
     present = {name: value for name, value in _WIDE_IF_PRESENT.items() if name in FAMILIES[family].SAMPLE}
-    return WIDE_HEADS | present | ({"sliding_window": None} if family == "mistral" else {})
+    return WIDE_HEADS | present | _WIDE_AS_PUBLISHED.get(family, {})
 
 
 def build_bare(family: str, folder: Path) -> None:
