@@ -1,6 +1,7 @@
 """What the CUDA backend asks of torch, seen through a stand-in for torch.cuda. No GPU runs here."""
 
 import gc
+from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import pytest
@@ -58,9 +59,10 @@ def test_graphs_are_gone_and_the_gpu_is_idle_before_the_ranks_part(cuda):
 
     cuda.synchronize = lambda: events.append("idle")
     with (
-        patch.object(group, "_world", group.RankGroup(0, 2, MagicMock())),
+        patch.object(group, "_world", group.RankGroup(0, 2, SimpleNamespace(barrier=lambda: None))),
         patch.object(torch.distributed, "destroy_process_group", lambda: events.append("parted")),
     ):
+        gc.collect()  # Otherwise a collection may come by chance.
         runner = Runner()
         runner.graph = runner  # A runner and its graphs refer to each other.
         del runner
