@@ -72,7 +72,7 @@ def with_blame(folder: Path, run: Run) -> Run:
             blame = f"it held on {day}, so suspect what has changed since, such as Gaudi's software"
         else:
             blame = "it has never held here, so suspect an assumption of gaudi-models"
-        return replace(result, summary=f"{result.summary}; {blame}")
+        return replace(result, summary=f"{result.summary.partition('; it ')[0]}; {blame}")  # It may have been resumed.
 
     if not any(map(is_broken, run.results)):
         return run

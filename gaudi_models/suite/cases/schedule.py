@@ -61,8 +61,10 @@ class Task:
 def estimated(tasks: Sequence[Task], host: Host) -> list[Task]:
     """A task takes as long as it last took. The guesses for the others are scaled to this host."""
     guesses = [_guess(task, host) for task in tasks]
-    ratios = [task.past.seconds / guess for task, guess in zip(tasks, guesses, strict=True) if task.past and task.case]
-    scale = median(ratios or [1])
+    runnable = (
+        (task.past, guess) for task, guess in zip(tasks, guesses, strict=True) if task.case and not task.obstacle
+    )
+    scale = median([past.seconds / guess for past, guess in runnable if past and past.seconds] or [1])
     return [
         replace(task, seconds=0 if task.obstacle else task.past.seconds if task.past else scale * guess)
         for task, guess in zip(tasks, guesses, strict=True)
