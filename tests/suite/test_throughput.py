@@ -160,7 +160,7 @@ def test_a_first_night_proposes_thresholds_which_then_hold_speed_and_memory(gaud
     gaudi_host("0, 0, HL-225, 98304\n")
     case = Case(TINY["gemma"], hpu_mode="eager", size=Size(2, 9, 3))
     platform = Platform("hpu", timing=TimingPlan(propose_thresholds=True))
-    with temporary_suite(platform, baselines=tmp_path / "baselines", reports=tmp_path, computes_missing=True) as suite:
+    with temporary_suite(platform, baselines=tmp_path / "baselines", reports=tmp_path, with_shipped=True) as suite:
         proposal, night = run("steady")
         assert (night.exit_status, "speed not yet judged" in night.title) == (0, True), proposal.summary
         write_run(tmp_path / "run.json", night)

@@ -176,10 +176,9 @@ class StoredReferences:
     def require(self, kind: type[Reference], spec: ModelSpec) -> None:
         """Cheap, so that a missing baseline is reported before gigabytes are fetched."""
         optional = self._update or self._computes_missing or spec.tier == "custom" or spec.is_gptq
-        if self._stored and not optional:
+        if self._stored and not optional and spec.name not in self._stored.names(kind):
             path = self._stored.path(kind, spec.name)
-            if not path.exists():
-                raise GaudiModelsError(f"the baseline {path} is missing; record it with: {record_command(spec)}")
+            raise GaudiModelsError(f"the baseline {path} is missing; record it with: {record_command(spec)}")
 
     def _get(
         self,

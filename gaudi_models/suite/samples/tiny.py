@@ -41,12 +41,12 @@ WIDE_HEADS: dict[str, Any] = {
     **{"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 32},
     **{"intermediate_size": 256, "max_position_embeddings": 32768},
 }
-# Only a family that has one of these gets it: vLLM would give Qwen3-MoE a shared expert with no weights.
-# Mistral has had no window since its second version. Qwen3 is published with no biases, and vLLM drops that of its o_proj.
+# Mistral has had no window since its second version. Qwen3 is published with no biases, and vLLM drops o_proj's.
 _WIDE_AS_PUBLISHED: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": None},
     "qwen3": {"attention_bias": False},
 }
+# Only a family that has one of these gets it: vLLM would give Qwen3-MoE a shared expert with no weights.
 _WIDE_IF_PRESENT = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "use_sliding_window": False}
 _BARE = {
     "vocab_size": 259,
