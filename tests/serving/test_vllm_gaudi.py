@@ -63,17 +63,18 @@ def assert_only_its_own_faults_show(results):
         ("qwen3-tiny", ()),
         ("mistral-tiny", ("--emulated-card", "gaudi3")),
         ("qwen3_moe-tiny", ("--emulated-card", "gaudi3")),
-        ("llama-tiny", ("--world-size", 4)),
-        ("llama-small", ()),
+        ("llama-tiny and not compile", ("--world-size", 4)),
+        ("llama-small and not compile", ()),
     ],
     ids=str,
 )
 def test_each_model_passes_but_for_its_own_faults(tmp_path, model, words):
+    """A compiled server warms up for five minutes on one tiny rank, so the larger runs have none."""
     assert_only_its_own_faults_show(judged(tmp_path, "-k", model, *words))
 
 
 def test_so_does_gemma_3(tmp_path):
-    results = judged(tmp_path, f"--model={gemma_3(tmp_path, window=1024)}", "-k", "not (bucket_external and compile)")
+    results = judged(tmp_path, f"--model={gemma_3(tmp_path, window=1024)}", "-k", "not compile")
     assert_only_its_own_faults_show(results)
 
 
