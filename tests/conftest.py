@@ -5,7 +5,6 @@ import pytest
 from gaudi_models.cli.main import main
 from gaudi_models.errors import UnavailableError
 from gaudi_models.plugin.plan import PLAN
-from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.samples.specs import SMALL
 from gaudi_models.suite.samples.tiny import build_tiny
 
@@ -33,7 +32,7 @@ def leave_out(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def real_weights(suite, leave_out) -> DecoderCheckpoint:
+def real_weights(suite, leave_out):
     try:
         return suite.references.checkpoint(SMALL["llama"])
     except UnavailableError as error:

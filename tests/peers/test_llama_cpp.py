@@ -10,6 +10,7 @@ import time
 import pytest
 import requests
 
+from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.samples.specs import SMALL_MODEL
 from tests.helpers import run_program
 from tests.peers.gguf_file import write_gguf
@@ -20,7 +21,7 @@ IN_FP32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "of
 
 @pytest.fixture(scope="module")
 def model_file(real_weights, tmp_path_factory):
-    write_gguf(real_weights, path := tmp_path_factory.mktemp("gguf") / "model.gguf")
+    write_gguf(DecoderCheckpoint(real_weights.folder), path := tmp_path_factory.mktemp("gguf") / "model.gguf")
     return path
 
 

@@ -59,7 +59,7 @@ def assert_only_its_own_faults_show(results):
     ("model", "words"),
     [
         ("llama-tiny", ()),
-        ("qwen2-tiny", ("--hpu-mode", "lazy")),
+        ("qwen2-tiny", ()),
         ("qwen3-tiny", ()),
         ("mistral-tiny", ("--emulated-card", "gaudi3")),
         ("qwen3_moe-tiny", ("--emulated-card", "gaudi3")),
