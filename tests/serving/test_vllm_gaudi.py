@@ -64,16 +64,22 @@ def assert_only_its_own_faults_show(results):
         ("mistral-tiny", ("--emulated-card", "gaudi3")),
         ("qwen3_moe-tiny", ("--emulated-card", "gaudi3")),
         ("llama-tiny and not compile", ("--world-size", 4)),
-        ("llama-small and not compile", ()),
     ],
     ids=str,
 )
 def test_each_model_passes_but_for_its_own_faults(tmp_path, model, words):
-    """A compiled server warms up for five minutes on one tiny rank, so the larger runs have none."""
+    """A compiled server warms up for five minutes on one tiny rank, so four ranks have none."""
     assert_only_its_own_faults_show(judged(tmp_path, "-k", model, *words))
 
 
-def test_so_does_gemma_3(tmp_path):
+def test_real_weights_pass(tmp_path):
+    """A step of 30 layers takes seconds on the emulator, so they get the plain prompts alone."""
+    case = "llama-small-flash-no_reuse-bucket_none-tp1-bf16-prefix_cache-chunked_prefill-small_cache"
+    [result] = judged(tmp_path, "--hpu-mode", "eager", "--case", case)
+    assert result.status is Status.PASS, result.summary
+
+
+def test_gemma_3_passes_but_for_its_own_faults(tmp_path):
     results = judged(tmp_path, f"--model={gemma_3(tmp_path, window=1024)}", "-k", "not compile")
     assert_only_its_own_faults_show(results)
 
