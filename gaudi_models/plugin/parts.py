@@ -7,12 +7,14 @@ import pytest
 
 from gaudi_models.devices.choosing import SmallHostError, require_devices
 from gaudi_models.plugin.cases import case_of, gate_of
+from gaudi_models.plugin.cutting import cut_short_at
 from gaudi_models.plugin.plan import PLAN, RunPlan
 from gaudi_models.report.planned import plan_lines
 from gaudi_models.suite.cases.schedule import Task, by_priority, estimated
 from gaudi_models.suite.results import OVER_BUDGET
 
 _TASKS = pytest.StashKey[dict[str, Task]]()
+_OVERRUN = 0.03  # of the budget, for a case that takes longer than was expected
 _TESTS_AT_A_TIME = 16  # that xdist hands to a worker. It would give each a long stretch, far down the order.
 
 
@@ -59,6 +61,14 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         task = item.config.stash[_TASKS][item.nodeid]
         if task.case and not task.obstacle and time.time() + task.seconds > schedule.deadline:
             pytest.skip(OVER_BUDGET)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    if not ((schedule := item.config.stash[PLAN].schedule) and schedule.budget and case_of(item)):
+        return (yield)
+    with cut_short_at(schedule.deadline + _OVERRUN * schedule.budget):
+        return (yield)
 
 
 def _task(item: pytest.Item, plan: RunPlan) -> Task:

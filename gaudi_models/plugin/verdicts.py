@@ -11,6 +11,7 @@ import pytest
 from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.errors import GaudiModelsError, without_secrets
 from gaudi_models.plugin.cases import case_of, gate_of, unopened_of
+from gaudi_models.plugin.cutting import let_it_finish
 from gaudi_models.plugin.plan import PLAN, RunPlan
 from gaudi_models.report.results import case_result, repeated_words, unopened_result
 from gaudi_models.suite.cases.case import Case
@@ -35,6 +36,8 @@ def expect_pass(request: pytest.FixtureRequest) -> Callable[[Outcome], None]:
 
     def conclude(outcome: Outcome) -> None:
         __tracebackhide__ = True
+        if plan.schedule:
+            let_it_finish()
         gate = gate_of(request.node)
         result = _judged(request, *found, outcome) if found else Result.of(request.node.nodeid, gate, outcome)
         if model := unopened_of(request.node):

@@ -11,7 +11,7 @@ from pathlib import Path
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.report.run_file import read_run, write_run
 from gaudi_models.suite.cases.schedule import Past
-from gaudi_models.suite.results import RED, TROUBLED, Result, Run, Status
+from gaudi_models.suite.results import CUT_SHORT, OVER_BUDGET, RED, TROUBLED, Result, Run, Status
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +55,10 @@ def latest_of_each(folder: Path, run: Run) -> dict[str, Past]:
     """By gate and id. A test that was left out has had no turn."""
     found: dict[str, Past] = {}
     for other in itertools.islice(runs_before(folder, run), _RUNS_FOR_A_BUDGET):
-        for result in (each for each in other.results if not each.was_over_budget):
+        for result in (each for each in other.results if each.summary != OVER_BUDGET):
             past = Past(other.started, result.seconds, result.status in (*RED, *TROUBLED))
+            if result.summary == CUT_SHORT:  # It still waits for its turn, and needs longer than it had.
+                past = Past("", 2 * result.seconds, False)
             found.setdefault(f"{result.gate} {result.id}", past)
     return found
 

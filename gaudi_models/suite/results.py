@@ -25,7 +25,7 @@ class Status(enum.Enum):
 
 RED = (Status.REGRESSION, Status.UNEXPECTED_PASS)
 TROUBLED = (Status.ERROR, Status.INCONCLUSIVE)
-OVER_BUDGET = "left out to end within --budget"
+OVER_BUDGET, CUT_SHORT = "left out to end within --budget", "cut short to end within --budget"
 
 
 class NotRun(GaudiModelsError):
@@ -95,10 +95,6 @@ class Result:
     def proposes(self) -> bool:
         """Whether its outputs were right, and its speed had no threshold yet."""
         return bool(self.evidence.speed and self.evidence.speed.proposed)
-
-    @property
-    def was_over_budget(self) -> bool:
-        return self.status is Status.NOT_RUN and self.summary == OVER_BUDGET
 
     @property
     def is_case(self) -> bool:

@@ -1,14 +1,18 @@
 """--plan and --budget."""
 
+import signal
+import time
 from dataclasses import replace
 
 import pytest
 
+from gaudi_models.plugin.cutting import cut_short_at, let_it_finish
 from gaudi_models.report.run_file import read_run, write_run
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.schedule import Host, Past, Task, by_priority, estimated, nights_for_all, running_times
 from gaudi_models.suite.cases.selection import Selection
+from gaudi_models.suite.results import CUT_SHORT
 from gaudi_models.suite.samples.specs import TINY
 from tests.suite.projects import CASES, Project
 
@@ -79,3 +83,11 @@ def test_a_plan_runs_nothing_and_a_budget_ends_in_time_with_the_last_failure_and
     status, output = project.run(*chosen, "--budget=1h", "-n1")
     assert (status, f"{len(slow) - 2} skipped, not run: left out to end within --budget" in output) == (0, True), output
     assert [each.id for each in read_run(project.reports).results if each.judged] == [failed.id, quick.id]
+
+
+def test_a_case_that_overruns_is_cut_short_unless_it_has_its_verdict():
+    with pytest.raises(pytest.skip.Exception, match=CUT_SHORT), cut_short_at(time.time()):
+        time.sleep(60)
+    with cut_short_at(time.time() + 60):
+        let_it_finish()
+        assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
