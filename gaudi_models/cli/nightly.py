@@ -67,7 +67,8 @@ def _words(args: argparse.Namespace, stage: str) -> list[str]:
         gates = ["--gate", "outputs,lm-eval,training,segmentation", "--tier", f"tiny,{larger}"]
         return [*words, *gates, "-n", str(args.workers or _usual_workers(args.device)), *args.pytest_words]
     timing = [f"{flag}={value}" for flag in _OF_TIMING if (value := getattr(args, flag.lstrip("-")))]
-    return [*words, "--gate", "throughput", "--tier", larger, "--propose-thresholds", *timing, *args.pytest_words]
+    tiers = "tiny" if args.device == EMULATED else larger  # The emulator's counts do not depend on a model's size.
+    return [*words, "--gate", "throughput", "--tier", tiers, "--propose-thresholds", *timing, *args.pytest_words]
 
 
 def _budget(args: argparse.Namespace, stage: str, spent: float) -> list[str]:

@@ -58,8 +58,13 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if (schedule := item.config.stash[PLAN].schedule) and schedule.budget:
-        task = item.config.stash[_TASKS][item.nodeid]
-        if task.case and not task.obstacle and time.time() + task.seconds > schedule.deadline:
+        tasks = item.config.stash[_TASKS]
+        # The first is tried whatever it is expected to take, since a run that judges nothing cannot pass.
+        task, first = (
+            tasks[item.nodeid],
+            next((each for each in tasks.values() if each.case and not each.obstacle), None),
+        )
+        if task.case and not task.obstacle and task is not first and time.time() + task.seconds > schedule.deadline:
             pytest.skip(OVER_BUDGET)
 
 

@@ -15,6 +15,7 @@ _SECONDS = {"tiny": 1.5, "small": 30.0}
 _LARGE_SECONDS, _OTHER_TEST_SECONDS, _RANK_START_SECONDS = 120.0, 0.5, 8.0
 _OF_GATES = {"lm-eval": 8.0, "cost": 10.0, "throughput": 3.0, "training": 2.0}
 _OF_WORKLOADS = {"edges": 4.0, "fresh_edges": 25.0, "far_edges": 25.0, "tiled": 6.0, "32k": 60.0, "chat": 3.0}
+_OF_A_NEW_REFERENCE = 4.0  # one that is computed on the spot
 _OF_FAST_PATHS = {"compile": 8.0, "graphs": 1.5, "decode_graphs": 1.5}
 
 _CORE_SHARE = 1 / 3  # of each night, for the cases that cover the most. The rest goes round.
@@ -106,6 +107,8 @@ def _guess(task: Task, host: Host) -> float:
     if not (case := task.case):
         return _OTHER_TEST_SECONDS
     factor = _OF_GATES.get(task.gate, 1) * _OF_WORKLOADS.get(case.workload, 1) * host.slowness(case.world_size)
+    if case.spec.is_unstored or case.spec.is_gptq or case.fp8 or case.adapter:
+        factor *= _OF_A_NEW_REFERENCE
     seconds = _SECONDS.get(case.spec.tier, _LARGE_SECONDS) * factor
     return seconds * _OF_FAST_PATHS.get(case.fast_path, 1) ** (1 if case.spec.tier == "tiny" else 0.5)
 
