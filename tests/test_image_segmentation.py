@@ -109,7 +109,7 @@ def test_the_gate_goes_red(suite, fault, place):
     outcome = suite.with_fault(f"{__name__}:{fault}").check_segmentation(Case(SEGMENTERS["tiny"]))
     assert outcome.status is Status.REGRESSION
     assert outcome.summary.startswith(f"{place}: the logits' error")
-    assert "the mask's IoU" in outcome.details
+    assert "the mask's IoU" in outcome.summary + outcome.details
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_every_prompt_is_judged_and_a_wrong_one_is_named_by_its_line(suite, fold
     wrong = suite.with_fault(f"{__name__}:wrong_on_long_prompts").check_outputs(again)
     assert (wrong.status, wrong.evidence.judged.rows) == (Status.REGRESSION, 11), wrong.summary
     assert "the prompt of line 11, first bad step 1" in wrong.summary + wrong.details
-    assert "the prompt of line 9," not in wrong.details
+    assert "the prompt of line 9," not in wrong.summary + wrong.details
     last, requests = (
         wrong.evidence.bad_rows[-1],
         spelt_out(suite.scenario(again), suite.references, suite.workers).requests,

@@ -35,7 +35,10 @@ TRIALS = 100
 def test_our_own_sampler_is_compared_exactly(suite, fault, setting):
     outcome = suite.with_fault(f"tests.suite.edge_faults:{fault}").check_outputs(CHAT)
     assert outcome.evidence.symptoms == [DRAWS], outcome.summary
-    assert any(setting in line and "its own logits and seed" in line for line in outcome.details.splitlines())
+    assert any(
+        setting in line and "its own logits and seed" in line
+        for line in [outcome.summary, *outcome.details.splitlines()]
+    )
 
 
 @pytest.fixture(scope="module")

@@ -39,7 +39,7 @@ def with_rows(suite, case, change):
 def test_a_part_that_is_a_little_off_is_named_from_the_outputs(suite, fault, named):
     outcome = suite.with_fault(f"{FAULTS}:{fault}").check_outputs(Case(TINY["llama"]))
     assert (outcome.status, outcome.evidence.symptoms) == (Status.REGRESSION, [NUMBERS])
-    assert re.search(named, outcome.details)
+    assert re.search(named, f"{outcome.summary}\n{outcome.details}")
 
 
 @pytest.mark.parametrize("rounding", [healthy.SPLIT, healthy.TWICE])
