@@ -22,7 +22,7 @@ from gaudi_models.suite.store.formats import ReferenceRow
 
 ROWS_SHOWN = 3
 _PROBLEMS_SHOWN = 10
-_PROMPT_SHOWN = 120
+_PROMPT_SHOWN, _PROMPT_IDS_SHOWN = 120, 24
 # A case passes only if this share of its steps was judged, and this share of each row's.
 _LEAST_OF_A_CASE, _LEAST_OF_A_ROW = 0.8, 0.5
 
@@ -134,6 +134,8 @@ class Findings:
         are_text = "\ufffd" not in self.tokenizer.decode(reference) + self.tokenizer.decode(engine)
         texts = [(self._marked if are_text else _marked_ids)(each, step) for each in (reference, engine)]
         ending, errors = self.tokenizer.decode(prompt)[-_PROMPT_SHOWN:], list(map(brief, verdict.errors))
+        if "\ufffd" in ending:
+            ending = " ".join(["ids", *map(str, prompt[-_PROMPT_IDS_SHOWN:])])
         self._shown.append(
             ShownRow(_problem(label, verdict.finding), ending, texts[0], texts[1], errors, brief(verdict.step_limit))
         )
