@@ -21,6 +21,7 @@ from gaudi_models.suite.results import Outcome, Status
 from gaudi_models.suite.store.formats import ReferenceRow
 
 ROWS_SHOWN = 3
+_MOST_TINY_TOKENS = 512
 _PROBLEMS_SHOWN = 10
 _PROMPT_SHOWN, _PROMPT_IDS_SHOWN = 120, 24
 # A case passes only if this share of its steps was judged, and this share of each row's.
@@ -130,11 +131,10 @@ class Findings:
         assert verdict.finding
         parting = (step for step, (one, other) in enumerate(zip(reference, engine, strict=False)) if one != other)
         step = next(parting, verdict.finding.step - start)
-        # Random weights choose bytes that make no characters, and texts that differ would look alike.
-        are_text = "\ufffd" not in self.tokenizer.decode(reference) + self.tokenizer.decode(engine)
+        are_text = self._makes_text(reference) and self._makes_text(engine)
         texts = [(self._marked if are_text else _marked_ids)(each, step) for each in (reference, engine)]
         ending, errors = self.tokenizer.decode(prompt)[-_PROMPT_SHOWN:], list(map(brief, verdict.errors))
-        if "\ufffd" in ending:
+        if not self._makes_text(prompt):
             ending = " ".join(["ids", *map(str, prompt[-_PROMPT_IDS_SHOWN:])])
         self._shown.append(
             ShownRow(_problem(label, verdict.finding), ending, texts[0], texts[1], errors, brief(verdict.step_limit))
@@ -215,6 +215,10 @@ class Findings:
             if steps < _LEAST_OF_A_ROW * (steps + left):
                 return f"{steps} of {steps + left} steps of {label} were judged, and a pass needs {_LEAST_OF_A_ROW:.0%}"
         return ""
+
+    def _makes_text(self, token_ids: list[int]) -> bool:
+        """A tiny checkpoint's tokens are bytes, which seldom make characters. Real garbage is worth reading."""
+        return len(self.tokenizer) > _MOST_TINY_TOKENS or "\ufffd" not in self.tokenizer.decode(token_ids)
 
     def _marked(self, token_ids: list[int], step: int) -> MarkedText:
         """Cut from the whole text, since a token decoded alone may lose its space or half a character."""
