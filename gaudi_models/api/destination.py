@@ -48,10 +48,11 @@ class Destination:
         elif not (folder / "config.json").exists() and (old := self._old_weights()):
             raise GaudiModelsError(f"{folder / min(old)} is not part of a saved model; move it, or save elsewhere")
 
-    def files_to_copy(self, source: Path) -> list[Path]:
+    def files_to_copy(self, source: Path, tokenizer: Path) -> list[Path]:
         """The user's own tokenizer stays whole, since files of two tokenizers must not be mixed."""
-        names = [GENERATION_CONFIG, *(() if self._has_the_users_tokenizer() else _tokenizer_files(source))]
-        return [source / name for name in names if (source / name).is_file() and not self._is_the_users(name)]
+        names = () if self._has_the_users_tokenizer() else _tokenizer_files(tokenizer)
+        paths = [source / GENERATION_CONFIG, *(tokenizer / name for name in names)]
+        return [path for path in paths if path.is_file() and not self._is_the_users(path.name)]
 
     def take(self, staged: Path) -> None:
         """Moves the files in, and removes those of the last save that a loader would prefer or mix in."""

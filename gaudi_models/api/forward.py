@@ -42,7 +42,7 @@ class Pass:
         span = self.past.take(len(x), x.shape[1]) if self.past else 0
         mine, filler = self.ranks.share(x.shape[1])
         steps = layout.lengthened(filler).steps(self.decoder, self.backend, span, mine)
-        x = self.ranks.own(x)
+        x = self.decoder.first_hidden(self.ranks.own(x))
         attended: list[tuple[Any, ...]] = []
         with self._watching(attended):
             for index, (layer, window) in enumerate(zip(self.decoder.layers, self.decoder.config.windows, strict=True)):

@@ -32,13 +32,13 @@ class Layout:
     def steps(self, decoder: Decoder, backend: Backend, span: int, mine: slice) -> dict[int | None, Step]:
         """One for each window size. `mine` picks the tokens that this rank runs."""
         config, positions = decoder.config, self.positions.to(backend.device)
-        cos, sin = decoder.rotary(positions[:, mine], positions.amax(1) + 1)
+        angles = decoder.angles(positions[:, mine], positions.amax(1) + 1)
         slots = torch.arange(self.start, self.real.shape[1], device=backend.device)
         span = span if self.start else len(slots)
-        flag = backend.takes_causal_flag(span) and not config.attention_cap
+        flag = backend.takes_causal_flag(span) and not config.plain_attention
         return {
             window: Step(backend, not self.start, slots, cos, sin, self._visibility(slots.int(), span, window, flag))
-            for window in dict.fromkeys(config.windows)
+            for window, (cos, sin) in angles.items()
         }
 
     def _visibility(self, slots: Tensor, span: int, window: int | None, causal_flag: bool) -> Visibility:

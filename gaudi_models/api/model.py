@@ -70,7 +70,9 @@ class CausalLM(nn.Module):
     @cached_property
     def config(self) -> Any:
         """transformers' own, for reading. To change a setting, give it to `from_pretrained`."""
-        return transformers_config(self._checkpoint)
+        config = transformers_config(self._checkpoint)
+        config.get_text_config().vocab_size = self.model.config.vocab_size  # An adapter may have resized it.
+        return config
 
     @cached_property
     def generation_config(self) -> Any:
@@ -167,7 +169,8 @@ class CausalLM(nn.Module):
         if self._backend.options.adapter and folder.resolve() == self._checkpoint.folder.resolve():
             raise OptionError(f"the merged weights would replace the base model in {folder}; save to another folder")
         changed = generation is not None and generation.to_dict() != self._stored_generation_config().to_dict()
-        saving.save(self, self._checkpoint, generation if changed else None, folder, max_shard_size)
+        adapter = self._backend.options.adapter
+        saving.save(self, self._checkpoint, adapter, generation if changed else None, folder, max_shard_size)
 
     def allocate_kv_cache(self, batch_size: int, max_seq_len: int, inp_seq_len: int = 0) -> PastKeyValues:
         """From here on, a pass of this batch size that is given no cache starts anew in this one."""
@@ -208,7 +211,7 @@ class CausalLM(nn.Module):
 
     @property
     def _not_whole(self) -> str:
-        if self._checkpoint.gptq or self._backend.options.quantizes:
+        if self._checkpoint.quantization or self._backend.options.quantizes:
             return "is quantised"
         return "is split by tensor parallelism" if self._group.size > 1 else ""
 

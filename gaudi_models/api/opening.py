@@ -26,6 +26,7 @@ _OWN = (
 _CONFIG_KEYS = (
     *("fused_qkv", "use_fused_rope", "use_fused_rms_norm", "attention_dropout", "rope_scaling", "sliding_window"),
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "use_cache", "pad_token_id"),
+    "resid_pdrop",
 )
 
 

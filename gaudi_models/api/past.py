@@ -34,9 +34,8 @@ class PastKeyValues:
         self.used = len(kept) + self._decoder.virtual_tokens if kept else 0
 
     def reset(self) -> None:
-        for layer in self.cache.layers:  # or each pass would keep the last one's graph of gradients alive
-            layer.keys.detach_()
-            layer.values.detach_()
+        for tensor in self.cache.tensors():  # or each pass would keep the last one's graph of gradients alive
+            tensor.detach_()
         self.cache.clear()
         self.used = 0
 

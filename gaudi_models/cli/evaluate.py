@@ -15,7 +15,10 @@ from gaudi_models.cli.model_flags import add_model_flags, run_options
 from gaudi_models.cli.parsing import add_eval_data, add_flag, add_switch, at_least
 from gaudi_models.cli.ranks import Load, run_on_ranks, trusts_remote_code
 from gaudi_models.errors import OptionError, require_extra
+from gaudi_models.inputs.settings import Settings
 from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.runtime.generation.settings import stored_settings, without_custom_entries
+from gaudi_models.runtime.generation.strategy import changes_greedy_text
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.results import Status, exit_status
 from gaudi_models.suite.store.folder import BaselineStore
@@ -73,11 +76,12 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
         names = [name for word in args.tasks for name in word.split(",")]
         tasks, manager = load_tasks(names, args.eval_data, metadata, needs_examples=bool(args.num_fewshot))
-        tokenizer, engine = load_tokenizer(checkpoint, trusts_remote_code(args)), load(None)
+        tokenizer, engine = load_tokenizer(checkpoint, trusts_remote_code(args), options.adapter), load(None)
         max_length = (metadata or {}).get("max_length")
-        model = GaudiModelsLM(
-            engine, checkpoint, tokenizer, args.batch_size, args.buckets, max_length, args.seed, engine.group.rank > 0
-        )
+        stored = stored_settings(checkpoint)
+        stored = Settings(without_custom_entries(stored.values, stored), stored.source)
+        sizes, quiet = (args.batch_size, args.buckets, max_length), engine.group.rank > 0
+        model = GaudiModelsLM(engine, checkpoint, tokenizer, *sizes, args.seed, quiet, stored=stored)
         started = time.perf_counter()
         results = simple_evaluate(
             model,
@@ -94,9 +98,12 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         if engine.group.rank > 0:
             return 0
         _report(args, results | {"duration": time.perf_counter() - started})
-        outcome = judge_evaluation(
-            BaselineStore(Path(args.baselines)), checkpoint, options, results["samples"], args.eval_data
+        store, searches = (
+            BaselineStore(Path(args.baselines)),
+            stored.integer("num_beams", 1) > 1 or stored.has("penalty_alpha"),
         )
+        is_steered = searches or changes_greedy_text(checkpoint)
+        outcome = judge_evaluation(store, checkpoint, options, results["samples"], args.eval_data, is_steered)
         if args.gated and outcome.status is not Status.REGRESSION and (left := outcome.evidence.judged.rows_left):
             summary = f"--baselines {args.baselines} cannot judge {left} of the questions"
             outcome = replace(outcome, status=Status.ERROR, summary=summary)

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     def work(checkpoint: DecoderCheckpoint, load: Load) -> int:
         from gaudi_models.runtime.generation.measure import batch_requests, measure
 
-        tokenizer = load_tokenizer(checkpoint, trusts_remote_code(args))
+        tokenizer = load_tokenizer(checkpoint, trusts_remote_code(args), options.adapter)
         job = prompts.job(tokenizer, checkpoint, args.clear_hpu_graphs_cache)
         engine = _load_traced(args, load, next(batch_requests(tokenizer, job))[0]) if args.debug else load(None)
         result = measure(engine.generator, tokenizer, job, args.warmup, args.n_iterations)

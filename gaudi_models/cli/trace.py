@@ -51,7 +51,10 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         from gaudi_models.runtime.generation.measure import batch_requests
         from gaudi_models.triage.trace.tracer import Tracer
 
-        tokenizer, tracer = load_tokenizer(checkpoint, trusts_remote_code(args)), Tracer(args.verbose_workers)
+        tokenizer, tracer = (
+            load_tokenizer(checkpoint, trusts_remote_code(args), options.adapter),
+            Tracer(args.verbose_workers),
+        )
         request, _ = next(batch_requests(tokenizer, prompts.job(tokenizer, checkpoint)))
         engine = load(tracer.begin)
         finite = tracer.run(engine, request, args.model_name_or_path, path)

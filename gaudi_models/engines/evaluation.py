@@ -13,12 +13,14 @@ from gaudi_models.base.buckets import EVAL_BUCKETS
 from gaudi_models.base.progress import progress
 from gaudi_models.base.request import Request, Sampling
 from gaudi_models.base.traffic import Wave
-from gaudi_models.engines.protocol import Engine, Feature, Pair, ScoreRequest
+from gaudi_models.engines.protocol import CannotError, Engine, Feature, Pair, ScoreRequest
 from gaudi_models.errors import GaudiModelsError, OptionError
 from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.settings import Settings
 from gaudi_models.inputs.text import pad_token_id
 from gaudi_models.inputs.transformers_compat import transformers_config
 from gaudi_models.runtime.generation.scoring import bucket_for
+from gaudi_models.runtime.generation.strategy import Strategy, read_strategy
 
 _DEFAULT_NEW_TOKENS = 256
 _MOST_STOPS = 4  # OpenAI's API takes no more, and the text is cut at all of them afterwards.
@@ -36,8 +38,11 @@ class GaudiModelsLM(TemplateLM):
         seed: int = Sampling.seed,
         quiet: bool = False,
         template_arguments: Mapping[str, Any] | None = None,
+        stored: Settings | None = None,
     ) -> None:
+        """`stored` settings hold where a task has none, as a checkpoint's do in lm-eval's `hf` model."""
         super().__init__()
+        self._stored = stored or Settings({}, "the defaults")
         self.engine, self.checkpoint, self.tokenizer = engine, checkpoint, tokenizer
         self.batch_size, self.buckets = batch_size, tuple(buckets)
         self.max_length = max_length or resolve_max_length(transformers_config(checkpoint), tokenizer)
@@ -108,14 +113,15 @@ class GaudiModelsLM(TemplateLM):
     def _continue(self, contexts: list[str], task_settings: dict[str, Any]) -> list[str]:
         settings = dict(normalize_gen_kwargs(task_settings, _DEFAULT_NEW_TOKENS))
         until = handle_stop_sequences(settings.pop("until"), eos=self.tokenizer.decode(self.eot_token_id))
-        budget = settings.pop("max_gen_toks")
+        budget, strategy = settings.pop("max_gen_toks"), self._strategy(settings)
         if budget >= self.max_length:
             raise OptionError(f"max_gen_toks = {budget} leaves no room within max_length = {self.max_length}")
         prompts = [self.tok_encode(text)[budget - self.max_length :] or [self.prefix_token_id] for text in contexts]
-        texts = (self._served if self.engine.takes_traffic else self._generated)(prompts, budget, until, settings)
+        texts = (self._served if self.engine.takes_traffic else self._generated)(prompts, budget, until, strategy)
+        texts = [_ending_with(text, strategy.stop_strings) for text in texts]
         return [min((text.split(stop)[0] for stop in until if stop), key=len, default=text) for text in texts]
 
-    def _served(self, prompts: list[list[int]], budget: int, until: list[str], settings: dict[str, Any]) -> list[str]:
+    def _served(self, prompts: list[list[int]], budget: int, until: list[str], strategy: Strategy) -> list[str]:
         """A server's own text is scored, since that is what its users read."""
         profile, longest = self.engine.profile(), max(map(len, prompts))
         if 0 < profile.context < longest + budget:
@@ -124,7 +130,7 @@ class GaudiModelsLM(TemplateLM):
                 f"{profile.context:,}; start it with a longer context"
             )
         stops = tuple(filter(None, until))[:_MOST_STOPS] if profile.has(Feature.STOP_STRINGS) else ()
-        wave = Wave.of(Request(prompts, budget, sampling=self._sampling(settings)))
+        wave = Wave.of(strategy.applied_to(Request(prompts, budget)))
         # A server that gives no text must list its tokens.
         [replies] = self.engine.send([wave.with_each(stop_strings=stops, listed=0 if stops else 1)]).replies
         if any(len(reply.rows) != 1 for reply in replies):
@@ -133,28 +139,33 @@ class GaudiModelsLM(TemplateLM):
         texts = self.tokenizer.batch_decode([row.token_ids for row in rows], skip_special_tokens=True)
         return [text if row.text is None else row.text for row, text in zip(rows, texts, strict=True)]
 
-    def _generated(
-        self, prompts: list[list[int]], budget: int, until: list[str], settings: dict[str, Any]
-    ) -> list[str]:
+    def _generated(self, prompts: list[list[int]], budget: int, until: list[str], strategy: Strategy) -> list[str]:
         request = Request(
             prompts=prompts + prompts[-1:] * (self.batch_size - len(prompts)),
             max_new_tokens=budget,
             pad_to=bucket_for(max(map(len, prompts)), self.buckets),
             pad_token_id=pad_token_id(self.tokenizer, self.checkpoint),
             stop_token_ids=self.checkpoint.eos_token_ids,
-            sampling=self._sampling(settings),
         )
 
         def all_ended(rows: list[list[int]]) -> bool:
-            return all(any(stop in self.tokenizer.decode(row) for stop in until if stop) for row in rows)
+            ended = (any(stop in self.tokenizer.decode(row) for stop in until if stop) for row in rows)
+            return not strategy.search and all(ended)  # A later step may still change a search's choice.
 
-        rows = self.engine.generate_until(request, all_ended)[: len(prompts)]
+        rows = self.engine.generate_until(strategy.applied_to(request), all_ended)[: len(prompts)]
         return self.tokenizer.batch_decode(rows, skip_special_tokens=True)
 
-    def _sampling(self, settings: dict[str, Any]) -> Sampling | None:
-        if unknown := sorted(settings.keys() - {"do_sample", "temperature", "top_k", "top_p"}):
-            raise OptionError(f"the generation setting {unknown[0]} is not supported")
-        if not settings.pop("do_sample"):
-            return None
-        self._next_seed += 1  # or a repeated question would repeat its answer
-        return Sampling(**settings, seed=self._next_seed)
+    def _strategy(self, of_the_task: dict[str, Any]) -> Strategy:
+        given = {name: value for name, value in of_the_task.items() if name not in ("until", "max_gen_toks")}
+        values = self._stored.values | {"num_return_sequences": 1} | given
+        self._next_seed += bool(values["do_sample"])  # or a repeated question would repeat its answer
+        strategy = read_strategy(Settings(values, f"the task's settings over {self._stored.source}"), self._next_seed)
+        if strategy.answers_per_prompt > 1:
+            raise OptionError("num_return_sequences must be 1, since a question is scored by one answer")
+        if (strategy.search or strategy.penalties) and not self.engine.can_search:
+            raise CannotError("it is not driven with searches or penalties")
+        return strategy
+
+
+def _ending_with(text: str, stops: Sequence[str]) -> str:
+    return min((text[: text.index(stop) + len(stop)] for stop in stops if stop in text), key=len, default=text)

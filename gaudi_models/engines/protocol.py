@@ -160,6 +160,7 @@ class Counts:
     positions: int  # of one row, through the model
     waits: int  # for the emulated card; 0 on other devices
     fallbacks: tuple[str, ...] = ()  # the ops that the host has computed for the card since the model was loaded
+    rereads: int = 0  # of a row's whole text, as it outgrew LongRoPE's trained length
 
     def since(self, earlier: "Counts") -> "Counts":
         numbers = {name: now for name, now in vars(self).items() if isinstance(now, int)}

@@ -1,6 +1,7 @@
 """Finding and reading an adapter's folder."""
 
 import hashlib
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 LORA, PREFIX = "LORA", "PREFIX_TUNING"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX_WEIGHT = "prompt_embeddings"
+_TOKENIZER_FILES = ("tokenizer*", "*token*.json", "vocab.json", "merges.txt", "chat_template.*")
+_TABLE = re.compile(r"\.(embed_tokens|lm_head)(\.base_layer)?\.weight$")
 
 
 class Adapter:
@@ -32,12 +35,21 @@ class Adapter:
 
     @classmethod
     def find(cls, name_or_path: str, token: str | None = None) -> "Adapter":
-        folder = local_folder(name_or_path) or download(name_or_path, None, token, [CONFIG_FILE, WEIGHTS_FILE], False)
+        files = [CONFIG_FILE, WEIGHTS_FILE, *_TOKENIZER_FILES]
+        folder = local_folder(name_or_path) or download(name_or_path, None, token, files, False)
         return cls(folder.absolute())
 
     @property
     def virtual_tokens(self) -> int:
         return self.settings.integer("num_virtual_tokens") if self.kind == PREFIX else 0
+
+    def vocab_size(self, of_the_base: int) -> int:
+        """A model that was resized before training leaves its embedding or its head in the adapter."""
+        tensors = open_tensors(self.folder / WEIGHTS_FILE)
+        rows = {name: tensors.get_slice(name).get_shape()[0] for name in filter(_TABLE.search, self.names)}
+        if len(sizes := set(rows.values())) > 1:
+            raise CheckpointError(f"{self.folder}: the embedding and the head disagree about the vocabulary: {rows}")
+        return max(sizes, default=of_the_base)
 
     def fingerprint(self) -> str:
         files = (self.folder / name for name in (CONFIG_FILE, WEIGHTS_FILE))

@@ -21,6 +21,7 @@ from gaudi_models.inputs.fingerprint import (
 from gaudi_models.inputs.gptq_format import GptqFormat, read_gptq_format
 from gaudi_models.inputs.hub import download, local_folder
 from gaudi_models.inputs.placement import require_agreement
+from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.inputs.settings import Settings
 
 if TYPE_CHECKING:
@@ -117,6 +118,11 @@ class Checkpoint:
         return ()
 
     @cached_property
+    def quantization(self) -> str:
+        """The format's short name. It is empty for plain weights."""
+        return quantization_of(self)
+
+    @cached_property
     def gptq(self) -> GptqFormat | None:
         return read_gptq_format(self)
 
@@ -167,13 +173,13 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._slice(name).get_shape())
 
-    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> "Tensor":
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> "Tensor":
         """Only the indexed part is copied into memory."""
         return self.view(name, index).clone()
 
-    def view(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> "Tensor":
+    def view(self, name: str, index: tuple[slice, ...] = ()) -> "Tensor":
         """The file stays mapped while the result lives."""
-        return self._slice(name)[index]
+        return self._slice(name)[index or ...]
 
     def fingerprint(self) -> str:
         """Covers the config, every tensor, the tokenizer, the chat template and the generation settings."""

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 BITS = (4, 8)
 _VERSIONS = {"gptq": 1, "gptq_v2": 2}
 # auto-round names the layout after the kernel that reads it.
-_AUTO_ROUND_VERSIONS = {"auto_round:auto_gptq": 1, "auto_round:gptqmodel": 2, "auto_round": 2}
+_AUTO_ROUND_VERSIONS = {"auto_round:gptqmodel": 2, "auto_round": 2}
+_AUTO_ROUND_VERSIONS |= dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto_gptq", "auto"), 1)
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,9 @@ def _declared(checkpoint: "Checkpoint") -> Settings | None:
 
 def _declared_version(declared: Settings) -> int:
     if "auto-round" in str(declared.values.get("quant_method")):
-        return _AUTO_ROUND_VERSIONS[declared.choice("packing_format", _AUTO_ROUND_VERSIONS)]
+        backend = str(declared.values.get("backend") or "auto")  # Its early releases name only the kernel.
+        implied = "auto_round" if backend.startswith("auto_round") and "gptq" not in backend else "auto"
+        return _AUTO_ROUND_VERSIONS[declared.choice("packing_format", _AUTO_ROUND_VERSIONS, implied)]
     declared.refuse("is_marlin_format", harmless=False)
     key = "checkpoint_format" if declared.has("checkpoint_format") else "format"
     return _VERSIONS[declared.choice(key, _VERSIONS, "gptq")]

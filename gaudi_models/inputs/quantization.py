@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 CONFIG_KEYS = ("quantization_config", "compression_config")  # The second is compressed-tensors' old one.
 # Each side file implies a format, unless it names another.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+FORMATS = ("awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4")
 UNKNOWN = "unknown"
+USUAL_BLOCK = 128  # FP8's, where no config states one
+# These scale what passes through the model, and no weight.
+RUN_TIME_SCALE = re.compile(r"(\.([qkv]|kv|prob|activation)|[._]input)_(scale|zero_point)$|\.input_scale_ub$")
 # These end the names of the tensors that only a quantised checkpoint has.
 _QUANTIZED_PART = re.compile(
     r"[._](qweight|qzeros|g_idx|weight_(packed|scale|scale_inv|scale_2|global_scale|zero_point)|pre_quant_scale)$"
@@ -74,6 +78,19 @@ def schemes(declared: Settings, kind: str) -> list[Settings | None]:
     groups = Settings(declared.values.get("config_groups") or {}, f"{declared.source}, config_groups")
     found = [Settings(group, f"{groups.source}, {name}") for name, group in groups.values.items()]
     return [Settings(group.values[kind], f"{group.source}, {kind}") if group.has(kind) else None for group in found]
+
+
+def weight_schemes(checkpoint: "Checkpoint") -> list[Settings]:
+    return [scheme for each in declarations(checkpoint)[:1] for scheme in schemes(each, "weights") if scheme]
+
+
+def stated_blocks(checkpoint: "Checkpoint") -> list[tuple[int, int]]:
+    """Returns the height and width of each kind of block that shares a scale."""
+    of_groups = weight_schemes(checkpoint)
+    stated = [each.integers("weight_block_size") for each in declarations(checkpoint)]
+    stated += [each.integers("block_structure") for each in of_groups]
+    stated += [[1, each.integer("group_size", minimum=-1)] for each in of_groups if each.has("group_size")]
+    return [(each[0], each[-1]) for each in stated if each] or [(USUAL_BLOCK, USUAL_BLOCK)]
 
 
 def nested_configs(settings: dict[str, Any]) -> list[dict[str, Any]]:

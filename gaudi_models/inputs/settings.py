@@ -18,6 +18,9 @@ class Settings:
         """For keys that are absent. An explicit null stays null: for a window, it means "none"."""
         return Settings(defaults | self.values, self.source)
 
+    def with_values(self, **values: Any) -> "Settings":
+        return Settings(self.values | values, self.source)
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 

@@ -24,18 +24,28 @@ _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_
 _USUAL_MOMENT = datetime(2024, 7, 26, 12)
 
 
-def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
-    folder = checkpoint.folder
-    # transformers 5 would make up an empty tokenizer.
-    if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+def tokenizer_folder(checkpoint: Checkpoint, adapter: str) -> Path:
+    """As in PEFT, a tokenizer in the adapter's folder goes first, since it may have added tokens."""
+    return Path(adapter) if adapter and _has_tokenizer(Path(adapter)) else checkpoint.folder
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False, adapter: str = "") -> Any:
+    if not _has_tokenizer(
+        folder := tokenizer_folder(checkpoint, adapter)
+    ):  # transformers 5 would make up an empty one.
         raise CheckpointError(f"{folder} has no tokenizer (tokenizer.json or tokenizer.model)")
     from transformers import AutoTokenizer
 
     try:
         # With the config in hand, transformers does not read config.json again, less forgivingly.
         config = transformers_config(checkpoint)
+        source = checkpoint.plain_folder if folder == checkpoint.folder else folder
         return AutoTokenizer.from_pretrained(
-            checkpoint.plain_folder, config=config, trust_remote_code=trust_remote_code or checkpoint.trusts_code
+            source, config=config, trust_remote_code=trust_remote_code or checkpoint.trusts_code
         )
     except Exception as error:  # the tokenizers library raises bare Exceptions
         for path in sorted(folder.glob("*token*.json")):

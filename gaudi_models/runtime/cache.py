@@ -1,13 +1,13 @@
 """The static KV cache: allocated once, written by index."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gaudi_models.errors import OptionError
+from gaudi_models.runtime.backends.attention import Visibility
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.backends.fp8 import FP8
 
@@ -16,65 +16,77 @@ _SURELY_FITS = 2**30  # bytes
 
 @dataclass(frozen=True)
 class LayerCache:
-    keys: Tensor  # [B, Hkv, capacity, D]
-    values: Tensor
+    tensors: tuple[Tensor, ...]  # [B, heads, capacity, width] each: the keys and the values, or a latent
 
-    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        for kept, new in ((self.keys, keys), (self.values, values)):
+    def write(self, slots: Tensor, *states: Tensor) -> None:
+        for kept, new in zip(self.tensors, states, strict=True):
             if kept.dtype == FP8 and kept.device.type != "hpu":  # torch has no index_copy_ for it
                 kept[:, :, slots] = new
             else:
                 kept.index_copy_(2, slots, new)
 
-    def read(self, span: int) -> tuple[Tensor, Tensor]:
-        return self.keys[:, :, :span], self.values[:, :, :span]
-
-    def gather(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        return self.keys.index_select(2, slots), self.values.index_select(2, slots)
+    def read(self, visibility: Visibility) -> list[Tensor]:
+        if visibility.gathered:
+            return [each.index_select(2, visibility.span) for each in self.tensors]
+        return [each[:, :, : visibility.span.shape[0]] for each in self.tensors]
 
 
 class KVCache:
-    def __init__(self, dtypes: Sequence[torch.dtype], shape: tuple[int, int, int, int], backend: Backend) -> None:
-        """One dtype for each layer."""
-        self.batch_size, _, self.capacity, _ = shape
-
-        size = 2 * math.prod(shape) * sum(dtype.itemsize for dtype in dtypes)
+    def __init__(
+        self,
+        dtypes: Sequence[torch.dtype],
+        shapes: Sequence[tuple[int, int]],
+        batch_size: int,
+        capacity: int,
+        backend: Backend,
+    ) -> None:
+        """Each layer has a dtype. `shapes` are the heads and the width of each of a layer's tensors."""
+        self.batch_size, self.capacity = batch_size, capacity
+        self.bytes_per_token = sum(heads * width for heads, width in shapes) * sum(each.itemsize for each in dtypes)
+        size = batch_size * capacity * self.bytes_per_token
         if size > _SURELY_FITS and size > (total := backend.memory().total):  # a CPU would promise it, and be killed
             raise OptionError(
                 f"a KV cache of {self.batch_size:,} rows and {self.capacity:,} tokens needs {size / 2**30:,.0f} GB, "
                 f"and the device has {total / 2**30:.0f}: lower --batch_size, --max_input_tokens or --max_new_tokens"
             )
 
-        def allocate(dtype: torch.dtype) -> Tensor:
-            tensor = torch.empty(shape, dtype=dtype, device=backend.device)
+        def allocate(dtype: torch.dtype, heads: int, width: int) -> Tensor:
+            tensor = torch.empty(batch_size, heads, capacity, width, dtype=dtype, device=backend.device)
             if backend.compiler:
                 backend.compiler.mark_length(tensor, 2)
             return tensor
 
         self._backend = backend
-        self.layers = [LayerCache(allocate(dtype), allocate(dtype)) for dtype in dtypes]
+        self.layers = [LayerCache(tuple(allocate(dtype, *shape) for shape in shapes)) for dtype in dtypes]
         backend.flush()
         self.clear()  # as a later request will, so that a device that compiles has met this step too
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (tensor for layer in self.layers for tensor in layer.tensors)
 
     def clear(self) -> None:
         """Masking is not enough: a stale NaN times a weight of zero is still NaN."""
         self.fill(0.0)
 
     def fill(self, value: float) -> None:
-        for layer in self.layers:
-            layer.keys.fill_(value)
-            layer.values.fill_(value)
+        for tensor in self.tensors():
+            tensor.fill_(value)
         self._backend.flush()
 
     def reorder(self, rows: Tensor) -> None:
         """Row i goes on from what was row `rows[i]`. In place, since graphs hold the cache's address."""
-        for layer in self.layers:
-            layer.keys.copy_(layer.keys.index_select(0, rows))
-            layer.values.copy_(layer.values.index_select(0, rows))
+        for tensor in self.tensors():
+            tensor.copy_(tensor.index_select(0, rows))
         self._backend.flush()
 
     def copy_from(self, smaller: "KVCache") -> None:
-        slots = torch.arange(smaller.capacity, device=self.layers[0].keys.device)
+        slots = torch.arange(smaller.capacity, device=self._backend.device)
         for layer, source in zip(self.layers, smaller.layers, strict=True):
-            layer.write(slots, source.keys, source.values)
+            layer.write(slots, *source.tensors)
+        self._backend.flush()
+
+    def replace_row(self, row: Tensor, slots: Tensor, single: "KVCache") -> None:
+        """These slots [S] of this row [1] get all that a cache of one row holds."""
+        for kept, new in zip(self.tensors(), single.tensors(), strict=True):
+            kept[row, :, slots] = new[0].transpose(0, 1)
         self._backend.flush()

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_models.base.files import reports_folder
-from gaudi_models.base.options import RunOptions
+from gaudi_models.base.options import NOTHING, RunOptions
 from gaudi_models.devices.choosing import SmallHostError, require_devices
-from gaudi_models.engines.protocol import CannotError, ServerFailure, ServerNaN
+from gaudi_models.engines.protocol import NATIVE, CannotError, ServerFailure, ServerNaN
 from gaudi_models.engines.registry import Capabilities
 from gaudi_models.engines.workers import jobs
 from gaudi_models.engines.workers.crew import Workers
 from gaudi_models.engines.workers.pool import RankCrash, RankError
 from gaudi_models.errors import GaudiModelsError, UnavailableError, require_extra
+from gaudi_models.inputs.quantization import declarations, declared_rounding
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.scenario import Scenario, Workload
@@ -174,13 +175,21 @@ class Suite:
 
     def _run(self, gate: Callable[..., Outcome], scenario: Scenario, *more: Any) -> Outcome:
         def check() -> Outcome:
-            return gate(scenario, self.references, self.workers, *more)
+            return gate(self._as_rounded(scenario), self.references, self.workers, *more)
 
         return outcome_of(
             lambda: self.references.stored.confirmed(check, still_holds),
             lambda: self._require_room(scenario),
             self.workers.engine.name,
         )
+
+    def _as_rounded(self, scenario: Scenario) -> Scenario:
+        """Our engine rounds nothing that a checkpoint declares, so its limits must not allow for that."""
+        if self.workers.engine.name != NATIVE or not scenario.spec.source or scenario.spec.segments:
+            return scenario
+        checkpoint = self.references.checkpoint(scenario.spec, weights=False)
+        is_declared = declarations(checkpoint) and declared_rounding(checkpoint)
+        return scenario.with_options(engine_rounds=(NOTHING,)) if is_declared else scenario
 
     def _require_room(self, scenario: Scenario) -> None:
         spec, options = scenario.spec, scenario.options

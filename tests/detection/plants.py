@@ -192,9 +192,8 @@ def router_split_over_ranks():
 def cache_sized_for_all_kv_heads():
     def allocate_cache(self, batch_size, capacity, backend):
         config = self.config
-        return cache.KVCache(
-            [backend.dtype] * config.num_layers, (batch_size, config.num_kv_heads, capacity, config.head_dim), backend
-        )
+        shapes = [(config.num_kv_heads, config.head_dim)] * 2
+        return cache.KVCache([backend.dtype] * config.num_layers, shapes, batch_size, capacity, backend)
 
     return patch.object(decoder.Decoder, "allocate_cache", allocate_cache)
 

@@ -32,8 +32,7 @@ def test_each_row_ends_at_its_own_stop_token():
 def test_a_reused_cache_keeps_nothing_of_the_last_request():
     generator = engine_for("llama", reuse_cache=True).generator
     expected = generator.generate(Request(PROMPTS, 8)).token_ids
-    for layer in generator.runner.empty_cache(3, 1).layers:
-        layer.values.fill_(torch.nan)
+    generator.runner.empty_cache(3, 1).fill(torch.nan)
     assert generator.generate(Request(PROMPTS, 8)).token_ids == expected
     assert generator.runner.cache_allocations == 1
 

@@ -15,7 +15,7 @@ from gaudi_models.runtime.layers.step import visible_keys
 from gaudi_models.runtime.models import FAMILIES
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.parallel.plan import deal, deal_heads
-from gaudi_models.runtime.quant.gptq import GptqLinear
+from gaudi_models.runtime.quant.packed import PackedLinear
 from gaudi_models.suite.reference.formats.gptq import dequantized
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.reference.passes import score
@@ -93,7 +93,7 @@ def test_packed_weights_are_within_half_a_step_and_multiply_as_they_unpack(seed,
     packing = Packing(draw.choice([4, 8]), draw.choice([-1, 8, 16, 32, 64]), *switches, draw.choice([1, 2]))
     build_gptq(source, tmp_path, packing)
     packed, engine = DecoderCheckpoint(tmp_path), load_engine(tmp_path)
-    linears = {f"model.{name}": each for name, each in engine.model.named_modules() if isinstance(each, GptqLinear)}
+    linears = {f"model.{name}": each for name, each in engine.model.named_modules() if isinstance(each, PackedLinear)}
     assert len(linears) == 7
     for name, linear in linears.items():
         weight = dequantized(packed, name)

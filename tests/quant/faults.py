@@ -11,7 +11,7 @@ from gaudi_models.runtime.backends import base
 from gaudi_models.runtime.backends.fp8 import Scaled
 from gaudi_models.runtime.backends.hpu.backend import HpuBackend
 from gaudi_models.runtime.layers import attention_core
-from gaudi_models.runtime.quant import gptq
+from gaudi_models.runtime.quant.formats import gptq
 from gaudi_models.runtime.quant.fp8_modules import Fp8CacheCore, Fp8Linear, Fp8MatmulCore, Quantizer
 from gaudi_models.runtime.quant.scales import ACTIVATION_BACKOFF, scale_of
 from tests.faults import wrapping

@@ -65,9 +65,7 @@ def test_weights_and_cache_take_one_byte_a_value():
     sizes = []
     for engine in (plain, small):
         engine.generate(Request(PROMPTS, 2))
-        sizes.append(
-            sum(each.keys.nbytes + each.values.nbytes for each in engine.generator.runner.kept_caches[0].layers)
-        )
+        sizes.append(sum(each.nbytes for each in engine.generator.runner.kept_caches[0].tensors()))
     assert sizes[0] == 2 * sizes[1]
 
 

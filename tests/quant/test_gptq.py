@@ -19,7 +19,7 @@ from gaudi_models.runtime.layers.basic import Linear
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.parallel.plan import Share
 from gaudi_models.runtime.quant.base import held_tensors
-from gaudi_models.runtime.quant.gptq import GptqPass
+from gaudi_models.runtime.quant.packed import PackedPass
 from gaudi_models.runtime.weights import WeightReader
 from gaudi_models.suite.cases.workloads import prompt_text
 from gaudi_models.suite.reference.formats.gptq import dequantized
@@ -41,7 +41,7 @@ def as_loaded(checkpoint, inputs, outputs, share=None):
     """The weight [out, in] that the engine multiplies by."""
     backend, linear = CpuBackend(RunOptions()), Linear(inputs, outputs)
     reader = WeightReader(checkpoint, {linear.weight: share} if share else {})
-    loaded = GptqPass(reader, backend, checkpoint.gptq).replace(NAME, linear)
+    loaded = PackedPass(reader, backend).replace(NAME, linear)
     return loaded(torch.eye(len(share.indices) if share and share.dim else inputs), backend).T
 
 
@@ -195,7 +195,7 @@ def _declared(**changes):
     [
         (_declared(checkpoint_format="gptq"), "has the zeros of v2"),
         (_declared(checkpoint_format="marlin"), "checkpoint_format = 'marlin'"),
-        (_declared(quant_method="awq"), "quant_method = 'awq'"),
+        (_declared(quant_method="hqq"), "quant_method = 'hqq'"),
         (_changed("g_idx", lambda groups: groups + 1), "g_idx must give"),
         (_changed("qzeros", lambda zeros: zeros[:, :9]), "has 3 bits"),
         (_changed("scales", lambda scales: scales.T), "not packed as GPTQ packs"),

@@ -24,6 +24,7 @@ from gaudi_models.engines.protocol import (
 from gaudi_models.engines.steps import generated_rows, observed_rows, scored_row
 from gaudi_models.inputs.settings import Settings
 from gaudi_models.runtime.backends.base import Backend
+from gaudi_models.runtime.backends.hpu.attention import WIDEST_HEAD
 from gaudi_models.runtime.generation.generator import Generator
 from gaudi_models.runtime.generation.scoring import continuation_logprobs, score_pairs
 from gaudi_models.runtime.generation.strategy import read_strategy
@@ -77,9 +78,16 @@ class NativeEngine(Engine):
         return self.backend.describe()
 
     def notes(self) -> list[str]:
-        capped = self.model.config.attention_cap and self.backend.attention_path != "eager"
-        plain = ["no fused kernel has a soft cap, so attention is plain torch"] if capped else []
-        return self.backend.notes() + plain
+        config, backend, notes = self.model.config, self.backend, self.backend.notes()
+        if config.plain_attention and backend.attention_path != "eager":
+            notes.append(f"no fused kernel is trusted with {config.plain_attention}, so attention is plain torch")
+        if config.latent and backend.options.quantizes:
+            notes.append("latent attention and its cache stay out of FP8")
+        if backend.options.on_gaudi and config.latent and config.latent.rank + config.rope.width > WIDEST_HEAD:
+            notes.append("FusedSDPA is not known to take so wide a latent, so a decode step's attention is plain torch")
+        if backend.options.on_gaudi and config.moe and config.moe.clamp:
+            notes.append("the fused experts op is not known to clamp, so experts are plain torch")
+        return notes
 
     def fp8_use(self) -> Fp8Use | None:
         return observe_fp8(self.model, self.backend) if self.backend.options.quantizes else None
@@ -169,6 +177,7 @@ class NativeEngine(Engine):
             compiled_shapes=compiled_shapes,
             positions=runner.positions,
             waits=waits,
+            rereads=runner.rereads,
             fallbacks=tuple(sorted(backend.fallbacks - self._earlier_fallbacks)),
         )
 

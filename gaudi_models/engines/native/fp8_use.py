@@ -45,7 +45,7 @@ def observe_fp8(model: Decoder, backend: Backend) -> Fp8Use:
         elif isinstance(module, Fp8Linear) and module.weight.dtype == FP8:
             scales[f"{module.stored_name}.weight"] = module.weight_scale.max().item()
     layers = enumerate(cache.layers)
-    caches = [f"model.layers.{i}.self_attn" for i, each in layers if each.keys.dtype == each.values.dtype == FP8]
+    caches = [f"model.layers.{i}.self_attn" for i, each in layers if all(held.dtype == FP8 for held in each.tensors)]
     head_dim = model.config.head_dim
     kept = {
         f"{name} over {keys:,} tokens": attention_kept(core, backend, keys, head_dim)

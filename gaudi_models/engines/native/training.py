@@ -29,7 +29,7 @@ def train(setup: Setup, recipe: Recipe, way: Way, path: str) -> tuple[str, list[
     """The device and the losses. The first step's gradients go to the named file."""
     loaded.drop()
     checkpoint, backend = DecoderCheckpoint(Path(setup.folder)), open_backend(setup.options)
-    checkpoint.override({"attention_dropout": 0.0, "router_jitter_noise": 0.0, "fused_qkv": False})
+    checkpoint.override({"attention_dropout": 0.0, "resid_pdrop": 0.0, "router_jitter_noise": 0.0, "fused_qkv": False})
     group, model = join_ranks(backend), CausalLM(checkpoint, backend, RankGroup()).train()
     if way.checkpointing:
         model.gradient_checkpointing_enable()

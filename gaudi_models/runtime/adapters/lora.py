@@ -25,17 +25,18 @@ _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 class LoraCheckpoint(DecoderCheckpoint):
     def __init__(self, base: DecoderCheckpoint, adapter: Adapter) -> None:
         super().__init__(base.folder)
-        self.override(base.settings)
+        self.override(base.settings | {"vocab_size": adapter.vocab_size(base.vocab_size)})
         self._base, self._adapter = base, adapter
         _refuse_unsupported(adapter)
-        if base.gptq:
-            raise CheckpointError(
-                f"{base.folder} is quantised with GPTQ, and LoRA can be merged only into plain weights"
-            )
+        if base.quantization:
+            packed = f"{base.folder} is quantised with {base.quantization.upper()}"
+            raise CheckpointError(f"{packed}, and LoRA can be merged only into plain weights")
         self._factors: dict[str, dict[str, str]] = defaultdict(dict)  # by weight, then by part: the adapter's name
         self._replaced: dict[str, str] = {}
         for stored in adapter.names:
-            name = base.config.usual_name(stored.removeprefix("base_model.model."))
+            if base.config.is_unused(own := stored.removeprefix("base_model.model.")):
+                continue
+            name = base.config.usual_name(own)
             if part := _PART.fullmatch(name):
                 self._factors[f"{part[1]}.weight"][part[2]] = stored
             else:
@@ -45,15 +46,33 @@ class LoraCheckpoint(DecoderCheckpoint):
         if unknown := sorted((self._factors.keys() | self._replaced.keys()) - self.tensor_files.keys()):
             raise CheckpointError(f"{adapter.folder} adapts {unknown[0]}, which {base.folder} does not have")
         self._require_the_targets()
+        self._share_a_tied_table()
+
+    def _share_a_tied_table(self) -> None:
+        """PEFT loads a saved table in place, so a tied pair has it on both sides unless one was trained apart."""
+        apart = self._adapter.settings.values.get("modules_to_save") or ()
+        is_tied = self.config.tie_embeddings and not (self._base.tensor_files.keys() >= {HEAD, EMBEDDING})
+        for name, other in ((HEAD, EMBEDDING), (EMBEDDING, HEAD)):
+            if name in self._replaced or other not in self._replaced:
+                continue
+            if is_tied and not any(other.removesuffix(".weight").endswith(each) for each in apart):
+                self._replaced[name] = self._replaced[other]
+            elif (added := self.vocab_size - self._base.vocab_size) > 0:
+                raise CheckpointError(
+                    f"{self._adapter.folder} adds {added} tokens to {other}, and does not hold their rows of {name}; "
+                    "save it with both in modules_to_save, or with save_embedding_layers=True"
+                )
 
     def _require_the_targets(self) -> None:
         """PEFT goes by its config, so it drops the factors of any other module, and makes up those that are absent."""
         for name in sorted(self.tensor_files.keys() | {HEAD}):
             module = name.removesuffix(".weight")
-            targeted = any(_is_target(self._adapter.settings, each) for each in (module, self.config.own_name(module)))
+            targeted = any(_is_target(self._adapter.settings, each) for each in self._spellings(module))
             if name in self._factors and not targeted:
                 raise CheckpointError(f"{self._adapter.folder} adapts {module}, which {CONFIG_FILE} does not target")
-            is_linear = name.endswith("_proj.weight") and ".experts." not in name  # transformers 5 stacks those
+            is_linear = (
+                name.endswith(("_proj.weight", "_with_mqa.weight")) and ".experts." not in name
+            )  # transformers 5 stacks those
             if is_linear and targeted and name not in self._factors and name not in self._replaced:
                 raise CheckpointError(f"{self._adapter.folder} lacks the LoRA weights of its target {module}")
 
@@ -66,15 +85,21 @@ class LoraCheckpoint(DecoderCheckpoint):
         return files
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._base.shape(self._in_base(name))
+        shape = self._base.shape(self._in_base(name))
+        return (self.vocab_size, *shape[1:]) if name in (HEAD, EMBEDDING) and self._is_resized else shape
 
-    def view(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
-        if name not in self._factors and name not in self._replaced:
-            return self._base.view(self._in_base(name), index)
+    def view(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
         replaced = self._replaced.get(name)
-        weight = self._adapter.read(replaced) if replaced else self._base.read(self._in_base(name)).float()
-        self._require_shape(name, tuple(weight.shape))
-        return (self._merged(name, weight) if name in self._factors else weight)[index]
+        weight = self._adapter.read(replaced) if replaced else self._base.view(self._in_base(name))
+        if self._is_resized and name in (HEAD, EMBEDDING) and not replaced:
+            weight = weight[: self.vocab_size]  # Resizing to the tokenizer drops a table's padding.
+        if replaced:
+            self._require_shape(name, tuple(weight.shape))
+        return (self._merged(name, weight.float()) if name in self._factors else weight)[index]
+
+    @property
+    def _is_resized(self) -> bool:
+        return self.vocab_size != self._base.vocab_size
 
     def _in_base(self, name: str) -> str:
         tied = name in (HEAD, EMBEDDING) and name not in self._base.tensor_files and self.config.tie_embeddings
@@ -93,10 +118,15 @@ class LoraCheckpoint(DecoderCheckpoint):
         return merged.T if flipped else merged
 
     def _scale(self, module: str, rank: int) -> float:
-        settings, spellings = self._adapter.settings, (module, self.config.own_name(module))
+        settings, spellings = self._adapter.settings, self._spellings(module)
         own_alphas = (settings.values.get("alpha_pattern") or {}).items()
         matching = (value for key, value in own_alphas if any(re.fullmatch(rf"(.*\.)?({key})", s) for s in spellings))
         return next(matching, settings.number("lora_alpha", 8)) / (rank**0.5 if settings.flag("use_rslora") else rank)
+
+    def _spellings(self, module: str) -> list[str]:
+        """A text side has one name in the files, and another in transformers' model."""
+        inside = [module.replace("model.", f"model.{prefix}.", 1)] if (prefix := self.config.text_prefix) else []
+        return [module, self.config.own_name(module), *inside]
 
     def _require_shape(self, name: str, found: tuple[int, ...]) -> None:
         if found != self.shape(name):

@@ -10,6 +10,8 @@ from gaudi_models.runtime.parallel.plan import deal_heads
 
 def attach_prefix(model: Decoder, adapter: Adapter, backend: Backend, group: RankGroup) -> None:
     config, stored = model.config, adapter.prefix()
+    if config.latent:
+        raise CheckpointError(f"{adapter.folder} holds a prefix of keys and values, and this model caches a latent")
     shape = (adapter.virtual_tokens, config.num_layers, 2, config.num_kv_heads, config.head_dim)
     if stored.shape != (shape[0], 2 * config.num_layers * config.num_kv_heads * config.head_dim):
         raise CheckpointError(

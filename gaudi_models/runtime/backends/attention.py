@@ -32,8 +32,14 @@ class Scoring(NamedTuple):
     """From the product of a query and a key to the key's weight."""
 
     scale: float
-    cap: float | None = None  # no fused kernel has one
+    cap: float | None = None
     dropout: float = 0.0
+    sinks: Tensor | None = None  # [H]: one more score for each query, whose weight goes to no key
+
+    @property
+    def is_fusable(self) -> bool:
+        """No fused kernel has a cap. Only one of Gaudi's has sinks, and the others drop them with no error."""
+        return not self.cap and self.sinks is None
 
     def scores(self, products: Tensor) -> Tensor:
         return soft_capped(products * self.scale, self.cap)
@@ -58,17 +64,22 @@ def attention_weights(q: Tensor, k: Tensor, mask: Tensor, scoring: Scoring, fp32
     if fp32:
         q, k = q.float(), k.float()
     grouped = q.reshape(batch, k.shape[1], -1, head_dim)  # heads that share a key share one matmul
-    return masked_softmax(scoring.scores((grouped @ k.transpose(2, 3)).view(batch, heads, length, -1)), mask)
+    scores = scoring.scores((grouped @ k.transpose(2, 3)).view(batch, heads, length, -1))
+    return masked_softmax(scores, mask, scoring.sinks)
 
 
 def eager_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring, fp32: bool) -> Tensor:
     weights = attention_weights(q, k, mask, scoring, fp32).to(v.dtype)
     weights = F.dropout(weights, scoring.dropout) if scoring.dropout else weights
-    return (weights.view(*k.shape[:2], -1, k.shape[2]) @ v).view(q.shape)
+    return (weights.reshape(*k.shape[:2], -1, k.shape[2]) @ v).view(q.shape)
 
 
-def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
-    return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
+def masked_softmax(scores: Tensor, mask: Tensor, sinks: Tensor | None = None) -> Tensor:
+    scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
 
 
 def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gaudi_models.base.fp8_config import FP8_LIMITS
 from gaudi_models.base.options import RunOptions
+from gaudi_models.errors import DeviceError
 from gaudi_models.runtime.backends.attention import (
     Scoring,
     Visibility,
@@ -22,12 +23,13 @@ from gaudi_models.runtime.backends.attention import (
 )
 from gaudi_models.runtime.backends.compiler import RegionCompiler
 from gaudi_models.runtime.backends.experts import ExpertWeights, dense_experts, gathered_experts, looped_experts
+from gaudi_models.runtime.backends.floats import Fp4Weight, Fp8Weight
 from gaudi_models.runtime.backends.fp8 import Scaled, rounded
 from gaudi_models.runtime.backends.int4 import Int4Weight
 from gaudi_models.runtime.backends.packed import Codes, PackedWeight
 
 StepFunction = Callable[..., tuple[Tensor, ...]]
-Packed = PackedWeight | Int4Weight
+Packed = PackedWeight | Int4Weight | Fp8Weight | Fp4Weight
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,12 @@ class Backend(ABC):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
         if visibility.mask is None:
             return causal_sdpa(q, k, v, visibility, scoring)
-        if self.attention_path == "eager" or scoring.cap:
-            return eager_attention(q, k, v, visibility.mask, scoring, fp32=self.options.precision != "bfloat16_scores")
+        if self.attention_path == "eager" or not scoring.is_fusable:
+            return self.attend_plainly(q, k, v, visibility.mask, scoring)
         return masked_sdpa(q, k, v, visibility.mask, scoring)
+
+    def attend_plainly(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+        return eager_attention(q, k, v, mask, scoring, fp32=self.options.precision != "bfloat16_scores")
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         if chosen.numel() <= experts.gate.shape[0]:
@@ -89,8 +94,17 @@ class Backend(ABC):
         """In place of a mask, in a prefill of this width."""
         return self.attention_path == "flash_causal" and not (self.options.flash_fp8 and self.options.quantizes)
 
+    def largest_fp8(self) -> float:
+        if self.fp8_card not in FP8_LIMITS:
+            raise DeviceError(f"FP8 needs a Gaudi 2 or 3, and this card is a {self.fp8_card.upper()}")
+        return FP8_LIMITS[self.fp8_card]
+
     def to_fp8(self, x: Tensor, scale: Tensor) -> Tensor:
-        return rounded(x, scale, FP8_LIMITS[self.fp8_card])
+        return rounded(x, scale, self.largest_fp8())
+
+    def widen_fp8(self, values: Tensor) -> Tensor:
+        """To fp32."""
+        return values.float()
 
     def from_fp8(self, x: Scaled) -> Tensor:
         return (x.values.float() * x.scale).to(self.dtype)
@@ -111,14 +125,20 @@ class Backend(ABC):
         grouped = Scaled(q.values.reshape(batch, kv_heads, -1, head_dim), q.scale)
         dtype = self.dtype if self.options.precision == "bfloat16_scores" else torch.float32
         scores = scoring.scores(self.fp8_matmul(grouped, k, True, dtype).view(*shape[:3], span))
-        probabilities = masked_softmax(scores, visibility.mask).to(self.dtype).view(batch, kv_heads, -1, span)
-        return (probabilities @ self.from_fp8(v)).view(shape)
+        probabilities = masked_softmax(scores, visibility.mask, scoring.sinks).to(self.dtype)
+        return (probabilities.reshape(batch, kv_heads, -1, span) @ self.from_fp8(v)).view(shape)
 
     def pack(self, weight: Codes) -> Packed:
+        if weight.is_fp8:
+            return Fp8Weight.of(weight, self.largest_fp8(), self.device)
+        if weight.zeros is None:
+            return Fp4Weight.of(weight, self.device)
         fast = self.int4_rows and self.dtype == torch.bfloat16 and Int4Weight.of(weight, self.device, self.int4_rows)
         return fast or PackedWeight.of(weight, self.dtype, self.device)
 
     def packed_linear(self, x: Tensor, weight: Packed) -> Tensor:
+        if isinstance(weight, Fp8Weight | Fp4Weight):
+            return self.linear(x, weight.dequantized(self.widen_fp8).to(x.dtype))
         return weight.multiply(x, self.linear)
 
     def needs_static_shapes(self) -> bool:

@@ -15,9 +15,10 @@ from gaudi_models.base.options import RunOptions
 from gaudi_models.devices.choosing import NO_CXX, find_cxx
 from gaudi_models.errors import DeviceError
 from gaudi_models.runtime.backends.attention import Scoring, Visibility, unpadded_causal_sdpa
-from gaudi_models.runtime.backends.base import Backend, Memory
+from gaudi_models.runtime.backends.base import Backend, Memory, Packed
 from gaudi_models.runtime.backends.compiler import RegionCompiler
 from gaudi_models.runtime.backends.experts import ExpertWeights, looped_experts
+from gaudi_models.runtime.backends.floats import Fp4Weight, Fp8Weight
 from gaudi_models.runtime.backends.fp8 import Scaled
 
 _ROWS_WORTH_WIDENING = 8
@@ -69,6 +70,16 @@ class CpuBackend(Backend):
         out = torch.cat([F.linear(wide, _as_fp16(part).float()) for part in weight.values.split(step)], -1)
         out *= x.scale * weight.scale * _FP16_OVER_FP8
         return (out if bias is None else out + bias).to(self.dtype)
+
+    def widen_fp8(self, values: Tensor) -> Tensor:
+        return values.float() if torch.compiler.is_compiling() else _as_fp16(values).float().mul_(_FP16_OVER_FP8)
+
+    def packed_linear(self, x: Tensor, weight: Packed) -> Tensor:
+        if torch.compiler.is_compiling() or not isinstance(weight, Fp8Weight | Fp4Weight):
+            return super().packed_linear(x, weight)
+        step = max(1, _FP8_WIDENED_AT_ONCE // x.shape[-1])
+        parts = (weight.dequantized(self.widen_fp8, slice(at, at + step)) for at in range(0, len(weight.scales), step))
+        return torch.cat([self.linear(x, part.to(x.dtype)) for part in parts], -1)
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         if self.needs_static_shapes():

@@ -34,10 +34,9 @@ class Int4Weight:
             return None
         if (places := _places(len(weight.codes), device)) is None:
             return None
-        weight = weight.widened(_SLAB)
-        scales = weight.scales.bfloat16()
-        both = torch.stack([scales, (_MIDDLE - weight.zeros.bfloat16()) * scales], -1)
-        return cls(_pack(weight.codes.T, device), both.to(device), places, weight.block_size, most_rows)
+        codes, zeros, scales = weight.widened(_SLAB)
+        both = torch.stack([scales.bfloat16(), (_MIDDLE - zeros.bfloat16()) * scales.bfloat16()], -1).contiguous()
+        return cls(_pack(codes.T, device), both.to(device), places, weight.block_size, most_rows)
 
     def multiply(self, x: Tensor, linear: Callable[..., Tensor]) -> Tensor:
         if x.shape[:-1].numel() <= self.most_rows:

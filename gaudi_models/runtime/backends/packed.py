@@ -1,4 +1,4 @@
-"""Weights of 4 or 8 bits, which stay packed on the device. A weight is (code - zero) * scale."""
+"""Integer weights of 4 or 8 bits, which stay packed on the device. A weight is (code - zero) * scale."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,13 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gaudi_models.runtime.backends.fp8 import FP8
+
+E2M1 = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]  # by code
+
 
 @dataclass(frozen=True)
 class Codes:
     """On the host, unpacked. Each block of consecutive inputs has one zero and one scale for each output."""
 
     codes: Tensor  # uint8 [in, out]
-    zeros: Tensor  # uint8 [blocks, out]
+    zeros: Tensor | None  # uint8 [blocks, out]; None: the codes are floats, E4M3 or E2M1
     scales: Tensor  # fp32 [blocks, out]
     bits: int
 
@@ -21,10 +25,24 @@ class Codes:
     def block_size(self) -> int:
         return len(self.codes) // len(self.scales)
 
-    def widened(self, multiple: int) -> "Codes":
-        """With outputs of weight zero added, up to a multiple."""
+    @property
+    def is_fp8(self) -> bool:
+        return self.zeros is None and self.bits == 8
+
+    def dequantized(self) -> Tensor:
+        """fp32 [in, out]."""
+        codes = self.codes.unflatten(0, (len(self.scales), -1))
+        if self.zeros is not None:
+            values = codes.float() - self.zeros[:, None]
+        else:
+            values = codes.view(FP8).float() if self.is_fp8 else torch.tensor(E2M1)[codes.long()]
+        return (values * self.scales[:, None]).flatten(0, 1)
+
+    def widened(self, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the codes, zeros and scales, with outputs of weight zero added up to a multiple."""
+        assert self.zeros is not None
         more = (0, -self.codes.shape[1] % multiple)
-        return Codes(F.pad(self.codes, more), F.pad(self.zeros, more), F.pad(self.scales, more), self.bits)
+        return F.pad(self.codes, more), F.pad(self.zeros, more), F.pad(self.scales, more)
 
 
 @dataclass(frozen=True)
@@ -38,9 +56,9 @@ class PackedWeight:
 
     @classmethod
     def of(cls, weight: Codes, dtype: torch.dtype, device: torch.device) -> "PackedWeight":
-        weight = weight.widened(8)
-        codes, zeros = (_words(each, weight.bits).to(device) for each in (weight.codes, weight.zeros))
-        return cls(codes, zeros, weight.scales.to(dtype).to(device), weight.bits)
+        *unpacked, scales = weight.widened(8)
+        codes, zeros = (_words(each, weight.bits).to(device) for each in unpacked)
+        return cls(codes, zeros, scales.to(dtype).contiguous().to(device), weight.bits)
 
     def dequantized(self) -> Tensor:
         """[in, out]."""

@@ -95,9 +95,17 @@ class Generator:
                 largest = envelope.request(widest + virtual, budget)
                 self.runner.empty_cache(len(largest.running_prompts), plan_shapes(largest, options).total)
             return
+        self.runner.rehearsed = set()
+        try:
+            self._run_each_shape(envelope, samplings)
+        finally:
+            self.runner.rehearsed = None
+
+    def _run_each_shape(self, envelope: Envelope, samplings: Sequence[Sampling | None]) -> None:
+        widest, budget, virtual = envelope.prompt_width, envelope.max_new_tokens, self.model.virtual_tokens
         for index, sampling in enumerate(samplings):
             self.generate(envelope.request(widest, min(budget, 3) if index else budget, sampling))
-        if bucket := options.bucket_size:
+        if bucket := self.backend.options.bucket_size:
             # From one below each edge, three tokens decode in that bucket and then cross into the next.
             for edge in range(bucket, widest + virtual + bucket, bucket):
                 self.generate(envelope.request(max(1, min(edge - 1 - virtual, widest)), min(budget, 3)))

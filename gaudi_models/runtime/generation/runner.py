@@ -19,6 +19,8 @@ class StepRunner:
         self.model, self.backend, self.options = model, backend, backend.options
         self.cache_allocations = 0
         self.positions = 0  # of one row, through the model
+        self.rereads = 0
+        self.rehearsed: set[int] | None = None  # during a warm-up: the capacities at which a row was read anew
         self._kept: dict[tuple[int, int], KVCache] = {}
         self._graphs: dict[Hashable, StepFunction] = {}
 
@@ -72,6 +74,15 @@ class StepRunner:
             return self._outputs(self.model.logits(hidden, self.backend, run), hidden if with_hidden else None)
 
         return self._run(step, inputs, ("decode", cache, span, with_hidden), capture=True)
+
+    def reread(self, texts: Tensor, row: int, padding: int, cache: KVCache) -> None:
+        """Replaces what the cache holds of one row of `texts` [B, T], which have no padding. No graph is made."""
+        self.rereads += 1
+        backend, length = self.backend, texts.shape[1]
+        index, single = backend.upload([row]).long(), self.model.allocate_cache(1, length, backend)
+        inputs = StepInputs(texts.index_select(0, index), backend.upload([0]), backend.upload([length - 1]))
+        self.model(inputs, backend, single, None, run_directly)
+        cache.replace_row(index, backend.upload(range(padding, padding + length)).long(), single)
 
     def score(self, inputs: StepInputs, positions: int) -> Tensor:
         """Log-probabilities [B, positions, V] after the last tokens of left-padded rows, with no cache."""

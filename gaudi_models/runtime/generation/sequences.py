@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gaudi_models.base.buckets import ShapePlan
 from gaudi_models.base.request import ContrastiveSearch, Request
+from gaudi_models.runtime.generation.rereading import Rereader
 from gaudi_models.runtime.generation.runner import Outputs, StepRunner
 from gaudi_models.runtime.layers.step import StepInputs
 
@@ -29,7 +30,10 @@ class Sequences:
             text = runner.model.embed_tokens(text)
         if text.is_floating_point():
             runner.backend.flush()  # or this would be compiled together with whatever came before it
-        self.inputs = StepInputs(text, padding=upload([width - len(row) for row in prompts]), last=upload([width - 1]))
+        padding, rope = [width - len(row) for row in prompts], runner.model.config.rope
+        self.inputs = StepInputs(text, upload(padding), last=upload([width - 1]))
+        rereads = self._cache is not None and rope.kind == "longrope"
+        self._rereader = Rereader(runner, self.inputs, padding, rope.trained_positions + 1) if rereads else None
 
     def start(self) -> Outputs:
         return self._runner.prefill(self.inputs, self._cache, self._with_hidden)
@@ -49,6 +53,8 @@ class Sequences:
             larger.copy_from(self._cache)
             self._cache = larger
         self.inputs = StepInputs(tokens[:, None], previous.padding, previous.last + 1)
+        if self._rereader:
+            self._rereader.note(self.inputs, self._used, self._cache)
         return self._runner.decode(self.inputs, self._cache, span, self._with_hidden)
 
     def reorder(self, rows: Tensor) -> None:
@@ -58,3 +64,5 @@ class Sequences:
             self._runner.backend.flush()
         else:
             self._cache.reorder(rows)
+        if self._rereader:
+            self._rereader.reorder(rows)

@@ -13,6 +13,7 @@ _MOST_QUERIES, _FEWEST_QUERIES = 1024, 16  # in a tile
 
 class AttentionCore(nn.Module):
     cache_dtype: torch.dtype | None = None  # None: the model's
+    stays_plain = False  # FP8 leaves it as it is.
 
     def to_stored(self, k: Tensor, v: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
         """New keys and values, as the cache holds them and as `forward` takes them."""

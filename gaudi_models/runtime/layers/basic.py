@@ -29,10 +29,18 @@ def unloaded(*shape: int) -> nn.Parameter:
 
 
 class Linear(nn.Module):
+    stays_plain = False
+
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.weight = unloaded(outputs, inputs)
         self.bias = unloaded(outputs) if bias else None
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor | None) -> "Linear":
+        linear = cls(weight.shape[1], len(weight))
+        linear.weight, linear.bias = nn.Parameter(weight, False), None if bias is None else nn.Parameter(bias, False)
+        return linear
 
     @property
     def outputs(self) -> int:
@@ -40,6 +48,12 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor, backend: Backend) -> Tensor:
         return backend.linear(x, self.weight, self.bias)
+
+
+class PlainLinear(Linear):
+    """It is never quantised, and is unpacked if it is stored so. It is small, and routes or is read as a matrix."""
+
+    stays_plain = True
 
 
 class RMSNorm(nn.Module):

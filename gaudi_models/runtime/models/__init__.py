@@ -9,8 +9,25 @@ from types import ModuleType
 from typing import Any
 
 from gaudi_models.errors import CheckpointError, LackingError
+from gaudi_models.inputs.quantization import FORMATS
 from gaudi_models.inputs.settings import Settings
-from gaudi_models.runtime.models import gemma, gemma2, llama, mistral, mixtral, qwen2, qwen2_moe, qwen3, qwen3_moe
+from gaudi_models.runtime.models import (
+    deepseek_v2,
+    deepseek_v3,
+    gemma,
+    gemma2,
+    gemma3,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen2_moe,
+    qwen3,
+    qwen3_moe,
+)
 from gaudi_models.runtime.models.config import ModelConfig
 
 # By model_type.
@@ -24,7 +41,17 @@ FAMILIES: dict[str, ModuleType] = {
     "qwen3_moe": qwen3_moe,
     "mixtral": mixtral,
     "gemma2": gemma2,
+    "gemma3_text": gemma3,
+    "phi3": phi3,
+    "granite": granite,
+    "gpt_oss": gpt_oss,
+    "deepseek_v2": deepseek_v2,
+    "deepseek_v3": deepseek_v3,
 }
+# Multimodal checkpoints, whose text side is one of the families.
+_READERS = {name: family.read_config for name, family in FAMILIES.items()} | {"gemma3": gemma3.read_multimodal_config}
+
+_METHODS = (*FORMATS, "compressed_tensors", "auto-round", "intel/auto-round", "fbgemm_fp8")
 
 OTHER_ENGINES = (
     "`gaudi-models check` can judge it with --engine transformers, --engine openai, a plug-in engine or --recorded FILE"
@@ -51,4 +78,9 @@ def read_config(values: Any, source: str) -> ModelConfig:
     """`values` is the content of a config.json, and `source` its name in errors."""
     settings = Settings(values, source)
     with naming_other_engines():
-        return FAMILIES[settings.choice("model_type", FAMILIES)].read_config(settings)
+        config = _READERS[settings.choice("model_type", _READERS)](settings)
+        if settings.has("quantization_config"):  # It is refused here, before any weights are fetched.
+            declared = Settings(settings.values["quantization_config"], f"{source}, quantization_config")
+            if (method := str(declared.values.get("quant_method") or "")) and method.lower() not in _METHODS:
+                raise declared.lacking("quant_method", f"is not supported (supported: {', '.join(FORMATS)})")
+        return config

@@ -1,12 +1,11 @@
 """The config keys that all families share, in the spellings of transformers 4 and 5."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from gaudi_models.base import limits
 from gaudi_models.inputs.settings import Settings
-from gaudi_models.runtime.models.config import ModelConfig, MoeConfig, RopeConfig
+from gaudi_models.runtime.models.config import ModelConfig, MoeConfig
+from gaudi_models.runtime.models.rope_settings import read_rope
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -16,19 +15,10 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "relu": "relu",
 }
-_ROPE_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
-_ROPE_KEYS = {
-    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor"),
-    *("low_freq_factor", "high_freq_factor"),
-    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-}
 
 
 def read_decoder(settings: Settings, activation_key: str = "hidden_act") -> ModelConfig:
     """A decoder with no biases, windows or experts; a family adds those."""
-    if settings.has("quantization_config"):
-        source = f"{settings.source}, quantization_config"
-        Settings(settings.values["quantization_config"], source).choice("quant_method", ["gptq"], "gptq")
     settings.refuse("per_layer_config", harmless={})
     hidden_size, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
     kv_heads = settings.integer("num_key_value_heads", heads)
@@ -50,7 +40,7 @@ def read_decoder(settings: Settings, activation_key: str = "hidden_act") -> Mode
         max_positions=settings.integer("max_position_embeddings"),
         activation=_ACTIVATIONS[settings.choice(activation_key, _ACTIVATIONS, "silu")],
         norm_eps=settings.number("rms_norm_eps", 1e-6),
-        rope=_read_rope(settings),
+        rope=read_rope(settings, head_dim),
         windows=(None,) * num_layers,
         tie_embeddings=settings.flag("tie_word_embeddings"),
         attention_dropout=settings.share("attention_dropout", 0.0),
@@ -60,9 +50,11 @@ def read_decoder(settings: Settings, activation_key: str = "hidden_act") -> Mode
     )
 
 
-def read_experts(settings: Settings, width_key: str, normalize_weights: bool) -> MoeConfig | None:
+def read_experts(
+    settings: Settings, width_key: str, normalize_weights: bool, count_key: str = "num_experts"
+) -> MoeConfig | None:
     """Routed experts, and no shared one."""
-    count_key = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
+    count_key = "num_local_experts" if settings.has("num_local_experts") else count_key
     count = settings.integer(count_key, minimum=0, limit=limits.EXPERTS)
     per_token = settings.integer("num_experts_per_tok")
     num_layers = settings.integer("num_hidden_layers", limit=limits.LAYERS)
@@ -97,45 +89,3 @@ def read_windows(settings: Settings, enabled: bool, slides: Callable[[int], bool
     if window is None and "sliding_attention" in kinds:
         raise settings.error("layer_types", "has sliding layers, but no sliding window is switched on")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
-
-def _read_rope(settings: Settings) -> RopeConfig:
-    key = "rope_scaling" if settings.has("rope_scaling") else "rope_parameters"
-    rope = Settings(settings.values.get(key) or {}, f"{settings.source}, {key}")
-    kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _ROPE_KINDS, "default")
-    for unknown in sorted(rope.values.keys() - _ROPE_KEYS):
-        rope.refuse(unknown)
-    for place in (settings, rope):
-        place.refuse("partial_rotary_factor", harmless=1)
-
-    positions = settings.integer("max_position_embeddings")
-    config = RopeConfig(kind, rope.number("rope_theta", settings.number("rope_theta", 10000.0)), positions)
-    if kind == "default":
-        return config
-    if kind in ("linear", "dynamic"):
-        return replace(config, factor=rope.number("factor"))
-
-    original = "original_max_position_embeddings"
-    config = replace(config, trained_positions=settings.integer(original, rope.integer(original, positions)))
-    if kind == "yarn":
-        return _read_yarn(rope, replace(config, factor=rope.number("factor", positions / config.trained_positions)))
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    if high <= low:
-        raise rope.error("high_freq_factor", "must be above low_freq_factor")
-    return replace(config, factor=rope.number("factor"), low_freq_factor=low, high_freq_factor=high)
-
-
-def _read_yarn(rope: Settings, config: RopeConfig) -> RopeConfig:
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(config.factor, 1))
-
-    implied = sharpening(1)
-    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        implied = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
-    return replace(
-        config,
-        beta_fast=rope.number("beta_fast", config.beta_fast),
-        beta_slow=rope.number("beta_slow", config.beta_slow),
-        truncate=rope.flag("truncate", True),
-        attention_factor=rope.number("attention_factor", implied),
-    )

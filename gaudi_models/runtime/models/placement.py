@@ -5,50 +5,55 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from gaudi_models.inputs.placement import RECOMPUTED, no_place
+from gaudi_models.inputs.quantization import RUN_TIME_SCALE
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|gate_proj|up_proj|down_proj)")
-_OF_ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\..*")
-_PACKED = ("qweight", "qzeros", "scales", "g_idx")
+_STACKED = re.compile(r"(.*\.experts)\.(\w+_proj)(_bias)?")
+# The tensor that holds a quantised weight's codes, and those that may come with it.
+_SCALES = ("weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx", "weight_shape")
+_PARTS = {"qweight": ("qzeros", "scales", "g_idx"), "blocks": ("scales",), "weight_packed": _SCALES, "weight": _SCALES}
+
+
+def of_each_expert(name: str, count: int) -> list[str]:
+    """Returns the names of the tensors that one of our stacks is made of. Any other name has none."""
+    if not (match := _STACKED.fullmatch(name)):
+        return []
+    return [f"{match[1]}.{expert}.{match[2]}.{'bias' if match[3] else 'weight'}" for expert in range(count)]
+
+
+def codes_of(checkpoint: "DecoderCheckpoint", linear: str) -> str:
+    """Returns the last word of the tensor that holds this linear's codes. It is empty for a plain weight."""
+    part = next((part for part in _PARTS if f"{linear}.{part}" in checkpoint.tensor_files), "")
+    if not (part and checkpoint.quantization):
+        return ""
+    return "" if part == "weight" and checkpoint.view(f"{linear}.weight").element_size() > 1 else part
 
 
 def require_places(checkpoint: "DecoderCheckpoint", parameters: Iterable[tuple[str, "Tensor"]]) -> None:
     """`parameters` are our decoder's, by their usual names, and need not be loaded."""
-    places = set(_places(checkpoint, parameters))
+    names = {each for name, weight in parameters for each in of_each_expert(name, len(weight)) or [name]}
+    places = set(_places(checkpoint, {"lm_head.weight", *names}))
     # transformers also reads a base model's weights, whose names lack the prefix.
     places |= {name.removeprefix("model.") for name in places - checkpoint.tensor_files.keys()}
-    if strays := sorted(name for name in checkpoint.tensor_files.keys() - places if not RECOMPUTED.search(name)):
-        raise no_place(checkpoint, [checkpoint.config.own_name(name) for name in strays])
+
+    def is_idle(name: str) -> bool:
+        return bool(RECOMPUTED.search(name) or (checkpoint.quantization and RUN_TIME_SCALE.search(name)))
+
+    if strays := [name for name in checkpoint.tensor_files.keys() - places if not is_idle(name)]:
+        raise no_place(checkpoint, sorted({checkpoint.place(name).stored for name in strays}))
 
 
-def _places(checkpoint: "DecoderCheckpoint", parameters: Iterable[tuple[str, "Tensor"]]) -> Iterator[str]:
-    stored, is_gptq = checkpoint.tensor_files, bool(checkpoint.gptq)
-    for name in {"lm_head.weight", *_in_the_stored_layout(checkpoint, parameters)}:
+def _places(checkpoint: "DecoderCheckpoint", names: Iterable[str]) -> Iterator[str]:
+    for name in names:
         linear = name.removesuffix(".weight")
-        if not (is_gptq and f"{linear}.qweight" in stored):
+        if not (codes := codes_of(checkpoint, linear)):
             yield name
             continue
-        yield from (f"{linear}.{part}" for part in _PACKED)
-        if f"{linear}.bias" in stored and not checkpoint.read(f"{linear}.bias").any():  # old packers add one of zeros
-            yield f"{linear}.bias"
-
-
-def _in_the_stored_layout(checkpoint: "DecoderCheckpoint", parameters: Iterable[tuple[str, "Tensor"]]) -> Iterator[str]:
-    """A model and a checkpoint may each have a layer's experts stacked, or as a module for each."""
-    for name, parameter in parameters:
-        stacked = _STACKED.fullmatch(name)
-        if (
-            expert := stacked or _OF_ONE_EXPERT.fullmatch(name)
-        ) and f"{expert[1]}.gate_up_proj" in checkpoint.tensor_files:
-            yield from (f"{expert[1]}.gate_up_proj", f"{expert[1]}.down_proj")
-        elif stacked:
-            projections = ("gate_proj", "up_proj") if stacked[2] == "gate_up_proj" else (stacked[2],)
-            yield from (
-                f"{stacked[1]}.{index}.{each}.weight" for index in range(len(parameter)) for each in projections
-            )
-        else:
-            yield name
+        yield from (f"{linear}.{part}" for part in (codes, *_PARTS[codes]))
+        # Old packers add a bias of zeros.
+        if (bias := f"{linear}.bias") in checkpoint.tensor_files and not checkpoint.view(bias).any():
+            yield bias

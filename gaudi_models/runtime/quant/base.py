@@ -1,4 +1,4 @@
-"""What FP8 and GPTQ share."""
+"""What the passes for FP8 and for pre-quantised checkpoints share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_models.runtime.backends.base import Backend
-from gaudi_models.runtime.backends.experts import ACTIVATIONS
+from gaudi_models.runtime.backends.experts import Activation, gated
 from gaudi_models.runtime.layers.basic import Linear
+from gaudi_models.runtime.layers.experts import RoutedExperts
 from gaudi_models.runtime.weights import WeightReader
-
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class QuantizingPass(ABC):
@@ -22,6 +21,17 @@ class QuantizingPass(ABC):
     def replace(self, name: str, module: nn.Module) -> nn.Module | None:
         """The loaded module that takes this unloaded one's place, if any. `name` is the checkpoint's."""
 
+    def read(self, name: str, unloaded: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns this rank's share of a weight whose module was not replaced."""
+        return self.reader.read(name, unloaded, dtype)
+
+    def biases_of(self, name: str, experts: RoutedExperts, projection: str) -> Sequence[Tensor | None]:
+        """One for each expert."""
+        if (stacked := getattr(experts, f"{projection}_bias", None)) is None:
+            return [None] * len(experts.gate_proj)
+        biases = self.reader.read(f"{name}.{projection}_bias", stacked, self.backend.dtype)
+        return [each.clone().to(self.backend.device) for each in biases]
+
     def bias_of(self, name: str, linear: Linear) -> Tensor | None:
         if linear.bias is None:
             return None
@@ -29,9 +39,11 @@ class QuantizingPass(ABC):
 
 
 class ListedExperts(nn.Module):
-    """Routed experts as a quantised linear for each projection of each."""
+    """Routed experts as a linear for each projection of each."""
 
-    def __init__(self, activation: str, gate: Sequence[nn.Module], up: Sequence[nn.Module], down: Sequence[nn.Module]):
+    def __init__(
+        self, activation: Activation, gate: Sequence[nn.Module], up: Sequence[nn.Module], down: Sequence[nn.Module]
+    ):
         super().__init__()
         self.activation = activation
         self.gate_proj, self.up_proj, self.down_proj = nn.ModuleList(gate), nn.ModuleList(up), nn.ModuleList(down)
@@ -50,8 +62,8 @@ class ListedExperts(nn.Module):
         return out.to(tokens.dtype)
 
     def _run(self, expert: int, x: Tensor, backend: Backend) -> Tensor:
-        gated = ACTIVATIONS[self.activation](self.gate_proj[expert](x, backend)) * self.up_proj[expert](x, backend)
-        return self.down_proj[expert](gated, backend)
+        inner = gated(self.activation, self.gate_proj[expert](x, backend), self.up_proj[expert](x, backend))
+        return self.down_proj[expert](inner, backend)
 
 
 def held_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -10,17 +10,12 @@ from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.backends.fp8 import Scaled, rounded
 from gaudi_models.runtime.layers.attention_core import AttentionCore
 from gaudi_models.runtime.layers.basic import Linear
-from gaudi_models.runtime.layers.moe import RoutedExperts
+from gaudi_models.runtime.layers.experts import PROJECTIONS, RoutedExperts
 from gaudi_models.runtime.parallel.group import RankGroup
-from gaudi_models.runtime.quant.base import PROJECTIONS, ListedExperts, QuantizingPass
+from gaudi_models.runtime.quant.base import ListedExperts, QuantizingPass
 from gaudi_models.runtime.quant.fp8_modules import Fp8CacheCore, Fp8Linear, Fp8MatmulCore, Quantizer
 from gaudi_models.runtime.quant.scales import ACTIVATION_BACKOFF, WEIGHT_BACKOFF, scale_of
 from gaudi_models.runtime.weights import WeightReader
-
-
-def is_router(name: str) -> bool:
-    """These stay as they are: they are tiny, and their rounding would choose other experts."""
-    return name.endswith((".gate", ".shared_expert_gate"))
 
 
 class Fp8Pass(QuantizingPass):
@@ -33,11 +28,11 @@ class Fp8Pass(QuantizingPass):
             self._maxabs = read_measurements(config, reader.checkpoint, backend.options.adapter).maxabs
 
     def replace(self, name: str, module: nn.Module) -> nn.Module | None:
-        if isinstance(module, AttentionCore):
+        if isinstance(module, AttentionCore) and not module.stays_plain:
             return self._attention(name.removesuffix(".core"))
         if isinstance(module, RoutedExperts):
             return self._experts(name, module)
-        if isinstance(module, Linear) and not is_router(name) and self._config.admits("Linear", name):
+        if isinstance(module, Linear) and not module.stays_plain and self._config.admits("Linear", name):
             return self._linear(name, module) if self._measured(name) else None
         return None
 
@@ -53,9 +48,13 @@ class Fp8Pass(QuantizingPass):
 
         def linears(projection: str) -> list[Fp8Linear]:
             stacked = self.reader.read(f"{name}.{projection}", getattr(experts, projection))
-            weights = enumerate(self._weights(stacked, splits_inputs=projection == "down_proj"))
-            point = f"{name}.{projection}"
-            return [Fp8Linear(f"{name}.{i}.{projection}", each, None, self._quantizer(point)) for i, each in weights]
+            weights = self._weights(stacked, splits_inputs=projection == "down_proj")
+            return [
+                Fp8Linear(f"{name}.{expert}.{projection}", weight, bias, self._quantizer(f"{name}.{projection}"))
+                for expert, (weight, bias) in enumerate(
+                    zip(weights, self.biases_of(name, experts, projection), strict=True)
+                )
+            ]
 
         return ListedExperts(experts.activation, *map(linears, PROJECTIONS))
 

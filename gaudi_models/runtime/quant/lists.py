@@ -7,11 +7,9 @@ from gaudi_models.base.fp8_config import Fp8Config
 from gaudi_models.errors import OptionError, spelling_hint
 from gaudi_models.runtime.layers.attention_core import AttentionCore
 from gaudi_models.runtime.layers.basic import Linear
-from gaudi_models.runtime.layers.moe import RoutedExperts
+from gaudi_models.runtime.layers.experts import PROJECTIONS, RoutedExperts
 from gaudi_models.runtime.models.config import ModelConfig
 from gaudi_models.runtime.models.decoder import Decoder
-from gaudi_models.runtime.quant.base import PROJECTIONS
-from gaudi_models.runtime.quant.fp8 import is_router
 from gaudi_models.runtime.weights import stored_name
 
 _ATTENTION_PARTS = ("k_cache", "v_cache", "matmul_qk", "matmul_av", "fused_scaled_dot_product_attention")
@@ -43,9 +41,9 @@ def _paths(model: ModelConfig) -> Iterator[tuple[str, bool]]:
     for path, module in Decoder(model).named_modules():
         name = stored_name(path)
         if isinstance(module, AttentionCore):
-            yield from ((f"{name.removesuffix('.core')}.{part}", True) for part in _ATTENTION_PARTS)
+            yield from ((f"{name.removesuffix('.core')}.{part}", not module.stays_plain) for part in _ATTENTION_PARTS)
         elif isinstance(module, RoutedExperts):
             experts = range(len(module.gate_proj))
             yield from ((f"{name}.{expert}.{part}", True) for expert in experts for part in PROJECTIONS)
         elif not any(module.children()):
-            yield name, isinstance(module, Linear) and not is_router(name)
+            yield name, isinstance(module, Linear) and not module.stays_plain

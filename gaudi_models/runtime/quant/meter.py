@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from gaudi_models.runtime.backends.base import Backend
-from gaudi_models.runtime.backends.experts import ACTIVATIONS
+from gaudi_models.runtime.backends.experts import by_one_expert
 from gaudi_models.runtime.layers.attention_core import AttentionCore
 from gaudi_models.runtime.layers.basic import Linear
-from gaudi_models.runtime.layers.moe import RoutedExperts
+from gaudi_models.runtime.layers.experts import RoutedExperts
 from gaudi_models.runtime.layers.step import StepInputs
 from gaudi_models.runtime.models.decoder import Decoder
 from gaudi_models.runtime.parallel.group import RankGroup
-from gaudi_models.runtime.quant.fp8 import is_router
 from gaudi_models.runtime.weights import stored_name
 
 
@@ -26,9 +25,9 @@ class Meter:
         model.register_forward_pre_hook(self._begin)
         for path, module in model.named_modules():
             name = stored_name(path)
-            if isinstance(module, Linear) and not is_router(name):
+            if isinstance(module, Linear) and not module.stays_plain:
                 module.register_forward_pre_hook(partial(self._see_linear, name))
-            elif isinstance(module, AttentionCore):
+            elif isinstance(module, AttentionCore) and not module.stays_plain:
                 module.register_forward_pre_hook(partial(self._see_attention, name.removesuffix(".core")))
             elif isinstance(module, RoutedExperts):
                 module.register_forward_pre_hook(partial(self._see_experts, name))
@@ -71,6 +70,6 @@ class Meter:
         backend: Backend = arguments[3]
         for projection in ("gate_proj", "up_proj"):
             self._note(f"{name}.{projection}", tokens.abs().amax(-1), real)
-        for expert, (gate, up) in enumerate(zip(experts.gate_proj, experts.up_proj, strict=True)):
-            gated = ACTIVATIONS[experts.activation](backend.linear(tokens, gate)) * backend.linear(tokens, up)
-            self._note(f"{name}.down_proj", gated.abs().amax(-1), real & (chosen == expert).any(1))
+        for expert in range(len(experts.gate_proj)):
+            inner = experts.weights().inner(tokens, by_one_expert(expert, backend.linear))
+            self._note(f"{name}.down_proj", inner.abs().amax(-1), real & (chosen == expert).any(1))

@@ -59,7 +59,7 @@ class UlyssesCore(AttentionCore):
         from deepspeed.sequence.layer import DistributedAttention
 
         super().__init__()
-        self._size = ranks.size
+        self._size, self._rank = ranks.size, ranks.rank
         # Heads on axis 2, where Habana's fork takes them to be.
         self.exchange = DistributedAttention(self._attend_here, ranks.group, scatter_idx=2, gather_idx=1)
 
@@ -69,6 +69,9 @@ class UlyssesCore(AttentionCore):
         heads, states = q.shape[1], [q, k, v]
         if k.shape[1] % self._size:  # each query head gets its own key, and empty heads make up the number
             states = [F.pad(repeat_heads(each, heads), (0, 0, 0, 0, 0, -heads % self._size)) for each in states]
+        if scoring.sinks is not None:
+            sinks = F.pad(scoring.sinks, (0, states[0].shape[1] - heads))
+            scoring = scoring._replace(sinks=sinks.chunk(self._size)[self._rank])
         by_token, batch_axis = (each.transpose(1, 2).contiguous() for each in states), 0
         out = self.exchange(*by_token, batch_axis, visibility=visibility, scoring=scoring, backend=backend)
         return out.transpose(1, 2)[:, :heads]

@@ -126,6 +126,7 @@ class Case:
             or (self.flash_fp8 and (self.attention == "eager" or not self.fp8))
             or (self.fp8 and (self.adapter or self.workload in SEARCHES))
             or (self.workload == MEASURE and not self._can_measure)
+            or (self.adapter == "prefix" and not self.spec.takes_a_prefix)
             or (self.adapter == "lora" and self.spec.is_gptq)
             or not (self._can_train if self.training else not self.checkpointing and self.workload != FINETUNE)
         )

@@ -254,6 +254,7 @@ def generation(world_size: int, thorough: bool) -> list[Case]:
         replace(case, dtype="float32") if case.workload in SEARCHES and index % 3 < 2 else case
         for cases in by_feature
         for index, case in enumerate(cases)
+        if case.valid
     ]
 
 

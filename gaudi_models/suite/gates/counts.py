@@ -39,7 +39,8 @@ def judge_counts(
         ("graphs captured or compiled after warm-up", counts.graphs, 0),
         ("shapes compiled after warm-up", counts.compiled_shapes or 0, 0),
         ("cache allocations", counts.cache_allocations, 0 if options.reuse_cache else len(capacities)),
-        ("collectives per token", counts.collectives / passes, per_token),
+        ("collectives per token", counts.collectives / (passes + counts.rereads), per_token),
+        ("rows read anew", counts.rereads, len(request.running_prompts)),
         ("positions run through the model", counts.positions, positions),
         ("waits for the card", counts.waits, _WAITS + stop_checks + on_the_host),
     )

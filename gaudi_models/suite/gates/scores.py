@@ -220,8 +220,9 @@ def judge_evaluation(
     options: RunOptions,
     samples: dict[str, Any],
     data_folder: str | None,
+    is_steered: bool = False,
 ) -> Outcome:
-    """`samples` are those of lm-eval's results."""
+    """`samples` are those of lm-eval's results. `is_steered` says that the checkpoint's settings shaped their texts."""
     answers = answers_from(samples)
     rows, steps = counted(answers)
 
@@ -237,11 +238,17 @@ def judge_evaluation(
         return only_scored(
             f"{store.folder} holds no reference for this checkpoint, which is new or has changed; {_RECORD}"
         )
+    steered = [task for task, each in answers.items() if is_steered and not any(one.loglikelihoods for one in each)]
+    answers = {task: each for task, each in answers.items() if task not in steered}
     shared = shared_with(stored, answers)
     lacking = ", ".join(task for task, each in answers.items() if len(shared.get(task, [])) < len(each))
     reasons = [f"the reference lacks questions of {lacking}"] if lacking else []
+    if steered:
+        reasons.append(f"the reference answers {', '.join(steered)} without the checkpoint's generation settings")
     if not shared:
-        return only_scored(f"the reference holds none of these questions of {lacking}")
+        return only_scored(
+            f"the reference holds none of these questions of {lacking}" if lacking or not steered else reasons[0]
+        )
     outcome = judge_scores(stored, shared, options.precision)
     if outcome.status is Status.REGRESSION and is_partial(stored.origin.fingerprint):
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_models.base.options import RunOptions
-from gaudi_models.suite.reference.points import ROUTERS, point_of, visit_points
+from gaudi_models.suite.reference.points import NEVER_ROUNDED, point_of, visit_points
 
 _LARGEST = {"gaudi2": 240, "gaudi3": 448}
 _ALIGNED = {"gaudi2": [2.0**-8, 2.0**-4, 1.0, 2.0**4], "gaudi3": [2.0**power for power in range(-55, 8)]}
@@ -57,7 +57,8 @@ class Fp8Rounding:
         self._active: dict[str, bool] = {}
         visit_points(model, self._round_activation, rounds_scores)
         # Just before a layer runs, since it may have been read from disk only then.
-        blocks = {f"model.layers.{index}": layer for index, layer in enumerate(model.model.layers)}
+        text = getattr(model.model, "language_model", model.model)
+        blocks = {f"model.layers.{index}": layer for index, layer in enumerate(text.layers)}
         for name, block in (blocks | {"lm_head": model.lm_head}).items():
             block.register_forward_pre_hook(lambda block, _, name=name: self._round_weights(name, block))
 
@@ -98,20 +99,21 @@ class Fp8Rounding:
     def _round_weights(self, prefix: str, block: nn.Module) -> None:
         for path, module in block.named_modules(prefix=prefix):
             for attribute, weight in list(module.named_parameters(recurse=False)):
-                if not hasattr(weight, "is_rounded") and (new := self._rounded(path, attribute, weight)) is not None:
+                new = None if hasattr(weight, "is_rounded") else self._rounded(path, module, attribute, weight)
+                if new is not None:
                     setattr(module, attribute, nn.Parameter(new, False))  # a new one, since the head may be tied
                     getattr(module, attribute).is_rounded = True
 
-    def _rounded(self, path: str, attribute: str, weight: Tensor) -> Tensor | None:
+    def _rounded(self, path: str, module: nn.Module, attribute: str, weight: Tensor) -> Tensor | None:
         if weight.dim() == 3 and self._rounds(f"{path}.down_proj"):  # transformers 5's experts
-            names = ("gate_proj", "up_proj") if attribute == "gate_up_proj" else (attribute,)
-            parts = [
-                self._round_weight(f"{path}.{expert}.{name}", part)
-                for expert, own in enumerate(weight)
-                for name, part in zip(names, own.chunk(len(names)), strict=True)
-            ]
-            return torch.cat(parts).view(weight.shape)
-        is_linear = weight.dim() == 2 and not path.endswith(ROUTERS)
+            names, new = ("gate_proj", "up_proj") if attribute == "gate_up_proj" else (attribute,), weight.clone()
+            in_turns = hasattr(module, "gate_up_proj_bias")  # gpt-oss has [in, out], and its two outputs alternate.
+            for expert, own in enumerate(new):
+                parts = [own.T[at :: len(names)] for at in range(len(names))] if in_turns else own.chunk(len(names))
+                for name, part in zip(names, parts, strict=True):
+                    part.copy_(self._round_weight(f"{path}.{expert}.{name}", part))
+            return new
+        is_linear = isinstance(module, nn.Linear) and attribute == "weight" and not path.endswith(NEVER_ROUNDED)
         return self._round_weight(path, weight) if is_linear and self._rounds(point_of(path)) else None
 
     def _round_weight(self, name: str, weight: Tensor) -> Tensor:

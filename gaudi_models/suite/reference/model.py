@@ -177,6 +177,9 @@ def _adapted(model: Any, adapter: str) -> Any:
 
     model.generation_config = transformers.GenerationConfig()
     require_plain_utf8([Path(adapter, CONFIG_FILE)])
+    rows = model.get_input_embeddings().num_embeddings
+    if (resized := Adapter(Path(adapter)).vocab_size(rows)) != rows:
+        model.resize_token_embeddings(resized, mean_resizing=False)
     adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     # Only this call reports the tensors that PEFT left out, or left at their first values.
     report = adapted.load_adapter(adapter, adapted.active_adapter, torch_device="cpu")

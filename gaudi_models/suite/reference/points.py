@@ -13,7 +13,12 @@ from torch.overrides import TorchFunctionMode
 # Gets a point's name and its tensor, and returns the tensor to go on with.
 Visit = Callable[[str, Tensor], Tensor]
 
-ROUTERS = (".gate", ".shared_expert_gate")
+NEVER_ROUNDED = (".gate", ".router", ".shared_expert_gate", ".kv_b_proj")
+
+
+def text_name(path: str) -> str:
+    """Returns the name that a part of a multimodal model's text side has in a text model."""
+    return path.replace("model.language_model", "model", 1)
 
 
 def point_of(linear: str) -> str:
@@ -23,14 +28,20 @@ def point_of(linear: str) -> str:
 
 def visit_points(model: Any, visit: Visit, rounds_scores: bool = False) -> None:
     """Forwards are wrapped, so that hooks still see a module's input as it arrived."""
-    model.config._attn_implementation = "sdpa"  # which is the call that is replaced
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) and not name.endswith(ROUTERS):
+    model.config.get_text_config()._attn_implementation = "sdpa"  # which is the call that is replaced
+    for path, module in model.named_modules():
+        name = text_name(path)
+        if isinstance(module, nn.Linear) and not name.endswith(NEVER_ROUNDED):
             module.forward = partial(_linear, module.forward, partial(visit, point_of(name)))  # type: ignore[method-assign]
         elif name.endswith(".self_attn"):
             cap, module.attn_logit_softcapping = getattr(module, "attn_logit_softcapping", None), None  # applied here
-            attention = partial(_attention, name, visit, rounds_scores, cap)
+            see = (lambda point, x: x) if hasattr(module, "kv_b_proj") else visit  # A latent cache has no points.
+            attention = partial(_attention, name, module, see, rounds_scores, cap)
             module.forward = _Replacing(F.scaled_dot_product_attention, attention).around(module.forward)
+        elif name.endswith(".experts") and hasattr(module, "gate_up_proj_bias"):  # gpt-oss multiplies with @.
+            module.forward = _Replacing(Tensor.matmul, partial(_expert_product, name, module, visit)).around(
+                module.forward
+            )
         elif name.endswith(".experts") and not isinstance(module, nn.ModuleList):  # transformers 5
             module.forward = _Replacing(F.linear, partial(_expert_linear, name, module, visit)).around(module.forward)
 
@@ -62,8 +73,17 @@ def _expert_linear(name: str, experts: Any, visit: Visit, x: Tensor, weight: Ten
     return torch.cat([F.linear(visit(f"{name}.{projection}", x), half) for projection, half in halves], -1)
 
 
+def _expert_product(name: str, experts: Any, visit: Visit, x: Tensor, weight: Tensor) -> Tensor:
+    """The weight is [in, out], with the gate's outputs and the others in turn."""
+    if weight.untyped_storage().data_ptr() == experts.down_proj.untyped_storage().data_ptr():
+        return visit(f"{name}.down_proj", x) @ weight
+    parts = [visit(f"{name}.{each}", x) @ weight[:, at::2] for at, each in enumerate(("gate_proj", "up_proj"))]
+    return torch.stack(parts, -1).flatten(-2)
+
+
 def _attention(
     name: str,
+    module: nn.Module,
     visit: Visit,
     rounds_scores: bool,
     cap: float | None,
@@ -85,5 +105,8 @@ def _attention(
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask if attn_mask.dtype == torch.bool else attn_mask < 0, -1e30)
+    keys = scores.shape[-1]
+    if (sinks := getattr(module, "sinks", None)) is not None:
+        scores = torch.cat([scores, sinks.float().view(-1, 1, 1).expand_as(scores[..., :1])], -1)
     # The probabilities are no point: a reference that rounded them would lose a long context along with the engine.
-    return (scores.softmax(-1) @ v.repeat_interleave(copies, 1)).to(dtype)
+    return (scores.softmax(-1)[..., :keys] @ v.repeat_interleave(copies, 1)).to(dtype)

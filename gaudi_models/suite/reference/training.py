@@ -16,6 +16,7 @@ from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.text import load_tokenizer, pad_token_id
 from gaudi_models.suite.cases.workloads import prompt_text
 from gaudi_models.suite.reference.model import load_reference, origin
+from gaudi_models.suite.reference.points import text_name
 from gaudi_models.suite.reference.precisions import PRECISIONS
 from gaudi_models.suite.reference.rope import rope_threshold
 from gaudi_models.suite.reference.rows import usual_shifts
@@ -89,11 +90,18 @@ def _train(model: Any, recipe: Recipe, shift: int) -> tuple[list[float], dict[st
         loss.backward()
         for weight in (weight for weight in model.parameters() if weight.grad is None):
             weight.grad = torch.zeros_like(weight)  # an idle expert keeps its momentum, as in version 5
-        gradients = gradients or _with_stacked_experts({name: each.grad for name, each in model.named_parameters()})
+        gradients = gradients or _with_stacked_experts(_of_the_text_side(model))
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
     return losses, gradients
+
+
+def _of_the_text_side(model: Any) -> dict[str, Tensor]:
+    """Returns the gradients by the names of a text model."""
+    found = {name: each.grad for name, each in model.named_parameters()}
+    inside = {text_name(name): each for name, each in found.items() if text_name(name) != name}
+    return inside | {name: each for name, each in found.items() if name.startswith("lm_head") or not inside}
 
 
 def _with_stacked_experts(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -102,8 +110,13 @@ def _with_stacked_experts(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for name, tensor in tensors.items():
         if match := re.fullmatch(r"(.*\.experts)\.\d+\.(\w+)\.weight", name):
             listed[f"{match[1]}.{match[2]}"].append(tensor)
-        elif name.endswith(".gate_up_proj"):
+        elif name.endswith(".gate_up_proj") and f"{name}_bias" not in tensors:
             whole[name.replace("gate_up", "gate")], whole[name.replace("gate_up", "up")] = tensor.chunk(2, 1)
+        elif ".experts.gate_up_proj" in name:  # gpt-oss has [in, out], and its two outputs alternate.
+            for at, part in enumerate(("gate", "up")):
+                whole[name.replace("gate_up", part)] = tensor[..., at::2].movedim(-1, 1)
+        elif name.endswith(".experts.down_proj") and f"{name}_bias" in tensors:
+            whole[name] = tensor.mT
         else:
             whole[name] = tensor
     return whole | {name: torch.stack(parts) for name, parts in listed.items()}

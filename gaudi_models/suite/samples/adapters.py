@@ -10,13 +10,16 @@ from gaudi_models.suite.samples.weights import Weights, draw, save_json
 
 _RANK, _ALPHA, _STRENGTH = 4, 12, 0.3  # the last as a share of the adapted weight
 _VIRTUAL_TOKENS = 7
+_OF_ATTENTION = ("q_proj", "v_proj", "o_proj", "qkv_proj", "q_b_proj", "kv_b_proj")
+_OF_THE_MLP = ("up_proj", "down_proj", "gate_up_proj")
 
 
 def build_adapter(kind: str, base: DecoderCheckpoint, folder: Path, is_odd: bool = False) -> None:
     """An odd LoRA has DoRA's magnitudes, rsLoRA's scale, and another alpha for one projection."""
     config = base.config
     if kind == "lora":
-        targets = ["q_proj", "v_proj", "o_proj", *([] if config.moe else ["up_proj", "down_proj"])]
+        linears = {name.split(".")[-2] for name in base.tensor_files}
+        targets = [each for each in (*_OF_ATTENTION, *(() if config.moe else _OF_THE_MLP)) if each in linears]
         settings = {"peft_type": LORA, "r": _RANK, "lora_alpha": _ALPHA, "target_modules": targets}
         settings |= {"use_dora": True, "use_rslora": True, "alpha_pattern": {"v_proj": 5}} if is_odd else {}
         weights = _lora_weights(base, targets, is_odd)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.samples.tiny import build_tiny
 from gaudi_models.suite.samples.weights import Weights, save_json, shuffled
@@ -43,6 +44,8 @@ TINY_PACKINGS = {
     "qwen2_moe": Packing(symmetric=True, declared_in="quantize_config.json"),
     "gemma": Packing(group_size=-1, version=2),
     "qwen3": Packing(by_word=True),
+    "phi3": Packing(act_order=True),
+    "deepseek_v3": Packing(group_size=16, symmetric=True),
 }
 SMALL_PACKING = Packing(group_size=64, act_order=True)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -62,9 +65,9 @@ def build_tiny_gptq(family: str, folder: Path, packing: Packing | None = None) -
 
 def build_gptq(source: DecoderCheckpoint, folder: Path, packing: Packing, with_a_zero_of_zero: bool = False) -> None:
     tensors: Weights = {}
-    for name in source.tensor_files:
-        tensor = source.read(name)
-        if not name.endswith("_proj.weight"):
+    for name in (stored := Checkpoint(source.folder)).tensor_files:
+        tensor = stored.read(name)
+        if not name.endswith(("_proj.weight", "_with_mqa.weight")):
             tensors[name] = tensor
             continue
         if with_a_zero_of_zero:  # as a group with no negative weight has, and version 1 cannot store as it is
@@ -73,9 +76,7 @@ def build_gptq(source: DecoderCheckpoint, folder: Path, packing: Packing, with_a
     file = (
         "model.safetensors" if packing.declared_in else f"{source.config.family}-4bit-{packing.group_size}g.safetensors"
     )
-    save_file(
-        {source.config.own_name(name): each for name, each in tensors.items()}, folder / file, metadata={"format": "pt"}
-    )
+    save_file(tensors, folder / file, metadata={"format": "pt"})
     for path in filter(Path.exists, (source.folder / name for name in _TOKENIZER_FILES)):
         shutil.copyfile(path, folder / path.name)
     inside = {"quantization_config": packing.settings()} if packing.declared_in == "config.json" else {}

@@ -26,6 +26,10 @@ _SHARED: dict[str, Any] = {
 _YARN = {"rope_type": "yarn", "factor": 5.0, "original_max_position_embeddings": 1000}
 _LLAMA3 = {"rope_type": "llama3", "factor": 3.0, "low_freq_factor": 2.0, "high_freq_factor": 7.0}
 _ROUTED = {"router_aux_loss_coef": 0.3, "moe_intermediate_size": 9, "decoder_sparse_step": 2, "norm_topk_prob": True}
+_LATENT = {
+    **{"num_key_value_heads": 6, "kv_lora_rank": 14, "qk_nope_head_dim": 2, "qk_rope_head_dim": 10, "v_head_dim": 13},
+    **{"num_hidden_layers": 2, "moe_intermediate_size": 9, "n_shared_experts": 3, "attention_bias": True},
+}
 _BY_FAMILY: dict[str, dict[str, Any]] = {
     "llama": {
         "vocab_size": 151_937,
@@ -100,6 +104,39 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
         "sliding_window": 31,
         "fused_qkv": True,
     },
+    "gemma3_text": {
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "hidden_activation": "silu",
+        "attention_bias": True,
+        "tie_word_embeddings": False,
+        "final_logit_softcapping": 9.0,
+        "sliding_window": 65,
+    },
+    "phi3": {
+        "num_hidden_layers": 2,
+        "hidden_size": 60,
+        "partial_rotary_factor": 0.4,
+        "original_max_position_embeddings": 33,
+        "rope_scaling": {"type": "su", "short_factor": [1.1, 2.0], "long_factor": [4.0, 7.0], "attention_factor": 0.9},
+        "sliding_window": 127,
+        "resid_pdrop": 0.2,
+        "embd_pdrop": 0.2,
+    },
+    "granite": {"num_hidden_layers": 1, "attention_bias": True, "mlp_bias": True, "logits_scaling": 1.5},
+    "gpt_oss": {
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "num_local_experts": 5,
+        "num_experts_per_tok": 1,
+        "swiglu_alpha": 0.9,
+        "attention_bias": False,
+        "sliding_window": 63,
+    },
+    "deepseek_v2": _LATENT
+    | {"q_lora_rank": 11, "mlp_bias": True, "rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "deepseek_v3": _LATENT
+    | {"q_lora_rank": None, "first_k_dense_replace": 0, "norm_topk_prob": False, "rope_interleave": False},
 }
 
 

@@ -53,6 +53,11 @@ class ModelSpec:
         return self.label in ("odd", "bare", "wide") and not self.source
 
     @property
+    def takes_a_prefix(self) -> bool:
+        """PEFT's prefix is keys and values, which a latent cache does not hold."""
+        return not self.family.startswith("deepseek")
+
+    @property
     def segments(self) -> bool:
         """Whether it is CLIPSeg, and no decoder."""
         return self.family == _CLIPSEG
@@ -128,7 +133,9 @@ def is_custom(name: str) -> bool:
 
 
 TINY = {family: ModelSpec(family, "tiny") for family in FAMILIES}
-SMALL = {family: ModelSpec(family, "small", SMALL_MODEL if family == "llama" else "") for family in FAMILIES}
+# Llama's weights can be rearranged into these, and their wide checkpoints suit vLLM's kernels.
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen2_moe", "gemma", "qwen3", "qwen3_moe", "mixtral", "gemma2")
+SMALL = {family: ModelSpec(family, "small", SMALL_MODEL if family == "llama" else "") for family in _LIKE_LLAMA}
 FULL = (
     ModelSpec("llama", "full", "meta-llama/Llama-2-7b-hf", "2_7b"),
     ModelSpec("llama", "full", "meta-llama/Llama-3.1-8B", "3_1_8b"),
@@ -142,12 +149,20 @@ FULL = (
     ModelSpec("qwen3_moe", "full", "Qwen/Qwen3-30B-A3B", "30b_a3b"),
     ModelSpec("mixtral", "full", "mistralai/Mixtral-8x7B-v0.1", "8x7b"),
     ModelSpec("gemma2", "full", "google/gemma-2-9b", "9b"),
+    ModelSpec("gemma3_text", "full", "google/gemma-3-1b-it", "1b_it"),
+    ModelSpec("gemma3", "full", "google/gemma-3-4b-it", "4b_it"),
+    ModelSpec("phi3", "full", "microsoft/Phi-3.5-mini-instruct", "3_5_mini_instruct"),
+    ModelSpec("phi3", "full", "microsoft/phi-4", "4"),
+    ModelSpec("granite", "full", "ibm-granite/granite-3.3-8b-instruct", "3_3_8b_instruct"),
+    ModelSpec("gpt_oss", "full", "openai/gpt-oss-20b", "20b"),
+    ModelSpec("deepseek_v2", "full", "deepseek-ai/DeepSeek-V2-Lite", "lite"),
+    ModelSpec("deepseek_v3", "full", "deepseek-ai/DeepSeek-V3", "671b"),
 )
 SPECS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": FULL}
 TINY_GPTQ = {family: ModelSpec(family, "tiny", label="gptq") for family in FAMILIES}
 ODD = {family: ModelSpec(family, "tiny", label="odd") for family in FAMILIES}
 BARE = {family: ModelSpec(family, "tiny", label="bare") for family in FAMILIES}
-WIDE = {family: ModelSpec(family, "tiny", label="wide") for family in FAMILIES}
+WIDE = {family: ModelSpec(family, "tiny", label="wide") for family in _LIKE_LLAMA}
 SMALL_GPTQ = ModelSpec("llama", "small", label="gptq")
 UNQUANTIZED = {SMALL_GPTQ: SMALL["llama"]}
 SEGMENTERS = {tier: ModelSpec(_CLIPSEG, tier, DEFAULT_MODEL if tier == "full" else "") for tier in TIERS}

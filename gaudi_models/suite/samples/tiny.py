@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
 
 from gaudi_models.runtime.models import FAMILIES, read_config
-from gaudi_models.runtime.models.config import ModelConfig
+from gaudi_models.runtime.models.config import LatentConfig, ModelConfig, MoeConfig
 from gaudi_models.suite.samples.weights import Weights, add_large_scores, draw, save_checkpoint, save_json
 
 _SPECIAL_TOKENS = ["<unk>", "<bos>", "<eos>"]
@@ -62,6 +62,15 @@ _BARE_BY_FAMILY: dict[str, dict[str, Any]] = {
     "qwen3": _WIDE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0},
     **{family: {"num_hidden_layers": 1} for family in ("qwen2_moe", "qwen3_moe")},  # Their default experts are large.
     "mistral": {"rope_scaling": {"rope_type": "default"}},
+    "gemma3_text": {"num_hidden_layers": 6, "num_attention_heads": 4},  # The sixth layer is the first with no window.
+    "phi3": {"pad_token_id": None, "eos_token_id": None},
+    "deepseek_v2": {"num_hidden_layers": 1, "num_attention_heads": 2, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "moe_intermediate_size": 4,
+    },
 }
 
 
@@ -98,6 +107,7 @@ class _TinyWeights:
         self.embedding_spread = _LOGIT_SPREAD / self.hidden**0.5
         # What a block adds to the residual stream is about as large as what is already there.
         self.stream = self.embedding_spread if config.embedding_scale == 1 else _LOGIT_SPREAD
+        self.stream *= config.input_scale / config.residual_scale
 
     def draw_all(self) -> Weights:
         config = self.config
@@ -112,35 +122,64 @@ class _TinyWeights:
 
     def _layer(self, layer: int) -> Iterator[Weights]:
         config, moe, prefix = self.config, self.config.moe, f"model.layers.{layer}"
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         yield self._norm(f"{prefix}.input_layernorm")
         yield self._norm(f"{prefix}.post_attention_layernorm", gain=self.stream if config.sandwich_norms else 1)
         if config.sandwich_norms:
             yield self._norm(f"{prefix}.pre_feedforward_layernorm")
             yield self._norm(f"{prefix}.post_feedforward_layernorm", gain=self.stream)
-        yield self._linear(f"{prefix}.self_attn.q_proj", self.hidden, queries, 1.25, config.qkv_bias)
-        yield self._linear(f"{prefix}.self_attn.k_proj", self.hidden, keys, 1.25, config.qkv_bias)
-        yield self._linear(f"{prefix}.self_attn.v_proj", self.hidden, keys, 1.0, config.qkv_bias)
-        yield self._linear(f"{prefix}.self_attn.o_proj", queries, self.hidden, self.stream, config.output_bias)
-        for name in ("q_norm", "k_norm") if config.head_norms else ():
-            yield self._norm(f"{prefix}.self_attn.{name}", config.head_dim, gain=1.25)
-        if not (moe and layer in moe.layers):
-            yield self._mlp(f"{prefix}.mlp", config.intermediate_size)
-            return
-        yield self._linear(f"{prefix}.mlp.gate", self.hidden, moe.num_experts, 2.0)
-        if moe.shared_expert_size:
-            yield self._linear(f"{prefix}.mlp.shared_expert_gate", self.hidden, 1, 1.0)
-            yield self._mlp(f"{prefix}.mlp.shared_expert", moe.shared_expert_size)
-        for expert in range(moe.num_experts):
-            yield self._mlp(f"{prefix}.mlp.experts.{expert}", moe.expert_size)
+        attention = f"{prefix}.self_attn"
+        yield from self._latent(attention, config.latent) if config.latent else self._attention(attention)
+        if moe and layer in moe.layers:
+            yield from self._experts(f"{prefix}.mlp", moe)
+        else:
+            yield self._mlp(f"{prefix}.mlp", config.intermediate_size, config.mlp_bias)
 
-    def _mlp(self, prefix: str, width: int) -> Weights:
-        bias = self.config.mlp_bias
-        return (
-            self._linear(f"{prefix}.gate_proj", self.hidden, width, 1.0, bias)
-            | self._linear(f"{prefix}.up_proj", self.hidden, width, 1.0, bias)
-            | self._linear(f"{prefix}.down_proj", width, self.hidden, self.stream, bias)
-        )
+    def _attention(self, prefix: str) -> Iterator[Weights]:
+        config = self.config
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        if config.fused_weights:
+            yield self._linear(f"{prefix}.qkv_proj", self.hidden, queries + 2 * keys, 1.1, config.qkv_bias)
+        else:
+            yield self._linear(f"{prefix}.q_proj", self.hidden, queries, 1.25, config.qkv_bias)
+            yield self._linear(f"{prefix}.k_proj", self.hidden, keys, 1.25, config.qkv_bias)
+            yield self._linear(f"{prefix}.v_proj", self.hidden, keys, 1.0, config.qkv_bias)
+        yield self._linear(f"{prefix}.o_proj", queries, self.hidden, self.stream, config.output_bias)
+        for name in ("q_norm", "k_norm") if config.head_norms else ():
+            yield self._norm(f"{prefix}.{name}", config.head_dim, gain=1.25)
+        if config.sinks:  # They take a good share of the attention, even beside many keys.
+            yield {f"{prefix}.sinks": 2 + self._draw(f"{prefix}.sinks", config.num_heads)}
+
+    def _latent(self, prefix: str, latent: LatentConfig) -> Iterator[Weights]:
+        config, heads, turned = self.config, self.config.num_heads, self.config.rope.width
+        if latent.query_rank:
+            yield self._linear(f"{prefix}.q_a_proj", self.hidden, latent.query_rank, 1.0, config.qkv_bias)
+            yield self._norm(f"{prefix}.q_a_layernorm", latent.query_rank)
+        queries = f"{prefix}.q_b_proj" if latent.query_rank else f"{prefix}.q_proj"
+        yield self._linear(queries, latent.query_rank or self.hidden, heads * config.head_dim, 1.25)
+        yield self._linear(f"{prefix}.kv_a_proj_with_mqa", self.hidden, latent.rank + turned, 1.25, config.qkv_bias)
+        yield self._norm(f"{prefix}.kv_a_layernorm", latent.rank)
+        yield self._linear(f"{prefix}.kv_b_proj", latent.rank, heads * (config.head_dim - turned + latent.value_dim), 1)
+        yield self._linear(f"{prefix}.o_proj", heads * latent.value_dim, self.hidden, self.stream, config.output_bias)
+
+    def _experts(self, prefix: str, moe: MoeConfig) -> Iterator[Weights]:
+        has_biases, corrected = bool(moe.clamp), bool(moe.grouping and moe.grouping.corrected)
+        router = f"{prefix}.router" if moe.clamp else f"{prefix}.gate"
+        yield self._linear(router, self.hidden, moe.num_experts, 1.0 if corrected else 2.0, has_biases)
+        if corrected:
+            yield {f"{router}.e_score_correction_bias": self._draw(f"{router} correction", moe.num_experts) / 8}
+        if moe.grouping:
+            yield self._mlp(f"{prefix}.shared_experts", moe.shared_expert_size, self.config.mlp_bias)
+        elif moe.shared_expert_size:
+            yield self._linear(f"{prefix}.shared_expert_gate", self.hidden, 1, 1.0)
+            yield self._mlp(f"{prefix}.shared_expert", moe.shared_expert_size, self.config.mlp_bias)
+        for expert in range(moe.num_experts):
+            yield self._mlp(f"{prefix}.experts.{expert}", moe.expert_size, has_biases)
+
+    def _mlp(self, prefix: str, width: int, bias: bool) -> Weights:
+        weights: Weights = {}
+        for name, parts in {"gate_up": 2}.items() if self.config.fused_weights else {"gate": 1, "up": 1}.items():
+            weights |= self._linear(f"{prefix}.{name}_proj", self.hidden, parts * width, 1.0, bias)
+        return weights | self._linear(f"{prefix}.down_proj", width, self.hidden, self.stream, bias)
 
     def _linear(self, name: str, inputs: int, outputs: int, gain: float, bias: bool = False) -> Weights:
         weights = {f"{name}.weight": self._draw(f"{name}.weight", outputs, inputs) * (gain / inputs**0.5)}

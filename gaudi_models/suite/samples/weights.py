@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gaudi_models.runtime.models import read_config
+from gaudi_models.runtime.models.published import as_published
 
 Weights = dict[str, Tensor]
 
@@ -50,9 +51,8 @@ def save_checkpoint(
     folder: Path, config: dict[str, Any], weights: Weights, shards: int = 1, dtype: str = "bfloat16"
 ) -> None:
     """In transformers 4's spelling, as published checkpoints are, which every release reads."""
-    architecture = "".join(map(str.capitalize, config["model_type"].split("_"))) + "ForCausalLM"
-    own_name = read_config(config, "config.json").own_name
-    weights = {own_name(name): weight for name, weight in weights.items()}
+    architecture = "".join(map(str.capitalize, config["model_type"].removesuffix("_text").split("_"))) + "ForCausalLM"
+    weights = as_published(read_config(config, "config.json"), weights)
     save_json(folder / "config.json", config | {"architectures": [architecture], "torch_dtype": dtype})
     files: dict[str, str] = {}
     for shard in range(shards):

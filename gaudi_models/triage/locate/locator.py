@@ -78,7 +78,7 @@ def _locate(run: TracedRun, had_graphs: bool) -> Location:
 
 
 def _places(run: TracedRun) -> Places:
-    """A name may mean something else in another family, so the usual points serve our own families alone."""
+    """Names differ in meaning between families, so the usual points serve only ours that are built as Llama is."""
     if config := _our_config(run.checkpoint):
         recorded = run.record()
         if any(recorded.ranks[0].values()):
@@ -90,9 +90,10 @@ def _our_config(checkpoint: Checkpoint) -> ModelConfig | None:
     if checkpoint.trusts_code and "auto_map" in checkpoint.settings:
         return None
     try:
-        return read_config(checkpoint.settings, "config.json")
+        config = read_config(checkpoint.settings, "config.json")
     except CheckpointError:
         return None
+    return None if config.latent or config.sinks or config.fused_weights or config.text_prefix else config
 
 
 def _by_layer(comparisons: Sequence[Comparison], places: Places) -> list[LayerError]:

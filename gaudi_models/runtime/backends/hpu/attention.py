@@ -16,6 +16,8 @@ _MASKED = -1e9
 _PROBABILITY_SCALE = 2.0**-7
 # Each probability below 2^-17 then becomes zero, so over this many keys the kernel loses less than 1% of a row.
 MOST_FP8_KEYS = 1024
+# Gemma's heads are the widest that the kernel is known to take. A latent of 576 is not tried on it.
+WIDEST_HEAD = 256
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gaudi_models.base.fp8_config import FP8_LIMITS
 from gaudi_models.base.options import RunOptions
 from gaudi_models.devices.mode import MODE_VARIABLE
 from gaudi_models.errors import DeviceError
@@ -15,7 +14,7 @@ from gaudi_models.runtime.backends.base import Backend, Memory, Packed, StepFunc
 from gaudi_models.runtime.backends.compiler import RegionCompiler
 from gaudi_models.runtime.backends.experts import ExpertWeights
 from gaudi_models.runtime.backends.fp8 import FP8, Scaled
-from gaudi_models.runtime.backends.hpu.attention import MOST_FP8_KEYS, FusedAttention, needs_gradients
+from gaudi_models.runtime.backends.hpu.attention import MOST_FP8_KEYS, WIDEST_HEAD, FusedAttention, needs_gradients
 from gaudi_models.runtime.backends.hpu.bridge import Bridge
 from gaudi_models.runtime.backends.hpu.quirks import Quirk, quirks_of
 from gaudi_models.runtime.backends.packed import PackedWeight
@@ -42,8 +41,8 @@ class HpuBackend(Backend):
                 f"set {MODE_VARIABLE}={int(not bridge.lazy)} before torch is imported"
             )
         self.fp8_card = bridge.generation.lower()
-        if options.quantizes and self.fp8_card not in FP8_LIMITS:
-            raise DeviceError(f"FP8 needs a Gaudi 2 or 3, and this card is a {bridge.generation}")
+        if options.quantizes:
+            self.largest_fp8()  # It raises on a card that has no FP8.
         self.quirks = quirks_of(bridge.release, bridge.generation)
         self._met: list[Quirk] = []
         self.fused_attention = self._choose_attention()
@@ -99,7 +98,9 @@ class HpuBackend(Backend):
         return self.bridge.rope.apply(x, cos.reshape(table), sin.reshape(table), rows).to(x.dtype)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
-        fused = None if scoring.cap else self.fused_attention
+        if visibility.mask is not None and q.shape[-1] > WIDEST_HEAD:
+            return self.attend_plainly(q, k, v, visibility.mask, scoring)
+        fused = self.fused_attention if scoring.is_fusable else None
         return (fused or super().attend)(q, k, v, visibility, scoring)
 
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
@@ -130,6 +131,9 @@ class HpuBackend(Backend):
     def from_fp8(self, x: Scaled) -> Tensor:
         return torch.ops.hpu.cast_from_fp8(x.values, x.scale, self.dtype)
 
+    def widen_fp8(self, values: Tensor) -> Tensor:
+        return torch.ops.hpu.cast_from_fp8(values, None, torch.float32)
+
     def fp8_matmul(
         self, a: Scaled, b: Scaled, transposed: bool, dtype: torch.dtype, bias: Tensor | None = None
     ) -> Tensor:
@@ -141,15 +145,15 @@ class HpuBackend(Backend):
         return self.fp8_matmul(x, weight, True, self.dtype, bias)
 
     def attend_fp8(self, q: Scaled, k: Scaled, v: Scaled, visibility: Visibility, scoring: Scoring) -> Tensor:
-        if not (self.fused_attention and self._fuses_fp8) or scoring.cap:
+        if not (self.fused_attention and self._fuses_fp8) or not scoring.is_fusable:
             return super().attend_fp8(q, k, v, visibility, scoring)
         if k.values.shape[2] > MOST_FP8_KEYS:
             return self.fused_attention(self.from_fp8(q), self.from_fp8(k), self.from_fp8(v), visibility, scoring)
         return self.fused_attention.in_fp8(self.bridge.fp8_attention, q, k, v, visibility, scoring)
 
     def packed_linear(self, x: Tensor, weight: Packed) -> Tensor:
-        assert isinstance(weight, PackedWeight)
-        if weight.bits != 4 or self.dtype == torch.float16 or Quirk.NO_INT4 in self.quirks:
+        has_kernel = self.dtype != torch.float16 and Quirk.NO_INT4 not in self.quirks
+        if not (has_kernel and isinstance(weight, PackedWeight) and weight.bits == 4):
             return super().packed_linear(x, weight)
         return x @ torch.ops.hpu.convert_from_uint4(weight.codes, weight.scales, weight.zeros, self.dtype)
 

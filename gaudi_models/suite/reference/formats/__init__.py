@@ -14,8 +14,10 @@ from safetensors.torch import save_file
 from gaudi_models.base.progress import progress
 from gaudi_models.errors import CheckpointError, GaudiModelsError, first_line
 from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.format_variants import refuse_other_variants
 from gaudi_models.inputs.quantization import (
     CONFIG_KEYS,
+    RUN_TIME_SCALE,
     SIDE_FILES,
     UNKNOWN,
     declarations,
@@ -28,14 +30,13 @@ from gaudi_models.suite.reference.formats import awq, compressed, gptq, mxfp4, s
 from gaudi_models.suite.reference.formats.encoded import Encoded, whole
 from gaudi_models.suite.reference.formats.experts import stacked_for_llama4
 from gaudi_models.suite.reference.formats.folder import held_folder, make_room
-from gaudi_models.suite.reference.formats.rounding import RUN_TIME_SCALE
 
 _DECODERS: dict[str, Callable[[Checkpoint], Iterable[Encoded]]] = {
     "awq": awq.weights,
     "compressed-tensors": compressed.weights,
     "fp8": scaled.fp8_weights,
     "gptq": gptq.weights,
-    "modelopt": scaled.modelopt_weights,
+    "modelopt": scaled.fp8_weights,
     "mxfp4": mxfp4.weights,
 }
 _SHARD_BYTES = 2**30  # One shard is in memory at a time.
@@ -52,6 +53,7 @@ def decoded(checkpoint: Checkpoint) -> Checkpoint:
     source = Checkpoint(checkpoint.folder.absolute(), checkpoint.trusts_code)
     if method not in _DECODERS:
         raise CheckpointError(f"{_evidence(source, method)}; the reference decodes {', '.join(_DECODERS)}")
+    refuse_other_variants(source)
     identity = [str(source.folder), source.fingerprint(), [each.values for each in declarations(source)]]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
     return Checkpoint(held_folder(key, partial(_write, source, method)), checkpoint.trusts_code)

@@ -7,7 +7,6 @@ import torch
 
 from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.quantization import declarations
 from gaudi_models.suite.reference.formats.encoded import Encoded
 from gaudi_models.suite.reference.formats.gptq import fields, unsigned_words
 from gaudi_models.suite.reference.formats.linears import Linears
@@ -17,10 +16,6 @@ _FIELD_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]  # A word holds its even outputs fir
 
 
 def weights(checkpoint: Checkpoint) -> Iterator[Encoded]:
-    for declared in declarations(checkpoint):
-        for key in ("version", "format", "checkpoint_format"):
-            if str(declared.values.get(key) or "gemm").lower() not in ("gemm", "awq"):
-                raise declared.error(key, "is not supported (supported: gemm)")
     linears = Linears(checkpoint)
     for name in linears.packed:
         match shapes := [checkpoint.shape(f"{name}.{part}") for part in _PARTS]:

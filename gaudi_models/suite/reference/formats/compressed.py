@@ -4,9 +4,7 @@ Its own library decodes them where it is installed. It is no requirement, since 
 Gaudi's torch. Without it, the same steps follow the format's definition.
 """
 
-import json
 import math
-import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -18,22 +16,17 @@ from torch import Tensor
 
 from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.quantization import declarations, schemes, stored_dtypes
+from gaudi_models.inputs.quantization import stored_dtypes, weight_schemes
 from gaudi_models.inputs.settings import Settings
 from gaudi_models.suite.reference.formats.encoded import Encoded, whole
 from gaudi_models.suite.reference.formats.gptq import fields, unsigned_words
 from gaudi_models.suite.reference.formats.scaled import FP8_DTYPES, scale_grid, spread
 
-_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense")
 _PARTS = ("scale", "zero_point", "g_idx", "shape")
-_ROTATES_AT_RUN_TIME = re.compile(r'"location": "(?!weight_)')
 
 
 def weights(checkpoint: Checkpoint) -> Iterator[Encoded]:
-    if not (declared := declarations(checkpoint)):
-        raise CheckpointError(f"{checkpoint.folder} holds compressed-tensors' weights, and no quantization_config")
-    _refuse_other_variants(declared[0])
-    stated = list(filter(None, schemes(declared[0], "weights")))
+    stated = weight_schemes(checkpoint)
     for stored, dtype in stored_dtypes(checkpoint).items():
         name = stored.removesuffix("_packed")
         holds_codes = dtype == "I32" if name != stored else dtype in (*FP8_DTYPES, "I8")
@@ -41,21 +34,6 @@ def weights(checkpoint: Checkpoint) -> Iterator[Encoded]:
             shape = checkpoint.shape(name) if name == stored else whole(checkpoint, f"{name}_shape").tolist()
             parts = stored, *(f"{name}_{part}" for part in _PARTS)
             yield Encoded(name, parts, 4 * math.prod(shape), partial(_dequantized, checkpoint, name, shape, stated))
-
-
-def _refuse_other_variants(declared: Settings) -> None:
-    declared.choice("format", _FORMATS, "dense")
-    sparsity = Settings(declared.values.get("sparsity_config") or {}, f"{declared.source}, sparsity_config")
-    sparsity.choice("format", ["dense"], "dense")
-    if _ROTATES_AT_RUN_TIME.search(json.dumps(declared.values.get("transform_config"))):
-        raise CheckpointError(f"{declared.source}: transform_config rotates activations, which is not supported")
-    if outputs := next(filter(None, schemes(declared, "output_activations")), None):
-        raise CheckpointError(f"{outputs.source}: rounded outputs are not supported")
-    for scheme in filter(None, schemes(declared, "weights")):
-        if scheme.integer("num_bits", 8) not in (
-            (2, 4, 8) if scheme.choice("type", ["int", "float"], "int") == "int" else (8,)
-        ):
-            raise scheme.error("num_bits", "is not supported (supported: integers of 2, 4 or 8 bits, and FP8)")
 
 
 def _dequantized(checkpoint: Checkpoint, name: str, shape: Sequence[int], stated: list[Settings]) -> Tensor:

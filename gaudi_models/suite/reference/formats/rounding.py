@@ -13,8 +13,6 @@ from gaudi_models.inputs.settings import Settings
 from gaudi_models.suite.reference.formats.encoded import whole
 from gaudi_models.suite.reference.formats.linears import layer_of
 
-# These scale what passes through the model, so the decoded weights go without them.
-RUN_TIME_SCALE = re.compile(r"(\.([qkv]|kv|prob|activation)|[._]input)_(scale|zero_point)$|\.input_scale_ub$")
 _CODES = re.compile(r"(.*)\.(weight_packed|qweight)|(.*)_blocks")
 
 

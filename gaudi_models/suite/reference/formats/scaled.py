@@ -9,12 +9,10 @@ from torch import Tensor
 
 from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.quantization import declarations, stored_dtypes
+from gaudi_models.inputs.quantization import USUAL_BLOCK, declarations, stored_dtypes
 from gaudi_models.suite.reference.formats.encoded import Encoded, whole
 
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
-USUAL_BLOCK = 128
-_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 # DeepSeek's "inv" multiplies too. Stacked experts have no ".weight" in their names.
 _SCALE_ENDINGS = ("_scale", "_scale_inv", "_weight_scale")
 
@@ -27,12 +25,6 @@ def fp8_weights(checkpoint: Checkpoint) -> Iterator[Encoded]:
         if dtype in FP8_DTYPES and scales:
             decode = partial(_dequantized, checkpoint, name, scales[0], blocks)
             yield Encoded(name, (name, scales[0]), 4 * math.prod(checkpoint.shape(name)), decode)
-
-
-def modelopt_weights(checkpoint: Checkpoint) -> Iterator[Encoded]:
-    for declared in declarations(checkpoint):
-        declared.choice("quant_algo", _MODELOPT_ALGORITHMS, "FP8")  # With none, only the cache is quantised.
-    return fp8_weights(checkpoint)
 
 
 def _dequantized(checkpoint: Checkpoint, name: str, scale_name: str, blocks: Sequence[int]) -> Tensor:
