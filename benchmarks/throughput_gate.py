@@ -5,11 +5,11 @@ Run from the repository's root as `python -m benchmarks.throughput_gate`.
 
 import argparse
 import contextlib
+import functools
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -28,9 +28,12 @@ _ADDED_TIME = 0.07
 _USUAL_CASE = "llama-tiny-flash-reuse-bucket_internal-tp1-bf16-batch1_in16_out32"
 
 
-@contextlib.contextmanager
-def slowed() -> Iterator[None]:
-    """Each step of generation, and each call of CLIPSeg, is busy for 7% longer."""
+@functools.cache
+def slowed() -> contextlib.AbstractContextManager[None]:
+    """Each step of generation, and each call of CLIPSeg, is busy for 7% longer.
+
+    It is planted once for the life of a rank. Patching a class for each job would cost time of its own.
+    """
 
     def stretch(started: float) -> None:
         end = started + (time.perf_counter() - started) * (1 + _ADDED_TIME)
@@ -54,8 +57,9 @@ def slowed() -> Iterator[None]:
         return found
 
     usual_generate, usual_logits = Generator.generate, Segmenter.logits
-    with patch.object(Generator, "generate", generate), patch.object(Segmenter, "logits", logits):
-        yield
+    patch.object(Generator, "generate", generate).start()
+    patch.object(Segmenter, "logits", logits).start()
+    return contextlib.nullcontext()
 
 
 def main() -> int:

@@ -16,6 +16,8 @@ from gaudi_models.inputs.adapters import Adapter
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.samples.specs import ModelSpec, named_spec
 
+_INSISTING = {name: f"load_quantized_model_with_auto{name}" for name in ("gptq", "awq")}
+
 
 def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
     group = parser.add_argument_group("model")
@@ -51,7 +53,8 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     group = parser.add_argument_group("quantisation")
     add_flag(group, "--quant_config", metavar="FILE", help=f"measure for FP8, or run in it (or set {CONFIG_VARIABLE})")
     add_switch(group, "--flash_attention_fp8", "flash attention multiplies in FP8 too")
-    add_switch(group, "--load_quantized_model_with_autogptq", "insist on GPTQ; such a checkpoint loads without it too")
+    for name, flag in _INSISTING.items():
+        add_switch(group, f"--{flag}", f"insist on {name.upper()}; such a checkpoint loads without it too")
 
     group = parser.add_argument_group("static shapes")
     add_switch(group, "--use_kv_cache", "without it, every step runs the whole text again")
@@ -129,9 +132,10 @@ def flagged_spec(flags: argparse.Namespace) -> ModelSpec:
     return named_spec(name, trusts_code)
 
 
-def check_gptq_flag(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
-    if args.load_quantized_model_with_autogptq and not checkpoint.gptq:
-        raise OptionError(f"--load_quantized_model_with_autogptq: {checkpoint.folder} holds no GPTQ weights")
+def check_format_flags(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
+    for name, flag in _INSISTING.items():
+        if getattr(args, flag) and checkpoint.quantization != name:
+            raise OptionError(f"--{flag}: {checkpoint.folder} holds no {name.upper()} weights")
 
 
 def _boolean(text: str) -> bool:

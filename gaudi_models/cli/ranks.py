@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from gaudi_models.base.files import prepare_file
 from gaudi_models.base.options import RunOptions
-from gaudi_models.cli.model_flags import check_gptq_flag
+from gaudi_models.cli.model_flags import check_format_flags
 from gaudi_models.devices.choosing import Reservation, require_devices
 from gaudi_models.devices.launch import RENDEZVOUS_VARIABLE, LocalRanks, end_with_parent, launched_world_size
 from gaudi_models.devices.mode import choose_mode
@@ -84,7 +84,7 @@ def _work_here(args: argparse.Namespace, options: RunOptions, checkpoint: Decode
         from gaudi_models.runtime.quant.meter import Meter
         from gaudi_models.triage.hooks import watchable
 
-        check_gptq_flag(args, checkpoint)
+        check_format_flags(args, checkpoint)
         if args.sdp_on_bf16:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for every device
         deepspeed = args.parallel_strategy == "none" and RENDEZVOUS_VARIABLE not in os.environ

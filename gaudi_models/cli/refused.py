@@ -37,9 +37,8 @@ REFUSALS = (
         },
     ),
     Refusal(
-        "quantisation is FP8, by QUANT_CONFIG, or a GPTQ checkpoint",
+        "quantisation is FP8, by QUANT_CONFIG, or a pre-quantised checkpoint",
         {
-            "load_quantized_model_with_autoawq": _SWITCH,
             "load_quantized_model_with_inc": _SWITCH,
             "local_quantized_inc_model_path": _TEXT,
             "quantize_with_bnb": _SWITCH,

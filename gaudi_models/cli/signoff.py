@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gaudi_models.base.files import prepare_folder, printable
 from gaudi_models.base.options import RunOptions, stated_rounding
 from gaudi_models.cli.gating import add_gate_flag, print_verdict, require_baselines
-from gaudi_models.cli.model_flags import add_model_flags, flagged_spec, run_options
+from gaudi_models.cli.model_flags import add_model_flags, check_format_flags, flagged_spec, run_options
 from gaudi_models.cli.parsing import add_eval_data, add_flag, add_switch, at_least, positive
 from gaudi_models.devices.mode import with_its_mode
 from gaudi_models.engines.flags import ENGINE_FLAGS, engine_device, read_engine
@@ -61,7 +61,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     if not (args.bf16 or args.dtype):
         args.dtype = engine.server.dtype if engine.server else "bfloat16"
     options, spec = with_its_mode(replace(run_options(args), engine_rounds=engine.rounds)), flagged_spec(args)
-    packed = quantization_of(spec.files())
+    check_format_flags(args, checkpoint := spec.files())
+    packed = checkpoint.quantization
     if message := _contradiction(args, options, packed):
         raise OptionError(message)
     if args.update_baselines:
@@ -90,10 +91,6 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
 def _contradiction(args: argparse.Namespace, options: RunOptions, packed: str) -> str | None:
     return first_broken(
-        (
-            packed == "gptq" or not args.load_quantized_model_with_autogptq,
-            f"--load_quantized_model_with_autogptq: {args.model_name_or_path} holds no GPTQ weights",
-        ),
         (not (packed and options.quantizes), f"this checkpoint is quantised already ({packed}); unset QUANT_CONFIG"),
         (
             args.unquantized or not packed,

@@ -42,8 +42,8 @@ class KVCache:
     ) -> None:
         """Each layer has a dtype. `shapes` are the heads and the width of each of a layer's tensors."""
         self.batch_size, self.capacity = batch_size, capacity
-        self.bytes_per_token = sum(heads * width for heads, width in shapes) * sum(each.itemsize for each in dtypes)
-        size = batch_size * capacity * self.bytes_per_token
+        of_a_token = sum(heads * width for heads, width in shapes) * sum(each.itemsize for each in dtypes)
+        size = batch_size * capacity * of_a_token
         if size > _SURELY_FITS and size > (total := backend.memory().total):  # a CPU would promise it, and be killed
             raise OptionError(
                 f"a KV cache of {self.batch_size:,} rows and {self.capacity:,} tokens needs {size / 2**30:,.0f} GB, "

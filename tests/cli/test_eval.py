@@ -1,8 +1,12 @@
+import copy
 import json
+from unittest.mock import patch
 
 import pytest
+import transformers
 
 from gaudi_models.cli.main import main
+from gaudi_models.inputs.settings import Settings
 from gaudi_models.inputs.text import load_tokenizer
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.samples.specs import TINY
@@ -57,6 +61,23 @@ def test_generate_until_is_lm_evals(models):
     stop = next(character for character in whole[0][2:] if character.isascii())
     cut, expected = ask(models, "generate_until", [(text, {"until": [stop], "max_gen_toks": 16}) for text in TEXTS])
     assert cut == expected != whole
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        ({"repetition_penalty": 1.3, "do_sample": True, "temperature": 0.7}, {}),
+        ({"repetition_penalty": 1.3}, {"repetition_penalty": 0.6}),
+        ({"no_repeat_ngram_size": 1}, {"num_beams": 2}),
+    ],
+)
+def test_generate_until_applies_the_checkpoints_settings_and_the_tasks_as_lm_eval_does(models, stored, given):
+    asked = [(text, {"until": [], "max_gen_toks": 24}) for text in TEXTS]
+    [plain], ours, theirs = ask(models[:1], "generate_until", asked), copy.copy(models[0]), models[1]
+    ours._stored = Settings(stored, "generation_config.json")
+    with patch.object(theirs.model, "generation_config", transformers.GenerationConfig(**stored)):
+        found, expected = ask((ours, theirs), "generate_until", [(text, each | given) for text, each in asked])
+    assert found == expected != plain
 
 
 @pytest.mark.nightly

@@ -45,11 +45,12 @@ def kernel_calls(flags, family="qwen2_moe"):
     return {name: [call.args for call in kernel.call_args_list] for name, kernel in kernels.items() if kernel.called}
 
 
-def test_a_soft_cap_keeps_attention_out_of_the_kernel(card):
-    assert kernel_calls(f"{FLASH} --flash_attention_causal_mask --bf16", "gemma2").keys() == {"rope", "rms_norm"}
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_a_soft_cap_sinks_and_clamps_stay_out_of_the_kernels(card, family):
+    assert kernel_calls(f"{FLASH} --flash_attention_causal_mask --bf16", family).keys() == {"rope", "rms_norm"}
 
 
-@pytest.mark.parametrize("family", [family for family in TINY if family != "gemma2"])
+@pytest.mark.parametrize("family", [family for family in TINY if family not in ("gemma2", "gpt_oss")])
 def test_every_other_family_asks_for_the_fp32_softmax_in_bf16(card, family):
     assert {args[7] for args in kernel_calls(f"{FLASH} --bf16", family)["attention"]} == {"fp32"}
 

@@ -7,6 +7,8 @@ from safetensors.torch import load_file, save_file
 import gaudi_models
 from gaudi_models.base.request import BeamSearch, Request
 from gaudi_models.errors import CheckpointError
+from gaudi_models.inputs.checkpoint import Checkpoint
+from gaudi_models.inputs.text import load_tokenizer
 from gaudi_models.inputs.transformers_compat import is_version_4
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.reference.model import load_reference
@@ -16,7 +18,7 @@ from gaudi_models.suite.samples.specs import TINY, TINY_GPTQ
 from tests.helpers import CACHE_MODES, PROMPTS, edit_json, load_engine
 
 TOKENS = torch.tensor([PROMPTS[1]])
-ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "kv_b_proj", "kv_a_proj_with_mqa"]
 
 
 def adapted(family, config, folder):
@@ -54,6 +56,11 @@ def assert_same_logits(family, theirs, folder):
 @pytest.mark.parametrize("family", TINY)
 @pytest.mark.parametrize("config", [lora, prefix])
 def test_each_family(family, config, tmp_path):
+    if config is prefix and not TINY[family].takes_a_prefix:
+        adapted("llama", config(), tmp_path)
+        with pytest.raises(CheckpointError, match="caches a latent"):
+            load_engine(TINY[family].checkpoint().folder, adapter=str(tmp_path))
+        return
     theirs = adapted(family, config(), tmp_path)
     if (family, config) == ("gemma2", prefix) and is_version_4():
         with pytest.raises(NotRun, match="no reference"):
@@ -165,3 +172,47 @@ def test_saving_merges_lora_in(tmp_path):
 def test_a_shift_of_the_positions_changes_only_the_references_rounding_under_a_prefix(family, tmp_path):
     exact, shifted = score(adapted(family, prefix(), tmp_path), PROMPTS[1], PROMPTS[0], shifts=(0, 20))
     assert 0 < (exact - shifted).abs().max() < 1e-3
+
+
+def resized(family, rows, folder, **settings):
+    """PEFT's model of an adapter that was trained after two tokens were added."""
+    import peft
+
+    checkpoint = TINY[family].files()
+    model, tokenizer = load_reference(checkpoint), load_tokenizer(checkpoint)
+    tokenizer.add_tokens(["<speaker>", "<listener>"], special_tokens=True)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    config = peft.get_peft_config(lora(task_type="CAUSAL_LM", init_lora_weights=False, **settings))
+    model = peft.get_peft_model(model, config).eval()
+    model.save_pretrained(folder, save_embedding_layers="modules_to_save" not in settings)
+    tokenizer.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("family", "rows", "settings"),
+    [
+        ("llama", 261, {}),
+        ("llama", 250, {}),  # Resizing to the tokenizer can also shorten a padded table.
+        ("llama", 261, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("llama", 264, {"target_modules": ["embed_tokens", "lm_head"]}),
+        ("gemma", 320, {}),
+    ],
+)
+def test_an_adapter_that_resized_the_vocabulary(family, rows, settings, tmp_path):
+    theirs, tokens = resized(family, rows, tmp_path / "lora", **settings), torch.tensor([[1, 7, rows - 1, 9]])
+    base, wanted = TINY[family].files(), theirs(input_ids=tokens).logits
+    ours = gaudi_models.from_pretrained(base.folder, device="cpu", peft_model=tmp_path / "lora")
+    ours.save_pretrained(tmp_path / "saved")
+    saved = Checkpoint(tmp_path / "saved")
+    for model in (ours, load_reference(saved), load_reference(base, adapter=str(tmp_path / "lora"))):
+        torch.testing.assert_close(model(tokens).logits, wanted, atol=1e-3, rtol=0)
+    assert load_tokenizer(saved).convert_tokens_to_ids("<listener>") == 260
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_added_tokens_with_no_rows_in_the_head_are_named(tmp_path):
+    resized("llama", 261, tmp_path, modules_to_save=["embed_tokens"])
+    with pytest.raises(CheckpointError, match=r"adds 2 tokens .* rows of lm_head"):
+        load_engine(TINY["llama"].files().folder, adapter=str(tmp_path))

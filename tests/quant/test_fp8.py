@@ -154,6 +154,7 @@ def test_a_module_with_no_measurement_is_named_or_left_alone(command, quant_conf
         (TINY["llama"], ["--bf16", "--dtype", "float32"], "contradicts"),
         (TINY["llama"], ["--record", "run.jsonl"], "holds no FP8 scales"),
         (TINY["llama"], ["--load_quantized_model_with_autogptq"], "holds no GPTQ weights"),
+        (TINY_GPTQ["llama"], ["--load_quantized_model_with_autoawq"], "holds no AWQ weights"),
         (TINY_GPTQ["llama"], [], "unset QUANT_CONFIG"),
     ],
 )

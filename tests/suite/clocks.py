@@ -1,6 +1,7 @@
 """Ranks whose timings do not depend on how busy the machine is."""
 
 import contextlib
+import itertools
 from unittest.mock import patch
 
 import torch
@@ -8,6 +9,8 @@ import torch
 from gaudi_models.engines.native.engine import NativeEngine
 from gaudi_models.engines.protocol import Pace
 from gaudi_models.engines.workers import timing
+
+_JOBS = itertools.count()
 
 
 @contextlib.contextmanager
@@ -26,3 +29,7 @@ def slower():
 
 def fuller():
     return steady(held_bytes=2**24)
+
+
+def noisy():
+    return steady(step_seconds=0.01 * 2 ** (next(_JOBS) % 5))

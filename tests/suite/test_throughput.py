@@ -9,10 +9,13 @@ from dataclasses import replace
 
 import pytest
 
+from gaudi_models.base.fp8_config import Fp8Config
+from gaudi_models.base.options import RunOptions
 from gaudi_models.engines.measures import Timing
 from gaudi_models.engines.protocol import EngineChoice, Server
 from gaudi_models.engines.rival import rival_of
 from gaudi_models.engines.workers.crew import Workers
+from gaudi_models.engines.workers.jobs import Setup
 from gaudi_models.errors import OptionError
 from gaudi_models.report.drift import with_drift
 from gaudi_models.report.judged import closing_lines
@@ -159,7 +162,7 @@ def test_a_first_night_proposes_thresholds_which_then_hold_speed_and_memory(gaud
 
     gaudi_host("0, 0, HL-225, 98304\n")
     case = Case(TINY["gemma"], hpu_mode="eager", size=Size(2, 9, 3))
-    platform = Platform("hpu", timing=TimingPlan(propose_thresholds=True))
+    platform = Platform("hpu", timing=TimingPlan(propose_thresholds=True, timing_limit=0.1))
     with temporary_suite(platform, baselines=tmp_path / "baselines", reports=tmp_path, with_shipped=True) as suite:
         proposal, night = run("steady")
         assert (night.exit_status, "speed not yet judged" in night.title) == (0, True), proposal.summary
@@ -173,3 +176,11 @@ def test_a_first_night_proposes_thresholds_which_then_hold_speed_and_memory(gaud
         suite.store.path(ThroughputBaseline, name).unlink()
         suite.store.write("before_the_upgrade", replace(machine, software={"torch": "2.6"}))
         assert run("steady")[1].exit_status == 2
+        assert run("noisy")[1].exit_status == 2
+
+
+def test_a_rival_in_another_folder_is_given_no_relative_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    setup = Setup("model", RunOptions(adapter="lora", fp8=Fp8Config(stats_path="./hqt/measure"))).from_anywhere()
+    paths = setup.folder, setup.options.adapter, setup.options.fp8.stats_path
+    assert paths == tuple(str(tmp_path / each) for each in ("model", "lora", "hqt/measure"))

@@ -3,12 +3,13 @@
 import gc
 import itertools
 import json
+import os
 import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gaudi_models.base.options import RunOptions
@@ -33,6 +34,13 @@ Around = Callable[[Engine, int], AbstractContextManager[Any]]
 @dataclass(frozen=True)
 class Setup(protocol.Setup):
     fault: str | None = None  # a model loaded under a planted fault serves no other case
+
+    def from_anywhere(self) -> "Setup":
+        """Returns it with absolute paths, for ranks that run in another folder."""
+        options, fp8 = self.options, self.options.fp8
+        fp8 = replace(fp8, stats_path=os.path.abspath(fp8.stats_path)) if fp8 and fp8.stats_path else fp8
+        options = replace(options, adapter=options.adapter and os.path.abspath(options.adapter), fp8=fp8)
+        return replace(self, folder=os.path.abspath(self.folder), options=options)
 
 
 @dataclass(frozen=True)

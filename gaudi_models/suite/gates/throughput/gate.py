@@ -1,7 +1,6 @@
 """Timing one case against a rival, or else against its thresholds: recorded ones, or else imported ones."""
 
 import itertools
-import os
 import shlex
 from dataclasses import dataclass, replace
 from typing import Any
@@ -106,7 +105,7 @@ def _paired(timed: "ThroughputCase", scenario: Scenario, references: References,
                 cause = "; ".join([str(error), *getattr(error, "logs", "").splitlines()[-1:]])
                 raise GaudiModelsError(f"the rival {named} could not be timed: {cause}") from error
 
-        rival = Clock(timed.work, replace(setup, folder=os.path.abspath(setup.folder)), ask_the_rival)
+        rival = Clock(timed.work, setup.from_anywhere(), ask_the_rival)
         outcome = rounds.judge_pairs(clock.rounds_beside(rival, timed.plan.timing_limit))
     outcome = rounds.with_memory(outcome, clock.peak_memory, rival.peak_memory)
     outcome = replace(outcome, summary=f"{outcome.summary}, beside {named} on {clock.device}")
@@ -143,8 +142,9 @@ class ThroughputCase:
     def judge(self, thresholds: Thresholds, takes_imported: bool, reports: str) -> Outcome:
         clock, store, fingerprint = self.clock(), thresholds.store, self.checkpoint.fingerprint()
         known = store.read(ThroughputBaseline, clock.machine) if store else None
-        others = store.all(imported.ImportedBaseline) if store and takes_imported else {}
-        if known and (stored := known.thresholds_for(self.case.id, fingerprint)):
+        stored = known.thresholds_for(self.case.id, fingerprint) if known else None
+        others = store.all(imported.ImportedBaseline) if store and takes_imported and not stored else {}
+        if stored:
             outcome = self._judge_stored(clock, stored)
         elif figures := imported.figures_for(others, clock.device, self.case):
             outcome = self._judge_imported(figures)
@@ -176,26 +176,19 @@ class ThroughputCase:
     def _propose(self, clock: Clock, store: BaselineStore | None, reports: str) -> Outcome:
         """Only a first night may end green so. After an upgrade, speed is the very thing that is in doubt."""
         recorded, measured = self._measure(clock)
-        if measured.status is not Status.PASS:
-            return Outcome(Status.NOT_RUN, "speed was not yet judged, and is too noisy to propose", measured.summary)
-        words = [
-            "*",
-            "--run",
-            reports,
-            "--reason",
-            "first thresholds",
-            *(["--baselines", str(store.folder)] if store else []),
-        ]
-        advice = f"accept this run's timings with: gaudi-models baselines accept {shlex.join(words)}"
         machines = store.all(ThroughputBaseline).values() if store else ()
         hardware = clock.device.partition(",")[0]
-        if any(self.case.id in each.cases and each.device.partition(",")[0] == hardware for each in machines):
-            summary = f"speed was not judged, since the thresholds are of other software or weights; {advice}"
-            return clock.with_evidence(Outcome(Status.ERROR, summary, measured.summary), recorded.fingerprint)
-        outcome = Outcome(
-            Status.NOT_RUN, f"speed was not yet judged, for lack of thresholds; {advice}", measured.summary
-        )
-        return clock.with_evidence(outcome, recorded.fingerprint, proposed=True)
+        is_in_doubt = any(self.case.id in each.cases and each.device.partition(",")[0] == hardware for each in machines)
+        status, why = Status.NOT_RUN, "speed was not yet judged, for lack of thresholds"
+        if is_in_doubt:
+            status, why = Status.ERROR, "speed was not judged, since the thresholds are of other software or weights"
+        if measured.status is not Status.PASS:
+            return Outcome(status, f"{why}, and is too noisy to propose", measured.summary)
+        words = ["*", "--run", reports, "--reason", "first thresholds"]
+        words += ["--baselines", str(store.folder)] if store else []
+        advice = f"accept this run's timings with: gaudi-models baselines accept {shlex.join(words)}"
+        outcome = Outcome(status, f"{why}; {advice}", measured.summary)
+        return clock.with_evidence(outcome, recorded.fingerprint, proposed=not is_in_doubt)
 
     def _judge_imported(self, figures: list[imported.ImportedFigure]) -> Outcome:
         """Each at its own batch size. The worst speaks for the case, or else the smallest batch."""
