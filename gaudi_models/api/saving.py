@@ -32,7 +32,7 @@ def save(
     if torch.distributed.is_initialized() and torch.distributed.get_rank() > 0:
         return
     dtype = str(model.dtype).removeprefix("torch.")
-    settings = source.settings | {"torch_dtype": dtype, "tie_word_embeddings": HEAD not in weights}
+    settings: dict[str, Any] = source.settings | {"torch_dtype": dtype, "tie_word_embeddings": HEAD not in weights}
     settings |= {"dtype": dtype} if "dtype" in settings else {}
     text = settings.setdefault("text_config", {}) if config.text_prefix else settings
     text |= {"vocab_size": config.vocab_size, "tie_word_embeddings": HEAD not in weights}

@@ -18,7 +18,7 @@ from gaudi_models.suite.cases.workloads import FRESH, GENERATED
 from gaudi_models.suite.evidence import Evidence
 from gaudi_models.suite.gates.outputs.gate import spelt_out
 from gaudi_models.suite.results import Outcome, Result, Run, Status
-from gaudi_models.suite.samples.specs import ODD, TINY
+from gaudi_models.suite.samples.specs import CORE, ODD, TINY
 from gaudi_models.triage.shrink import shrink
 
 FAULTS = "tests.suite.edge_faults"
@@ -87,9 +87,9 @@ def test_no_request_passes_a_models_last_position(positions):
         assert max(request.prompt_width + request.max_new_tokens for request in requests) == positions
 
 
-def test_the_default_run_has_every_setting_and_checkpoint_at_the_edges():
+def test_the_default_run_has_every_setting_and_core_checkpoint_at_the_edges():
     cases = [case for case in Selection().output_cases() if case.workload in GENERATED]
-    assert {case.spec for case in cases} >= {*TINY.values(), *ODD.values()}
+    assert {case.spec for case in cases} >= {specs[family] for family in CORE for specs in (TINY, ODD)}
     for dtype in ("float32", "bfloat16"):
         cells = {(case.attention, case.reuse_cache, case.bucketing) for case in cases if case.dtype == dtype}
         assert len(cells) == 5 * len(AXES["attention"])

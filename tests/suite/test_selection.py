@@ -9,9 +9,10 @@ from gaudi_models.suite.cases.case import AXES, WORLD_SIZES, Case, parse_case
 from gaudi_models.suite.cases.matrix import cells, vary
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.selection import Selection, check_cases
-from gaudi_models.suite.samples.specs import NAMED, SMALL, SPECS, TINY
+from gaudi_models.suite.samples.specs import CORE, NAMED, SMALL, SPECS, TINY
 
 MAIN_AXES = ("spec", "attention", "reuse_cache", "bucketing", "world_size", "dtype")
+CORE_SPECS = [TINY[family] for family in CORE]
 MATRIX = cells(SPECS["tiny"], WORLD_SIZES)
 
 
@@ -43,7 +44,7 @@ def test_an_lm_eval_id_is_answered_with_the_options_that_run_it():
 def test_plain_pytest_runs_every_one_rank_cell_and_every_pair_on_two_and_four():
     cases = Selection().output_cases()
     assert set(cells(SPECS["tiny"], [1])) <= set(cases)
-    assert pairs(cells(SPECS["tiny"], [2, 4])) <= pairs(case for case in cases if case.world_size > 1)
+    assert pairs(cells(CORE_SPECS, [2, 4])) <= pairs(case for case in cases if case.world_size > 1)
     assert {case.spec for case in cases if case.workload == "chat"} >= set(SPECS["tiny"])
     assert {case.spec for case in cases if case.fast_path} >= set(SPECS["tiny"])
 
@@ -86,19 +87,30 @@ def test_on_a_gaudi_every_one_rank_cell_runs_in_both_modes_with_that_modes_fast_
     }
 
 
-def test_the_nightly_has_each_feature_on_each_family():
+def test_the_nightly_has_each_feature_on_each_core_family():
     cases = Selection(nightly=True).output_cases()
     for word in ("beams", "contrastive", "penalties", "processors", "lora", "prefix", "embeds", "batch_split"):
-        assert {case.spec for case in cases if word in case.words.values()} >= set(TINY.values()), word
+        assert {case.spec for case in cases if word in case.words.values()} >= set(CORE_SPECS), word
     assert len({(case.reuse_cache, case.bucketing) for case in cases if case.workload == "beams"}) == 5
 
 
-def test_the_nightly_trains_each_family_in_each_way_on_one_two_and_four_ranks():
-    cases = Selection(nightly=True).training_cases()
+def test_the_nightly_trains_each_core_family_in_each_way_on_one_two_and_four_ranks():
+    cases = [case for case in Selection(nightly=True).training_cases() if case.spec in CORE_SPECS]
     ways = filter(None, AXES["training"])
-    assert {(case.spec, case.training) for case in cases} == set(itertools.product(TINY.values(), ways))
-    assert {(case.spec, case.world_size) for case in cases} == set(itertools.product(TINY.values(), (1, 2, 4)))
+    assert {(case.spec, case.training) for case in cases} == set(itertools.product(CORE_SPECS, ways))
+    assert {(case.spec, case.world_size) for case in cases} == set(itertools.product(CORE_SPECS, (1, 2, 4)))
     assert [parse_case(case.id, NAMED.values()) for case in cases] == cases
+
+
+@pytest.mark.parametrize("family", [family for family in TINY if family not in CORE])
+def test_a_family_outside_the_core_meets_each_mechanism(family):
+    def words(selection):
+        cases = selection.output_cases() + selection.training_cases()
+        return {word for case in cases if case.spec.family == family for word in case.id.split("-")}
+
+    assert words(Selection()) >= {"tp2", "tp4", "tiny_gptq", "long", "chat", "train", "graphs"}
+    assert words(Selection(nightly=True)) >= {"tp8", "tiny_odd", "tiny_bare", "edges", "flash_fp8", "train_ulysses"}
+    assert words(Selection(world_sizes=(2,))) >= {"beams", "contrastive", "lora", "embeds", "batch_split"}
 
 
 def test_a_segmentation_id_has_only_the_axes_that_apply():

@@ -88,7 +88,7 @@ class Attention(AttentionBlock):
         """One matmul in the place of three, once they are loaded."""
         parts = self.q_proj, self.k_proj, self.v_proj
         self.fused_widths = [part.outputs for part in parts]
-        biases = [part.bias for part in parts if part.bias is not None]
+        biases: list[Tensor] = [part.bias for part in parts if part.bias is not None]
         self.qkv_proj = Linear.of(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
         del self.q_proj, self.k_proj, self.v_proj
 

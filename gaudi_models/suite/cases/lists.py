@@ -1,4 +1,7 @@
-"""The cases that each tier takes from the matrix, and those of its features and quantised formats."""
+"""The cases that each tier takes from the matrix, and those of its features and quantised formats.
+
+The tiny ones are of the core families.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,6 +15,7 @@ from gaudi_models.suite.cases.run_flags import flagged_case
 from gaudi_models.suite.cases.workloads import FINETUNE, FRESH, MEASURE, PROMPTS, SEARCHES, TRAFFIC
 from gaudi_models.suite.samples.specs import (
     BARE,
+    CORE,
     FULL,
     ODD,
     SEGMENTERS,
@@ -23,6 +27,7 @@ from gaudi_models.suite.samples.specs import (
     ModelSpec,
 )
 
+_TINY, _ODD, _BARE, _GPTQ = ([specs[family] for family in CORE] for specs in (TINY, ODD, BARE, TINY_GPTQ))
 _FAST_PATHS = ("graphs", "decode_graphs", "compile")
 _COMPILED_ON_A_CPU = {
     1: ("llama", "qwen2_moe", "gemma", "gemma2"),
@@ -41,10 +46,11 @@ _ALL_DTYPES = list(AXES["dtype"])
 
 def tiny(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list[Case]:
     """`world_sizes` are those that the user asked for, if any. Each of those gets every cell."""
-    specs, cases = SPECS["tiny"], []
+    specs, cases = _TINY, []
     for size in world_sizes or (1,):
-        compiled = specs if world_sizes else _worth_compiling(size, nightly, platform)
-        cases += platform.in_turns([case for case in _fast_paths(specs, size) if case.spec in compiled])
+        cases += platform.in_turns(
+            fast_paths(specs, size) if world_sizes else _worth_compiling(size, nightly, platform)
+        )
         cases += platform.in_turns(_chats(specs, size))
         # A pairwise cover of the later axes on one rank; on more, each value once.
         layer, strength = _cells(specs, [size], platform), 2 if size == 1 else 1
@@ -61,8 +67,7 @@ def tiny(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list[
             _cells(specs, _SEVERAL, platform), 1, False, platform
         )
         for size in _SEVERAL:
-            compiled = _worth_compiling(size, nightly, platform)
-            cases += platform.in_turns([case for case in _fast_paths(specs, size) if case.spec in compiled])
+            cases += platform.in_turns(_worth_compiling(size, nightly, platform))
             cases += platform.in_turns(_share(_chats(specs, size), size)[:1])
     return cases
 
@@ -84,18 +89,18 @@ def _share(cases: Sequence[Case], world_size: int) -> list[Case]:
 
 def edges(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list[Case]:
     """On one rank, each attention path meets each cache mode in each dtype. On more, the checkpoints take turns."""
-    every, cases = [*ODD.values(), *TINY.values()], []
+    every, cases = [*_ODD, *_TINY], []
     for size in world_sizes or (WORLD_SIZES if nightly else (1, 2, 4)):
         if size == 1:
             cases += vary([*_dealt(every, "float32"), *_dealt(every[::-1], "bfloat16")[:_CELLS]], workload=["edges"])
-            cases += vary(one_each(list(BARE.values()), 1), dtype=["float32"])
+            cases += vary(one_each(_BARE, 1), dtype=["float32"])
             far = one_each([TINY[family] for family in _FAR_FAMILIES], 1, turn=1)
             cases += vary(far[: 1 if platform.device == EMULATED else None], workload=["far_edges"])
             # With a vocabulary of real size, or on the emulator, the farthest edges would take many minutes.
             if nightly and platform.device != EMULATED:
                 cases += vary(one_each([spec for spec in every if spec != ODD["llama"]], 1), workload=[FRESH])
         else:
-            specs = list((TINY if size > _ODD_HEADS else ODD).values())
+            specs = _TINY if size > _ODD_HEADS else _ODD
             cases += vary(one_each(specs if world_sizes else specs[size - 2 :: 5], size, size), workload=["edges"])
     return platform.in_turns(cases)
 
@@ -150,7 +155,7 @@ def real(spec: ModelSpec, world_sizes: Sequence[int], platform: Platform) -> lis
         generated = Case(
             spec, world_size=size, workload=FRESH if spec.tier == "full" and platform.device == "hpu" else "edges"
         )
-        cases += platform.in_turns([*_fast_paths([spec], size), *_chats([spec], size), long, generated])
+        cases += platform.in_turns([*fast_paths([spec], size), *_chats([spec], size), long, generated])
     return cases + (as_served([spec], world_sizes, platform) if platform.on_gaudi else [])
 
 
@@ -191,7 +196,7 @@ def on_the_emulator() -> list[Case]:
     """What gates a change on a host with no card: every pair of values on one rank, every value on four."""
 
     def on_emulator(world_size: int) -> list[Case]:
-        return vary(cells(SPECS["tiny"], [world_size]), hpu_mode=HPU_MODES, emulated_card=list(EMULATED_CARDS))
+        return vary(cells(_TINY, [world_size]), hpu_mode=HPU_MODES, emulated_card=list(EMULATED_CARDS))
 
     cases = cover(vary(on_emulator(1), fast_path=["", "graphs", "decode_graphs"]))
     cases += cover(_kernel_choices(on_emulator(1)), strength=1)
@@ -207,18 +212,18 @@ def _cells(specs: Iterable[ModelSpec], world_sizes: Sequence[int], platform: Pla
     return platform.in_each_mode(cells(specs, world_sizes))
 
 
-def _worth_compiling(world_size: int, nightly: bool, platform: Platform) -> Sequence[ModelSpec]:
+def _worth_compiling(world_size: int, nightly: bool, platform: Platform) -> list[Case]:
     """Each rank compiles for itself, and on a CPU that is C++, so the families take turns."""
-    if world_size == 1 and (nightly or platform.device != "cpu"):
-        return SPECS["tiny"]
-    return [TINY[family] for family in _COMPILED_ON_A_CPU[world_size]]
+    takes_all = world_size == 1 and (nightly or platform.device != "cpu")
+    cases = fast_paths(_TINY, world_size)
+    return [case for case in cases if takes_all or case.spec.family in _COMPILED_ON_A_CPU[world_size]]
 
 
 def _kernel_choices(cases: Iterable[Case]) -> list[Case]:
     return vary(cases, softmax=list(AXES["softmax"]), recompute=[False, True], fused_ops=[True, False])
 
 
-def _fast_paths(specs: Sequence[ModelSpec], world_size: int) -> list[Case]:
+def fast_paths(specs: Sequence[ModelSpec], world_size: int) -> list[Case]:
     """Compiling is slow, so each world size has one case a family, and the sizes take turns."""
     turn = WORLD_SIZES.index(world_size)
     cases = one_each(specs, world_size, turn)
@@ -229,7 +234,7 @@ def _chats(specs: Sequence[ModelSpec], world_size: int) -> list[Case]:
     return [Case(spec, world_size=world_size, workload="chat") for spec in specs]
 
 
-_FEATURES: tuple[dict[str, Any], ...] = (
+FEATURES: tuple[dict[str, Any], ...] = (
     *({"workload": name} for name in ("beams", "contrastive", "penalties")),
     *({"adapter": kind} for kind in SEEDED_ADAPTERS),
     {"input_embeds": True},
@@ -237,14 +242,13 @@ _FEATURES: tuple[dict[str, Any], ...] = (
     {"workload": "processors"},
 )
 _DTYPES = ("float32", "bfloat16")
-_TINY = list(TINY.values())
 
 
 def generation(world_size: int, thorough: bool) -> list[Case]:
     """Thorough: each feature on each family, and so in each cache mode. If not, the families take turns."""
     rounds = (
         [replace(case, **feature) for case in one_each(_TINY, world_size, turn + world_size)]
-        for turn, feature in enumerate(_FEATURES)
+        for turn, feature in enumerate(FEATURES)
     )
     by_feature = [
         cases if thorough else [cases[(2 * turn + world_size) % len(cases)]] for turn, cases in enumerate(rounds)
@@ -254,7 +258,6 @@ def generation(world_size: int, thorough: bool) -> list[Case]:
         replace(case, dtype="float32") if case.workload in SEARCHES and index % 3 < 2 else case
         for cases in by_feature
         for index, case in enumerate(cases)
-        if case.valid
     ]
 
 
@@ -275,7 +278,7 @@ def with_no_kv_cache() -> list[Case]:
 
 def on_fast_paths() -> list[Case]:
     """For a Gaudi, real or emulated, where a shape that changes would be compiled anew."""
-    cases = zip(_TINY, _FEATURES[:-1], strict=False)  # The processors run on the host.
+    cases = zip(_TINY, FEATURES[:-1], strict=False)  # The processors run on the host.
     return [Case(spec, fast_path="graphs", **feature) for spec, feature in cases]
 
 
@@ -330,8 +333,8 @@ def quantized_tiny(asked: Sequence[int], nightly: bool) -> list[Case]:
         return cases
     cases += [] if asked else quantized_quick()
     first = world_sizes[0]
-    cases += cover(vary(cells(TINY.values(), [first]), fp8=_METHODS, flash_fp8=[False, True]))
-    cases += cover(vary(cells(TINY_GPTQ.values(), asked or [1]), dtype=_ALL_DTYPES))
+    cases += cover(vary(cells(_TINY, [first]), fp8=_METHODS, flash_fp8=[False, True]))
+    cases += cover(vary(cells(_GPTQ, asked or [1]), dtype=_ALL_DTYPES))
     singles = [
         Case(TINY["qwen2_moe"], fast_path="decode_graphs", fp8=_USUAL, flash_fp8=True),
         Case(TINY["llama"], "eager", fast_path="compile", fp8=_PER_CHANNEL),
@@ -342,7 +345,7 @@ def quantized_tiny(asked: Sequence[int], nightly: bool) -> list[Case]:
     ]
     cases += vary(singles, world_size=[first])
     tiled = [
-        *one_each(list(TINY.values()), first),
+        *one_each(_TINY, first),
         Case(TINY["llama"], world_size=world_sizes[-1], fp8=_USUAL, flash_fp8=True),
         Case(TINY["llama"], "eager", world_size=first, fp8="unit_scale"),  # whose range a long context leaves first
     ]
@@ -381,11 +384,11 @@ def _fp8_in_turns(world_size: int) -> list[Case]:
             fp8=_METHODS[index % len(_METHODS)],
             flash_fp8=case.attention != "eager" and index % 2 == 1,
         )
-        for index, case in enumerate(one_each(list(TINY.values()), world_size, turn), turn - 1)
+        for index, case in enumerate(one_each(_TINY, world_size, turn), turn - 1)
     ]
 
 
 def _gptq_in_turns(world_size: int) -> list[Case]:
     turn = world_size.bit_length()
-    cases = one_each(list(TINY_GPTQ.values()), world_size, turn)
+    cases = one_each(_GPTQ, world_size, turn)
     return [replace(case, dtype=_ALL_DTYPES[index % len(_ALL_DTYPES)]) for index, case in enumerate(cases, turn)]

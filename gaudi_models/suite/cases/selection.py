@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from gaudi_models.base.options import EMULATED
 from gaudi_models.engines.protocol import NATIVE
-from gaudi_models.suite.cases import lists, started
+from gaudi_models.suite.cases import families, lists, started
 from gaudi_models.suite.cases.case import WORLD_SIZES, Case
 from gaudi_models.suite.cases.matrix import in_running_order, vary
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.timing import Size, usual_sizes
 from gaudi_models.suite.cases.workloads import PROMPTS, eval_looks
-from gaudi_models.suite.samples.specs import FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, WIDE, ModelSpec
+from gaudi_models.suite.samples.specs import CORE, FULL, SEGMENTERS, SMALL, SMALL_GPTQ, SPECS, TINY, WIDE, ModelSpec
 
 EVAL_ROWS = 200
 QUICK_EVAL_ROWS = 16
@@ -52,6 +52,7 @@ class Selection:
         if self._wants("tiny"):
             cases += lists.tiny(self.world_sizes, self.nightly, self.platform)
             cases += lists.edges(self.world_sizes, self.nightly, self.platform)
+            cases += families.output_cases(self.world_sizes, self.nightly, self.platform)
         if self._wants("small"):
             cases += lists.small(self.world_sizes, self._in_earnest, self.nightly, self.platform)
         for spec in FULL if self._wants("full") else ():
@@ -59,7 +60,7 @@ class Selection:
         cases += self.platform.in_turns(self._quantized_and_long()) if self.platform.abilities.rounds_to_fp8 else []
         cases += self.platform.in_turns(self._features()) if self.platform.abilities.can_search else []
         if self._adds_the_emulator:
-            cases += lists.on_the_emulator() + lists.quantized_on_the_emulator()
+            cases += lists.on_the_emulator() + lists.quantized_on_the_emulator() + families.on_the_emulator()
             cases += Platform.emulated().in_turns(lists.on_fast_paths())
         return _for_engine(cases, self.platform)
 
@@ -124,7 +125,8 @@ class Selection:
         sizes = self.world_sizes or ((1, 2, 4) if thorough else (1, 2))
         cases = lists.training(self.models, self.world_sizes or (1,), platform, False) if self.models else []
         if self._wants("tiny"):
-            cases += lists.training(SPECS["tiny"], sizes, platform, thorough)
+            cases += lists.training([TINY[family] for family in CORE], sizes, platform, thorough)
+            cases += families.training_cases(sizes, thorough, platform)
         if self._adds_the_emulator:
             cases += lists.training([TINY["llama"], TINY["qwen3_moe"]], [1], Platform.emulated(), False)
         return in_running_order(cases)

@@ -133,9 +133,9 @@ def is_custom(name: str) -> bool:
 
 
 TINY = {family: ModelSpec(family, "tiny") for family in FAMILIES}
-# Llama's weights can be rearranged into these, and their wide checkpoints suit vLLM's kernels.
-_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen2_moe", "gemma", "qwen3", "qwen3_moe", "mixtral", "gemma2")
-SMALL = {family: ModelSpec(family, "small", SMALL_MODEL if family == "llama" else "") for family in _LIKE_LLAMA}
+# The matrix's covers draw on these. Llama's weights can be rearranged into each, and each has a wide form for vLLM.
+CORE = ("llama", "mistral", "qwen2", "qwen2_moe", "gemma", "qwen3", "qwen3_moe", "mixtral", "gemma2")
+SMALL = {family: ModelSpec(family, "small", SMALL_MODEL if family == "llama" else "") for family in CORE}
 FULL = (
     ModelSpec("llama", "full", "meta-llama/Llama-2-7b-hf", "2_7b"),
     ModelSpec("llama", "full", "meta-llama/Llama-3.1-8B", "3_1_8b"),
@@ -162,7 +162,7 @@ SPECS = {"tiny": tuple(TINY.values()), "small": tuple(SMALL.values()), "full": F
 TINY_GPTQ = {family: ModelSpec(family, "tiny", label="gptq") for family in FAMILIES}
 ODD = {family: ModelSpec(family, "tiny", label="odd") for family in FAMILIES}
 BARE = {family: ModelSpec(family, "tiny", label="bare") for family in FAMILIES}
-WIDE = {family: ModelSpec(family, "tiny", label="wide") for family in _LIKE_LLAMA}
+WIDE = {family: ModelSpec(family, "tiny", label="wide") for family in CORE}
 SMALL_GPTQ = ModelSpec("llama", "small", label="gptq")
 UNQUANTIZED = {SMALL_GPTQ: SMALL["llama"]}
 SEGMENTERS = {tier: ModelSpec(_CLIPSEG, tier, DEFAULT_MODEL if tier == "full" else "") for tier in TIERS}
