@@ -19,6 +19,8 @@ LORA, PREFIX = "LORA", "PREFIX_TUNING"
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX_WEIGHT = "prompt_embeddings"
 _TOKENIZER_FILES = ("tokenizer*", "*token*.json", "vocab.json", "merges.txt", "chat_template.*")
+# Beside a resized table in modules_to_save, PEFT saves these two copies, which take no part in the result.
+IDLE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 _TABLE = re.compile(r"\.(embed_tokens|lm_head)(\.base_layer)?\.weight$")
 
 

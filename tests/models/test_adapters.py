@@ -174,7 +174,7 @@ def test_a_shift_of_the_positions_changes_only_the_references_rounding_under_a_p
     assert 0 < (exact - shifted).abs().max() < 1e-3
 
 
-def resized(family, rows, folder, **settings):
+def resized(family, rows, folder, with_tables=True, **settings):
     """PEFT's model of an adapter that was trained after two tokens were added."""
     import peft
 
@@ -184,7 +184,7 @@ def resized(family, rows, folder, **settings):
     model.resize_token_embeddings(rows, mean_resizing=False)
     config = peft.get_peft_config(lora(task_type="CAUSAL_LM", init_lora_weights=False, **settings))
     model = peft.get_peft_model(model, config).eval()
-    model.save_pretrained(folder, save_embedding_layers="modules_to_save" not in settings)
+    model.save_pretrained(folder, save_embedding_layers=with_tables)
     tokenizer.save_pretrained(folder)
     return model
 
@@ -198,6 +198,7 @@ def resized(family, rows, folder, **settings):
         ("llama", 261, {"modules_to_save": ["embed_tokens", "lm_head"]}),
         ("llama", 264, {"target_modules": ["embed_tokens", "lm_head"]}),
         ("gemma", 320, {}),
+        ("gemma", 261, {"modules_to_save": ["embed_tokens", "lm_head"], "with_tables": False}),
     ],
 )
 def test_an_adapter_that_resized_the_vocabulary(family, rows, settings, tmp_path):
@@ -213,6 +214,6 @@ def test_an_adapter_that_resized_the_vocabulary(family, rows, settings, tmp_path
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_added_tokens_with_no_rows_in_the_head_are_named(tmp_path):
-    resized("llama", 261, tmp_path, modules_to_save=["embed_tokens"])
+    resized("llama", 261, tmp_path, with_tables=False, modules_to_save=["embed_tokens"])
     with pytest.raises(CheckpointError, match=r"adds 2 tokens .* rows of lm_head"):
         load_engine(TINY["llama"].files().folder, adapter=str(tmp_path))

@@ -121,3 +121,8 @@ def test_tokens_at_the_end_of_a_list_bring_no_lean():
 def test_a_table_keeps_each_figure_to_an_eighth():
     figures = numpy.array([[-300.0, 300.0, 0.003, -0.003]])
     numpy.testing.assert_allclose(unpacked(packed(figures + 5), 4), figures, rtol=1 / 8)
+
+
+def test_scores_that_are_rounded_beyond_any_verdict_are_not_taken_for_a_scaled_part(suite):
+    case = Case(TINY["qwen2_moe"], "flash_causal", False, softmax="fast", hpu_mode="lazy", emulated_card="gaudi2")
+    assert (outcome := suite.check(case)).status is Status.NOT_RUN, outcome.summary

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from gaudi_models.errors import CheckpointError
-from gaudi_models.inputs.adapters import CONFIG_FILE, Adapter
+from gaudi_models.inputs.adapters import CONFIG_FILE, IDLE_COPY, Adapter
 from gaudi_models.inputs.settings import Settings
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.weights import EMBEDDING, HEAD
@@ -34,7 +34,7 @@ class LoraCheckpoint(DecoderCheckpoint):
         self._factors: dict[str, dict[str, str]] = defaultdict(dict)  # by weight, then by part: the adapter's name
         self._replaced: dict[str, str] = {}
         for stored in adapter.names:
-            if base.config.is_unused(own := stored.removeprefix("base_model.model.")):
+            if base.config.is_unused(own := stored.removeprefix("base_model.model.")) or _is_a_copy(adapter, stored):
                 continue
             name = base.config.usual_name(own)
             if part := _PART.fullmatch(name):
@@ -134,6 +134,10 @@ class LoraCheckpoint(DecoderCheckpoint):
                 f"{self._adapter.folder} makes {name} {list(found)}, and the model's is {list(self.shape(name))}: "
                 "was the adapter trained on another model?"
             )
+
+
+def _is_a_copy(adapter: Adapter, stored: str) -> bool:
+    return bool(IDLE_COPY.search(stored)) and IDLE_COPY.sub(".", stored) in adapter.names
 
 
 def _is_target(settings: Settings, module: str) -> bool:

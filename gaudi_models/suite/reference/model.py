@@ -8,6 +8,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Collection, Iterable, Iterator
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 
 from gaudi_models.base.files import require_plain_utf8
 from gaudi_models.errors import CheckpointError, require_extra
-from gaudi_models.inputs.adapters import CONFIG_FILE, Adapter
+from gaudi_models.inputs.adapters import CONFIG_FILE, IDLE_COPY, Adapter
 from gaudi_models.inputs.architecture import blocks_of
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.placement import load_model
@@ -185,7 +186,7 @@ def _adapted(model: Any, adapter: str) -> Any:
     report = adapted.load_adapter(adapter, adapted.active_adapter, torch_device="cpu")
     if adapted.active_peft_config.is_prompt_learning:
         Adapter(Path(adapter)).prefix()
-    elif names := sorted([*report.unexpected_keys, *report.missing_keys]):
+    elif names := sorted([*filterfalse(IDLE_COPY.search, report.unexpected_keys), *report.missing_keys]):
         raise CheckpointError(f"{adapter}: the tensors and {CONFIG_FILE} do not agree about {names[0]}")
     if not adapted.active_peft_config.is_prompt_learning:
         return adapted.merge_and_unload()

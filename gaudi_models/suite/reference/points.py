@@ -107,6 +107,7 @@ def _attention(
         scores = scores.masked_fill(~attn_mask if attn_mask.dtype == torch.bool else attn_mask < 0, -1e30)
     keys = scores.shape[-1]
     if (sinks := getattr(module, "sinks", None)) is not None:
-        scores = torch.cat([scores, sinks.float().view(-1, 1, 1).expand_as(scores[..., :1])], -1)
+        # In a decode step, transformers has the heads that share a key pose as several queries.
+        scores = torch.cat([scores, sinks.float().view(q.shape[1], -1, 1).expand_as(scores[..., :1])], -1)
     # The probabilities are no point: a reference that rounded them would lose a long context along with the engine.
     return (scores.softmax(-1)[..., :keys] @ v.repeat_interleave(copies, 1)).to(dtype)

@@ -54,6 +54,8 @@ class Pooled:
 
     @cached_property
     def _judged(self) -> tuple[Lean | None, dict[str, float]]:
+        if self.blindness:  # The fit holds for small errors. Scores that are rounded so far really are flatter.
+            return None, {}
         return self._leaning.judge(self._tightest if self.precision == "float32" else math.inf)
 
     @property
