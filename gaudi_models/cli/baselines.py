@@ -9,7 +9,6 @@ from gaudi_models.base.files import printable
 from gaudi_models.cli import known
 from gaudi_models.cli.parsing import add_baselines, add_eval_data, add_flag, add_switch, reason
 from gaudi_models.errors import GaudiModelsError, OptionError
-from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.report.folder import RUN_FILE
 from gaudi_models.report.run_file import read_run
 from gaudi_models.suite.cases.chosen import SPEC_FLAGS, specs_from
@@ -112,7 +111,7 @@ def _record(args: argparse.Namespace, store: BaselineStore) -> int:
                 scores = record_scores(spec, checkpoint, args.eval_data, args.eval_drop or 0.0)
                 print(f"wrote {store.keep(spec.name, scores)}", flush=True)
             if args.gate == "training" or (args.gate is None and spec in TINY.values()):
-                if quantization_of(checkpoint):
+                if checkpoint.quantization:
                     print(f"left out {spec.name}: a quantised model is not trained")
                 else:
                     print(f"wrote {store.keep(spec.name, record_training(spec, checkpoint))}", flush=True)

@@ -15,7 +15,6 @@ from gaudi_models.devices.mode import with_its_mode
 from gaudi_models.engines.flags import ENGINE_FLAGS, engine_device, read_engine
 from gaudi_models.engines.measures import WINDOW
 from gaudi_models.errors import OptionError, first_broken, require_extra
-from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.selection import EVAL_ROWS, CostLimits
@@ -74,7 +73,7 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
 
     store = BaselineStore(Path(args.baselines))
     original = named_spec(args.unquantized, spec.trusts_code) if args.unquantized else spec
-    if quantization_of(original.files()):
+    if original.files().quantization:
         raise OptionError(f"--unquantized: {args.unquantized} is quantised too")
     plan = CostPlan(original, args.windows, args.rows, CostLimits(args.max_kl, args.max_perplexity_increase))
     stored = store.folder if store.folder.is_dir() else None

@@ -12,7 +12,7 @@ from gaudi_models.errors import first_broken, first_line
 from gaudi_models.inputs.architecture import blocks_of, is_recurrent, quietly
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.placement import load_model
-from gaudi_models.inputs.quantization import declared_rounding, quantization_of
+from gaudi_models.inputs.quantization import declared_rounding
 from gaudi_models.inputs.transformers_compat import is_version_4, loading_arguments
 from gaudi_models.runtime.opening import open_backend
 
@@ -45,7 +45,7 @@ class StockEngine(GenerateEngine):
 
     def load(self, checkpoint: Checkpoint) -> Any:
         config = checkpoint.architecture.config()
-        if quantization_of(checkpoint):
+        if checkpoint.quantization:
             config.quantization_config = _stated_quantization(checkpoint)
         attention = "eager" if self.options.attention == "eager" else "sdpa"
         model = load_model(checkpoint, config, **loading_arguments(self.backend.dtype, attention))
@@ -60,7 +60,7 @@ class StockEngine(GenerateEngine):
 
 def _lacks_for_this_model(setup: Setup) -> str | None:
     options, checkpoint = setup.options, setup.checkpoint()
-    if (method := quantization_of(checkpoint)) and (reason := _lacks_a_quantizer(setup, checkpoint)):
+    if (method := checkpoint.quantization) and (reason := _lacks_a_quantizer(setup, checkpoint)):
         return f"its {method.upper()} kernels are not driven: {reason}"
     model, is_eager = checkpoint.architecture.skeleton, options.attention == "eager"
     # Version 4 drops the cap unasked, which is a fault to report.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from gaudi_models.errors import CheckpointError, LackingError
-from gaudi_models.inputs.quantization import declarations, quantization_of
+from gaudi_models.inputs.quantization import declarations
 from gaudi_models.inputs.settings import Settings
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class GptqFormat:
 
 def read_gptq_format(checkpoint: "Checkpoint") -> GptqFormat | None:
     """Returns None for plain weights and for any other format."""
-    if quantization_of(checkpoint) != "gptq":
+    if checkpoint.quantization != "gptq":
         return None
     declared = _declared(checkpoint)
     names = sorted(name.removesuffix(".qweight") for name in checkpoint.tensor_files if name.endswith(".qweight"))

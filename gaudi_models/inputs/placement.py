@@ -46,11 +46,10 @@ def load_model(checkpoint: "Checkpoint", config: Any = None, **arguments: Any) -
 
 def require_agreement(checkpoint: "Checkpoint", digest: str) -> None:
     """Raises as `load_model` would, and reads no weight. `digest` covers the config and the tensors' shapes."""
-    from gaudi_models.inputs.quantization import quantization_of
 
     mark = cache_folder() / "agreements-1" / digest  # It saves the seconds that importing a model takes.
     # A reference for another format has always been made from the decoded weights, which were checked then.
-    if mark.exists() or (quantization_of(checkpoint) and not checkpoint.gptq):
+    if mark.exists() or (checkpoint.quantization and not checkpoint.gptq):
         return
     import torch
 

@@ -61,7 +61,7 @@ def declarations(checkpoint: "Checkpoint") -> list[Settings]:
 
 def declared_rounding(checkpoint: "Checkpoint") -> tuple[str, ...]:
     """Returns which of "activations" and "cache" an engine rounds if it obeys the checkpoint."""
-    method, declared = quantization_of(checkpoint), declarations(checkpoint)
+    method, declared = checkpoint.quantization, declarations(checkpoint)
     values = {key: value for each in declared[::-1] for key, value in each.values.items()}
     if method == "compressed-tensors":
         inputs = any(any(schemes(each, "input_activations")) for each in declared)

@@ -156,7 +156,8 @@ class Suite:
                 return Outcome(Status.REGRESSION, f"the contract does not hold on {device}", failure)
             return Outcome(Status.PASS, f"holds on {device}")
 
-        return outcome_of(check, lambda: require_devices(options.device, ranks, options.hpu_mode))
+        mode = self.settings.platform.mode_here(options.hpu_mode)
+        return outcome_of(check, lambda: require_devices(options.device, ranks, mode))
 
     def judge(self, scenario: Scenario, shows_texts: bool = True) -> Outcome:
         """Judges lm-eval's questions if the workload asks for them, and otherwise the outputs."""

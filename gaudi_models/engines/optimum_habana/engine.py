@@ -13,7 +13,6 @@ from gaudi_models.engines.optimum_habana.adaptations import import_optimum_haban
 from gaudi_models.engines.protocol import Setup
 from gaudi_models.errors import OptionError, first_broken
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.inputs.transformers_compat import transformers_config
 from gaudi_models.runtime.opening import open_backend
 
@@ -31,7 +30,7 @@ class OptimumHabanaEngine(GenerateEngine):
                 f"optimum-habana is not installed for {sys.executable}; install it beside gaudi-models "
                 "in an environment of its own, and name that interpreter with --engine-python"
             )
-        options, method = setup.options, quantization_of(setup.checkpoint())
+        options, method = setup.options, setup.checkpoint().quantization
         return first_broken(
             (options.on_gaudi, "it needs --device hpu or hpu-emulated"),
             (not options.plain_ops, "it has no switch for all its fused ops"),

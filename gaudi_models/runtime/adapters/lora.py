@@ -25,7 +25,8 @@ _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 class LoraCheckpoint(DecoderCheckpoint):
     def __init__(self, base: DecoderCheckpoint, adapter: Adapter) -> None:
         super().__init__(base.folder)
-        self.override(base.settings | {"vocab_size": adapter.vocab_size(base.vocab_size)})
+        self._settings = base.settings
+        self.override({"vocab_size": adapter.vocab_size(base.vocab_size)})
         self._base, self._adapter = base, adapter
         _refuse_unsupported(adapter)
         if base.quantization:

@@ -50,9 +50,7 @@ class DecoderCheckpoint(Checkpoint):
     def override(self, changes: dict[str, Any]) -> None:
         """As if config.json said so. Where it has a text side, the settings are that side's."""
         if self.config.text_prefix:
-            text = self.settings.get("text_config") or {}
-            changes = changes | {"text_config": changes.get("text_config", text) | changes}
-            changes["text_config"].pop("text_config", None)
+            changes = {"text_config": (self.settings.get("text_config") or {}) | changes} | changes
         self.config = read_config(self.settings | changes, f"{self.folder / 'config.json'} with the keywords given")
         self._settings |= changes
         vars(self).pop("architecture", None)

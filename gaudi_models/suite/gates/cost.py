@@ -18,7 +18,6 @@ from gaudi_models.engines.workers.cost import CostOrder, compare_window, measure
 from gaudi_models.engines.workers.crew import Workers
 from gaudi_models.errors import GaudiModelsError, OptionError, require_extra
 from gaudi_models.inputs.fingerprint import is_partial
-from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.selection import CostLimits
 from gaudi_models.suite.evidence import COST, Evidence, Judged, Score
@@ -167,7 +166,7 @@ def cost_gate(
     original, engine = references.checkpoint(plan.unquantized), workers.abilities()
     plain = scenario.with_options(dtype="bfloat16", fp8=None, flash_fp8=False, engine_rounds=())
     plain = replace(plain, spec=plan.unquantized)
-    if quantization_of(original) or original.vocab_size != checkpoint.vocab_size:
+    if original.quantization or original.vocab_size != checkpoint.vocab_size:
         raise OptionError(f"{shlex.quote(str(original.folder))} is not an unquantised checkpoint of this model")
     if (checkpoint.max_positions or WINDOW) < WINDOW:
         return Outcome(Status.NOT_RUN, f"a window has {WINDOW} tokens, and this model reads {checkpoint.max_positions}")
@@ -205,7 +204,7 @@ def cost_gate(
 
 def cost_name(scenario: Scenario, references: References, identity: str) -> str:
     """Another engine's cost, or another server's, is never held to this one's."""
-    rounding, packed = references.rounding(scenario), quantization_of(references.checkpoint(scenario.spec))
+    rounding, packed = references.rounding(scenario), references.checkpoint(scenario.spec).quantization
     words = [rounding.label if rounding else packed, *stated_rounding(scenario.options)]
     if identity:
         words.append(f"{identity.split()[0]}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}")

@@ -8,7 +8,6 @@ from gaudi_models.engines.workers.crew import SHORT_DEADLINE, Call, Workers
 from gaudi_models.engines.workers.jobs import Setup
 from gaudi_models.errors import first_broken
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.workloads import MEASURE, TRAFFIC, WARM_UP
 from gaudi_models.suite.reference.lookup import References
@@ -51,7 +50,7 @@ def capabilities_for(scenario: Scenario, references: References, workers: Worker
         return replace(engine, cannot=lacking)
     checkpoint = _files(scenario, references, workers)
     engine = workers.capabilities(workers.setup(checkpoint, options, scenario.world_size))
-    if options.quantizes and not engine.cannot and (packed := quantization_of(checkpoint)):
+    if options.quantizes and not engine.cannot and (packed := checkpoint.quantization):
         return replace(engine, cannot=f"this checkpoint is quantised with {packed.upper()}, and FP8 needs the original")
     return engine
 

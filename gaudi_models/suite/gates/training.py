@@ -17,7 +17,6 @@ from gaudi_models.engines.protocol import CannotError
 from gaudi_models.engines.workers.crew import Workers
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.cases.workloads import FINETUNE
@@ -97,7 +96,7 @@ def training_gate(scenario: Scenario, references: References, workers: Workers, 
         raise CannotError("it does not train")
     require_able(scenario, references, workers)
     checkpoint, (setup, call) = references.checkpoint(scenario.spec), ranks_for(scenario, references, workers)
-    if quantization_of(checkpoint) or scenario.options.engine_rounds:
+    if checkpoint.quantization or scenario.options.engine_rounds:
         return Outcome(Status.NOT_RUN, "a quantised model is not trained")
     finetune = references.stored.training(scenario.spec, checkpoint) if case.workload == FINETUNE else None
     precision, stage = setup.options.precision, case.training.partition("zero")[2]

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.quantization import declared_rounding, quantization_of
+from gaudi_models.inputs.quantization import declared_rounding
 from gaudi_models.suite.reference.formats.linears import layer_of, tail
 from gaudi_models.suite.reference.formats.rounding import Rounding, StoredRounding
 
@@ -86,7 +86,7 @@ def _round_activations(model: Any, checkpoint: Checkpoint, stored: Mapping[str, 
         elif _holds_experts(module) and (is_plain or others or tail(name) in by_tail):
             chosen[module] = partial(_for_experts, others)
     if not chosen:
-        how = quantization_of(checkpoint) or "plain"
+        how = checkpoint.quantization or "plain"
         raise CheckpointError(f"{checkpoint.folder}: no linear of transformers' model matches these {how} weights")
     for module, rounding_for in chosen.items():
         _around(module, partial(_RoundedProducts, module, rounding_for, is_plain))

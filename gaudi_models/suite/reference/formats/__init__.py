@@ -23,7 +23,6 @@ from gaudi_models.inputs.quantization import (
     declarations,
     is_quantized_part,
     nested_configs,
-    quantization_of,
     stored_dtypes,
 )
 from gaudi_models.suite.reference.formats import awq, compressed, gptq, mxfp4, scaled
@@ -48,7 +47,7 @@ def decoded(checkpoint: Checkpoint) -> Checkpoint:
 
     A plain checkpoint is returned as it is. Ask again for each load, since a full disk removes earlier folders.
     """
-    if not (method := quantization_of(checkpoint)):
+    if not (method := checkpoint.quantization):
         return checkpoint
     source = Checkpoint(checkpoint.folder.absolute(), checkpoint.trusts_code)
     if method not in _DECODERS:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.quantization import declarations, quantization_of, schemes, stored_dtypes
+from gaudi_models.inputs.quantization import declarations, schemes, stored_dtypes
 from gaudi_models.inputs.settings import Settings
 from gaudi_models.suite.reference.formats.encoded import whole
 from gaudi_models.suite.reference.formats.linears import layer_of
@@ -41,7 +41,7 @@ class Rounding:
 
 class StoredRounding:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._method = checkpoint, quantization_of(checkpoint)
+        self._checkpoint, self._method = checkpoint, checkpoint.quantization
         self._declared = declarations(checkpoint)
         self._values = {key: value for each in self._declared[::-1] for key, value in each.values.items()}
 
