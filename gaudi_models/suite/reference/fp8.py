@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.suite.reference.points import NEVER_ROUNDED, point_of, visit_points
+from gaudi_models.suite.reference.rope import is_dynamic, rope_threshold
 
 _LARGEST = {"gaudi2": 240, "gaudi3": 448}
 _ALIGNED = {"gaudi2": [2.0**-8, 2.0**-4, 1.0, 2.0**4], "gaudi3": [2.0**power for power in range(-55, 8)]}
@@ -24,7 +25,8 @@ def nearest_e4m3(x: Tensor, largest: float) -> Tensor:
     return (x / step).round() * step
 
 
-def measure_activations(texts: Sequence[list[int]], model: Any) -> dict[str, float]:
+def measure_activations(texts: Sequence[list[int]], model: Any, prompts: Sequence[int] = ()) -> dict[str, float]:
+    """With the lengths of their `prompts`, the texts are measured as generation reads them."""
     largest: dict[str, float] = {}
 
     def note(point: str, x: Tensor) -> Tensor:
@@ -33,8 +35,13 @@ def measure_activations(texts: Sequence[list[int]], model: Any) -> dict[str, flo
         return x
 
     visit_points(model, note)
-    for text in texts:
-        model(torch.tensor([text]), use_cache=False)
+    threshold = 0 if is_dynamic(model) else rope_threshold(model) or 0
+    for text, prompt in zip(texts, prompts or map(len, texts), strict=True):
+        if prompt <= threshold < len(text):  # LongRoPE reads it anew from there, and not for the head.
+            model(torch.tensor([text[:threshold]]), use_cache=False)
+            model(torch.tensor([text]), use_cache=False, logits_to_keep=len(text) - threshold)
+        else:
+            model(torch.tensor([text]), use_cache=False)
     return {point: float(f"{value:.4g}") for point, value in sorted(largest.items())}
 
 

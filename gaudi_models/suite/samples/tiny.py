@@ -64,6 +64,7 @@ _BARE_BY_FAMILY: dict[str, dict[str, Any]] = {
     "mistral": {"rope_scaling": {"rope_type": "default"}},
     "gemma3_text": {"num_hidden_layers": 6, "num_attention_heads": 4},  # The sixth layer is the first with no window.
     "phi3": {"pad_token_id": None, "eos_token_id": None},
+    "gpt_oss": {"num_hidden_layers": 1},
     "deepseek_v2": {
         "num_hidden_layers": 1,
         "num_attention_heads": 2,

@@ -7,6 +7,7 @@ show whether attention survives a long one.
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from gaudi_models.base.fp8_config import Fp8Config
 from gaudi_models.engines.protocol import Fp8Use
@@ -47,7 +48,8 @@ def judge_fp8(expected: Mapping[str, float], ranks: Sequence[Fp8Use], config: Fp
 def judge_measurements(checkpoint: Checkpoint, rows: Sequence[ReferenceRow], found: Mapping[str, float]) -> list[str]:
     """`found` has the engine's largest value at each point, over these rows."""
     texts = [row.prompt_token_ids + row.token_ids[:-1] for row in rows]
-    [wanted] = ReferenceModel(checkpoint, "Reference").run("measuring", measure_activations, [texts])
+    measure = partial(measure_activations, prompts=[len(row.prompt_token_ids) for row in rows])
+    [wanted] = ReferenceModel(checkpoint, "Reference").run("measuring", measure, [texts])
     return [
         f"{point} is measured as {found.get(point, 0):.4g}, and by the reference as {wanted.get(point, 0):.4g}"
         for point in sorted({*wanted, *found})
