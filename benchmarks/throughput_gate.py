@@ -6,6 +6,7 @@ Run from the repository's root as `python -m benchmarks.throughput_gate`.
 import argparse
 import contextlib
 import functools
+import itertools
 import sys
 import tempfile
 import time
@@ -30,7 +31,7 @@ _USUAL_CASE = "llama-tiny-flash-reuse-bucket_internal-tp1-bf16-batch1_in16_out32
 
 @functools.cache
 def slowed() -> contextlib.AbstractContextManager[None]:
-    """Each step of generation, and each call of CLIPSeg, is busy for 7% longer.
+    """The first token, the decode and each call of CLIPSeg are busy for 7% longer.
 
     It is planted once for the life of a rank. Patching a class for each job would cost time of its own.
     """
@@ -41,12 +42,13 @@ def slowed() -> contextlib.AbstractContextManager[None]:
             pass
 
     def generate(self: Generator, request: Any, hook: Any = None, **more: Any) -> Any:
-        started = time.perf_counter()
+        started, steps = time.perf_counter(), itertools.count(1)
 
         def after_a_step(logits: Any, chosen: Any) -> Any:
             nonlocal started
-            stretch(started)
-            started = time.perf_counter()
+            if next(steps) in (1, request.max_new_tokens):  # A pause after every step would also slow the next one.
+                stretch(started)
+                started = time.perf_counter()
             return hook(logits, chosen) if hook else chosen
 
         return usual_generate(self, request, after_a_step, **more)
