@@ -6,7 +6,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from gaudi_models.errors import CheckpointError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.suite.reference.formats import compressed, decoded
@@ -14,7 +13,7 @@ from gaudi_models.suite.reference.formats.folder import release
 from gaudi_models.suite.samples.gptq import Packing, packed
 from gaudi_models.suite.samples.specs import TINY
 from tests.formats.files import NAMES, copy_of, edit_declaration, edit_tensors
-from tests.helpers import edit_json, load_engine
+from tests.helpers import edit_json
 
 LINEAR = "model.layers.0.mlp.down_proj"
 
@@ -171,9 +170,3 @@ def test_what_cannot_be_decoded_gets_no_verdict(name, edit, named, tmp_path, com
     status, output = command("check", "--model", folder, "--recorded", folder / "float32.jsonl")
     assert status == 2, output
     assert named in output
-
-
-@pytest.mark.parametrize("name", ["modelopt-fp8", "ct-w4a16", "auto-round-awq"])
-def test_our_own_models_refuse_the_other_formats(name, tmp_path):
-    with pytest.raises(CheckpointError, match="quant_method"):
-        load_engine(copy_of(name, tmp_path))

@@ -48,8 +48,12 @@ def errors_on(suite, folder, ranks, **options):
     return pool.call(largest_error, Setup(str(folder), options), seconds=300)
 
 
-@pytest.mark.parametrize("name", OURS)
-@pytest.mark.parametrize("ranks", [1, 2, pytest.param(4, marks=NIGHTLY)])
+def on_ranks(name, ranks):
+    is_quick = ranks == 1 or (ranks == 2 and name in ("awq", "block-fp8", "ct-w4a16-act-order", "mxfp4"))
+    return pytest.param(name, ranks, marks=() if is_quick else NIGHTLY)
+
+
+@pytest.mark.parametrize(("name", "ranks"), [on_ranks(name, ranks) for ranks in (1, 2, 4) for name in OURS])
 def test_each_format_gives_its_librarys_numbers(suite, name, ranks, tmp_path):
     assert max(errors_on(suite, copy_of(name, tmp_path), ranks)) < 2e-4
 

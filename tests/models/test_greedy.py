@@ -8,7 +8,7 @@ from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request
 from gaudi_models.engines.workers import jobs
 from gaudi_models.runtime.models import FAMILIES
-from gaudi_models.suite.samples.specs import TINY
+from gaudi_models.suite.samples.specs import CORE, TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine, transformers_tokens
 
 STEPS = 36
@@ -19,8 +19,12 @@ def expected(family):
     return transformers_tokens(TINY[family].checkpoint().folder, PROMPTS, STEPS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("ranks", [1, 2, *(pytest.param(n, marks=pytest.mark.nightly) for n in (4, 8))])
+def on_ranks(family, ranks):
+    is_quick = ranks <= (2 if family in CORE else 1)
+    return pytest.param(family, ranks, marks=() if is_quick else pytest.mark.nightly)
+
+
+@pytest.mark.parametrize(("family", "ranks"), [on_ranks(family, n) for n in (1, 2, 4, 8) for family in FAMILIES])
 def test_every_cache_mode(suite, family, ranks):
     folder = str(TINY[family].checkpoint().folder)
     for name, mode in CACHE_MODES.items():

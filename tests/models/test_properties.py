@@ -114,7 +114,14 @@ def random_settings(draw, family):
         "head_dim": head_dim,
     }
     settings |= {"rope_theta": theta, "rope_scaling": draw.choice(scalings), "tie_word_embeddings": draw.random() < 0.5}
+    if family == "phi3":  # LongRoPE is its only scaling.
+        factors = {key: [draw.uniform(1, 9) for _ in range(head_dim // 2)] for key in ("short_factor", "long_factor")}
+        settings |= {"rope_scaling": {"type": "longrope"} | factors, "partial_rotary_factor": 1.0}
+    if family.startswith("deepseek"):
+        settings |= {"num_key_value_heads": heads, "qk_rope_head_dim": head_dim}
     choices = {
+        "original_max_position_embeddings": draw.randint(2, 50),
+        "v_head_dim": draw.randint(1, 40),
         "sliding_window": draw.randint(2, 40),
         "attention_bias": draw.random() < 0.5,
         "mlp_bias": draw.random() < 0.5,

@@ -140,8 +140,8 @@ def check(command, monkeypatch):
 
 
 def test_a_model_that_cannot_be_judged_stops_no_other(write, check, tmp_path):
-    edit_json(shutil.copytree(tmp_path / "team/llama", tmp_path / "team/granite") / "config.json", model_type="granite")
-    status, output = check(write("  - checkpoint: ./absent\n  - checkpoint: granite\n  - checkpoint: llama\n"))
+    edit_json(shutil.copytree(tmp_path / "team/llama", tmp_path / "team/helium") / "config.json", model_type="helium")
+    status, output = check(write("  - checkpoint: ./absent\n  - checkpoint: helium\n  - checkpoint: llama\n"))
     run = read_run(tmp_path / "reports")
     assert (status, run.unreached, [each.status for each in run.results]) == (
         2,

@@ -25,6 +25,8 @@ FAULTS = "tests.suite.edge_faults"
 NEAR = Case(TINY["llama"], "eager", False, "none", dtype="float32", workload="edges")
 # These change nothing that a model computes from given tokens.
 IDLE = re.compile(r"initializer_range|use_cache|pretraining_tp|output_router_logits|use_bidirectional|.*_token_id")
+# Our models refuse any other value of these.
+REFUSED = {"gemma3_text": ["attn_logit_softcapping"], "deepseek_v2": ["norm_topk_prob"]}
 
 
 def requests_of(case, seed=0, positions=None):
@@ -100,7 +102,9 @@ def test_an_odd_checkpoint_has_no_setting_at_its_default(family):
     usual = transformers.CONFIG_MAPPING[family]().to_dict()
     own = transformers.AutoConfig.from_pretrained(ODD[family].files().folder).to_dict()
     settings = usual.keys() - transformers.PretrainedConfig().to_dict().keys()
-    assert [key for key in sorted(settings) if own[key] == usual[key] and not IDLE.match(key)] == []
+    assert [key for key in sorted(settings) if own[key] == usual[key] and not IDLE.match(key)] == REFUSED.get(
+        family, []
+    )
 
 
 def test_the_report_names_the_edges_that_no_case_reached():

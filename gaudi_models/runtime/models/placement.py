@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from gaudi_models.inputs.placement import RECOMPUTED, no_place
-from gaudi_models.inputs.quantization import RUN_TIME_SCALE
+from gaudi_models.inputs.quantization import FORMATS, RUN_TIME_SCALE
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,7 +28,7 @@ def of_each_expert(name: str, count: int) -> list[str]:
 def codes_of(checkpoint: "DecoderCheckpoint", linear: str) -> str:
     """Returns the last word of the tensor that holds this linear's codes. It is empty for a plain weight."""
     part = next((part for part in _PARTS if f"{linear}.{part}" in checkpoint.tensor_files), "")
-    if not (part and checkpoint.quantization):
+    if not part or checkpoint.quantization not in FORMATS:
         return ""
     return "" if part == "weight" and checkpoint.view(f"{linear}.weight").element_size() > 1 else part
 

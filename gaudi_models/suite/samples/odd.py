@@ -136,7 +136,8 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
     "deepseek_v2": _LATENT
     | {"q_lora_rank": 11, "mlp_bias": True, "rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
     "deepseek_v3": _LATENT
-    | {"q_lora_rank": None, "first_k_dense_replace": 0, "norm_topk_prob": False, "rope_interleave": False},
+    | {"q_lora_rank": None, "first_k_dense_replace": 0, "norm_topk_prob": False, "rope_interleave": False}
+    | {"num_nextn_predict_layers": 2},
 }
 
 
