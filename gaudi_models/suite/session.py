@@ -188,7 +188,10 @@ class Suite:
         """Our engine rounds nothing that a checkpoint declares, so its limits must not allow for that."""
         if self.workers.engine.name != NATIVE or not scenario.spec.source or scenario.spec.segments:
             return scenario
-        checkpoint = self.references.checkpoint(scenario.spec, weights=False)
+        try:
+            checkpoint = self.references.checkpoint(scenario.spec, weights=False)
+        except UnavailableError:  # The gate reports that, or a missing baseline before it.
+            return scenario
         is_declared = declarations(checkpoint) and declared_rounding(checkpoint)
         return scenario.with_options(engine_rounds=(NOTHING,)) if is_declared else scenario
 

@@ -8,7 +8,7 @@ from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request
 from gaudi_models.engines.workers import jobs
 from gaudi_models.runtime.models import FAMILIES
-from gaudi_models.suite.samples.specs import CORE, TINY
+from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import CACHE_MODES, PROMPTS, load_engine, transformers_tokens
 
 STEPS = 36
@@ -20,7 +20,7 @@ def expected(family):
 
 
 def on_ranks(family, ranks):
-    is_quick = ranks <= (2 if family in CORE else 1)
+    is_quick = ranks <= (2 if family in ("llama", "qwen2_moe", "gemma2") else 1)
     return pytest.param(family, ranks, marks=() if is_quick else pytest.mark.nightly)
 
 

@@ -67,7 +67,7 @@ def build_gptq(source: DecoderCheckpoint, folder: Path, packing: Packing, with_a
     tensors: Weights = {}
     for name in (stored := Checkpoint(source.folder)).tensor_files:
         tensor = stored.read(name)
-        if not name.endswith(("_proj.weight", "_with_mqa.weight")):
+        if not source.config.usual_name(name).endswith(("_proj.weight", "_with_mqa.weight")):
             tensors[name] = tensor
             continue
         if with_a_zero_of_zero:  # as a group with no negative weight has, and version 1 cannot store as it is
