@@ -131,4 +131,8 @@ def _specs(args: argparse.Namespace) -> list[ModelSpec]:
     }
     if unknown := [name for name in args.only or () if name not in named]:
         raise OptionError(f"--only: the {args.tier} tier has no {unknown[0]}; it has {', '.join(named)}")
-    return [named[name] for name in args.only or named]
+    if args.only:
+        return [named[name] for name in args.only]
+    for name in (name for name, spec in named.items() if spec.is_opt_in):
+        print(f"left out {name}: it takes terabytes of disk, so name it with --only")
+    return [spec for spec in named.values() if not spec.is_opt_in]

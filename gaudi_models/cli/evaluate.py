@@ -98,11 +98,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         if engine.group.rank > 0:
             return 0
         _report(args, results | {"duration": time.perf_counter() - started})
-        store, searches = (
-            BaselineStore(Path(args.baselines)),
-            stored.integer("num_beams", 1) > 1 or stored.has("penalty_alpha"),
-        )
-        is_steered = searches or changes_greedy_text(checkpoint)
+        searches = stored.integer("num_beams", 1) > 1 or stored.has("penalty_alpha")
+        store, is_steered = BaselineStore(Path(args.baselines)), searches or changes_greedy_text(checkpoint)
         outcome = judge_evaluation(store, checkpoint, options, results["samples"], args.eval_data, is_steered)
         if args.gated and outcome.status is not Status.REGRESSION and (left := outcome.evidence.judged.rows_left):
             summary = f"--baselines {args.baselines} cannot judge {left} of the questions"

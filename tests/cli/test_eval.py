@@ -5,9 +5,11 @@ from unittest.mock import patch
 import pytest
 import transformers
 
+from gaudi_models.base.options import RunOptions
 from gaudi_models.cli.main import main
 from gaudi_models.inputs.settings import Settings
 from gaudi_models.inputs.text import load_tokenizer
+from gaudi_models.suite.gates.scores import judge_evaluation
 from gaudi_models.suite.reference.model import load_reference
 from gaudi_models.suite.samples.specs import TINY
 from tests.helpers import ROOT, load_engine, run_program
@@ -78,6 +80,13 @@ def test_generate_until_applies_the_checkpoints_settings_and_the_tasks_as_lm_eva
     with patch.object(theirs.model, "generation_config", transformers.GenerationConfig(**stored)):
         found, expected = ask((ours, theirs), "generate_until", [(text, each | given) for text, each in asked])
     assert found == expected != plain
+
+
+def test_texts_that_the_checkpoints_settings_shaped_are_not_held_to_a_reference_without_them(suite):
+    samples = {"gsm8k": [{"doc_id": 0, "filtered_resps": ["7"], "arguments": [], "filter": "none"}]}
+    outcome = judge_evaluation(suite.store, TINY["gemma"].files(), RunOptions(), samples, None, is_steered=True)
+    reasons = outcome.evidence.judged.reasons
+    assert reasons == ["the reference answers gsm8k without the checkpoint's generation settings"]
 
 
 @pytest.mark.nightly

@@ -1,10 +1,14 @@
 """pytest itself, run as a user runs it."""
 
 import shutil
+from unittest.mock import patch
 
 import pytest
 
-from gaudi_models.suite.samples.specs import SMALL_MODEL
+from gaudi_models.errors import GaudiModelsError
+from gaudi_models.suite.cases.case import Case
+from gaudi_models.suite.results import NotRun
+from gaudi_models.suite.samples.specs import FULL, NAMED, SMALL_MODEL, ModelSpec
 from tests.helpers import ROOT, run_program
 
 CASE = "gemma-tiny-flash-reuse-bucket_internal-tp1-bf16"
@@ -97,3 +101,12 @@ def test_the_example_of_another_repository_keeps_its_own_baselines(make_tiny, tm
     [stored] = (project / "baselines/outputs").iterdir()
     stored.write_text(stored.read_text().replace('"finish_reason": "length"', '"finish_reason": "stop"'))
     assert run_pytest(*words, "-x", cwd=project)[0] == 1
+
+
+def test_a_checkpoint_of_terabytes_is_fetched_only_if_it_is_named(suite, command, tmp_path):
+    with patch.object(ModelSpec, "files", autospec=True, side_effect=GaudiModelsError("offline")) as fetch:
+        _, output = command("baselines", "record", "--tier", "full", "--baselines", tmp_path)
+    assert {*FULL} - {call.args[0] for call in fetch.call_args_list} == {NAMED["deepseek_v3-full_671b"]}
+    assert "left out deepseek_v3-full_671b" in output
+    with pytest.raises(NotRun, match="--only deepseek_v3-full_671b"):
+        suite.references.require(suite.scenario(Case(NAMED["deepseek_v3-full_671b"])))

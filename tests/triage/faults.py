@@ -35,6 +35,7 @@ def _attribute(module, **values):
 up_proj_of_layer_1_on_rank_1 = partial(_scaled, "layers.1.mlp.up_proj.weight", 1.5, rank=1)
 shared_key_head_on_rank_1 = partial(_scaled, "layers.1.self_attn.k_proj.weight", -1, rank=1)
 routed_experts_of_layer_2 = partial(_scaled, "layers.2.mlp.experts.down_proj", 2)
+o_proj_of_layer_1 = partial(_scaled, "layers.1.self_attn.o_proj.weight", 1.5)
 head_too_large = partial(_scaled, "lm_head.weight", 1.5)
 routing_normalised_in_layer_2 = partial(_attribute, "layers.2.mlp", normalize_weights=True)
 relu_in_layer_1 = partial(_attribute, "layers.1.mlp", activation="relu")

@@ -9,7 +9,7 @@ from gaudi_models.suite.cases.case import Case
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.evidence import Departure
 from gaudi_models.suite.results import Status
-from gaudi_models.suite.samples.specs import SMALL, TINY
+from gaudi_models.suite.samples.specs import CORE, SMALL, TINY
 from gaudi_models.suite.session import Suite
 from gaudi_models.triage.locate.alignment import RequestRows, Span
 from gaudi_models.triage.locate.locator import locate
@@ -105,3 +105,10 @@ def test_rows_are_followed_one_at_a_time_with_no_cache():
     rows = RequestRows(Request([[4, 5], [1, 2, 3]], 2))
     spans = [rows.follow([tokens])[0] for tokens in ([4, 5], [4, 5, 9], [1, 2, 3], [1, 2, 3, 9])]
     assert [(span.row, span.positions.stop, span.new) for span in spans] == [(0, 2, 2), (0, 3, 1), (1, 3, 3), (1, 4, 1)]
+
+
+@nightly
+@pytest.mark.parametrize("family", [family for family in TINY if family not in CORE])
+def test_the_layer_is_named_in_each_family_outside_the_core(suite, family):
+    departure = located(suite, Case(TINY[family], dtype="float32"), "o_proj_of_layer_1").departure
+    assert (departure.layer, "o_proj" in departure.operation) == (1, True), departure

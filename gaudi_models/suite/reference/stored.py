@@ -178,7 +178,8 @@ class StoredReferences:
         optional = self._update or self._computes_missing or spec.tier == "custom" or spec.is_gptq
         if self._stored and not optional and spec.name not in self._stored.names(kind):
             path = self._stored.path(kind, spec.name)
-            raise GaudiModelsError(f"the baseline {path} is missing; record it with: {record_command(spec)}")
+            problem = NotRun if spec.is_opt_in else GaudiModelsError
+            raise problem(f"the baseline {path} is missing; record it with: {record_command(spec)}")
 
     def _get(
         self,

@@ -53,6 +53,11 @@ class ModelSpec:
         return self.label in ("odd", "bare", "wide") and not self.source
 
     @property
+    def is_opt_in(self) -> bool:
+        """DeepSeek-V3's files and decoded weights take terabytes, so its baselines are recorded only by name."""
+        return (self.tier, self.label) == ("full", "671b")
+
+    @property
     def takes_a_prefix(self) -> bool:
         """PEFT's prefix is keys and values, which a latent cache does not hold."""
         return not self.family.startswith("deepseek")
