@@ -14,7 +14,7 @@ class Rereader:
     def __init__(self, runner: StepRunner, prompts: StepInputs, padding: list[int], length: int) -> None:
         """`length` is the first that takes the long angles."""
         self._runner, self._padding, self._length = runner, padding, length
-        text = prompts.tokens
+        text, self._is_first = prompts.tokens, True
         slots = (torch.arange(length, device=text.device) + prompts.padding[:, None]).clamp(max=text.shape[1] - 1)
         self._text = text.gather(1, _spread(slots, text))  # [B, length], or its embeddings, with no padding
         runner.backend.flush()
@@ -25,11 +25,14 @@ class Rereader:
         new = runner.model.embed_tokens(inputs.tokens) if text.is_floating_point() else inputs.tokens
         positions = (inputs.last - inputs.padding).clamp(max=self._length - 1)[:, None]
         self._text = text.scatter(1, _spread(positions, text), new.to(text.dtype))
-        runner.backend.flush()
         rows = {row: padding for row, padding in enumerate(self._padding) if used - padding == self._length}
         if runner.rehearsed is not None and used >= self._length and cache.capacity not in runner.rehearsed:
             runner.rehearsed.add(cache.capacity)  # A padded row gets here later, and so in a larger cache.
             rows = {0: 0}
+        # Before a graph, a lazy device launches the scatter with the step's inputs. A warm-up meets it both ways.
+        if rows or not runner.backend.records_graphs or (runner.rehearsed is not None and self._is_first):
+            runner.backend.flush()
+        self._is_first = False
         for row, padding in rows.items():
             runner.reread(self._text, row, padding, cache)
 
