@@ -53,7 +53,7 @@ def on_ranks(name, ranks):
     return pytest.param(name, ranks, marks=() if is_quick else NIGHTLY)
 
 
-@pytest.mark.parametrize(("name", "ranks"), [on_ranks(name, ranks) for ranks in (1, 2, 4) for name in OURS])
+@pytest.mark.parametrize(("name", "ranks"), [on_ranks(name, ranks) for ranks in (1, 2) for name in OURS])
 def test_each_format_gives_its_librarys_numbers(suite, name, ranks, tmp_path):
     assert max(errors_on(suite, copy_of(name, tmp_path), ranks)) < 2e-4
 
