@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.devices.mode import with_its_mode
+from gaudi_models.runtime.generation.runner import StepRunner
 from gaudi_models.runtime.layers.attention_core import AttentionCore
 
 
@@ -28,11 +29,24 @@ def on_host(tensor: Tensor) -> Tensor:
 class Hooks(contextlib.ExitStack):
     """All are removed on leaving the `with`."""
 
+    _is_muted = False
+
+    def skip_rereading(self, runner: StepRunner) -> None:
+        """A row that LongRoPE reads anew is no step of the request, so the hooks see nothing of it."""
+        reread = runner.reread
+
+        def muted(*arguments: Any) -> None:
+            with patch.object(self, "_is_muted", True):
+                reread(*arguments)
+
+        self.enter_context(patch.object(runner, "reread", muted))
+
     def before(self, module: nn.Module, see: Callable[..., object]) -> None:
         """`see` gets the module's own arguments."""
 
         def hook(module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            see(*args, **keywords)
+            if not self._is_muted:
+                see(*args, **keywords)
 
         self.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
@@ -40,7 +54,7 @@ class Hooks(contextlib.ExitStack):
         """`see` gets the result, or the first of several, and may return a tensor to take its place."""
 
         def hook(module: nn.Module, args: Any, result: Any) -> Tensor | None:
-            return see(result[0] if isinstance(result, tuple) else result)
+            return None if self._is_muted else see(result[0] if isinstance(result, tuple) else result)
 
         self.enter_context(module.register_forward_hook(hook))
 

@@ -110,5 +110,6 @@ def test_rows_are_followed_one_at_a_time_with_no_cache():
 @nightly
 @pytest.mark.parametrize("family", [family for family in TINY if family not in CORE])
 def test_the_layer_is_named_in_each_family_outside_the_core(suite, family):
-    departure = located(suite, Case(TINY[family], dtype="float32"), "o_proj_of_layer_1").departure
+    found = located(suite, Case(TINY[family], dtype="float32"), "o_proj_of_layer_1")
+    assert (departure := found.departure), found.summary
     assert (departure.layer, "o_proj" in departure.operation) == (1, True), departure

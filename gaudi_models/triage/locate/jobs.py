@@ -62,6 +62,8 @@ def _watched(watch: Watch, rows: RequestRows, engine: Engine, index: int) -> Ite
         raise GaudiModelsError("it has no torch module as its `model`")
     recorder = Recorder(rows, {row: set(positions) for row, positions in watch.kept.items()})
     with Hooks() as hooks:
+        if isinstance(engine, NativeEngine):
+            hooks.skip_rereading(engine.generator.runner)
         if watch.survey:
             SharedTaps(model, watch.survey, recorder, hooks)
         elif watch.query:

@@ -93,7 +93,7 @@ def _our_config(checkpoint: Checkpoint) -> ModelConfig | None:
         config = read_config(checkpoint.settings, "config.json")
     except CheckpointError:
         return None
-    return None if config.latent or config.sinks or config.fused_weights or config.text_prefix else config
+    return None if config.latent or config.sinks or config.fused_weights or config.local_rope else config
 
 
 def _by_layer(comparisons: Sequence[Comparison], places: Places) -> list[LayerError]:

@@ -27,6 +27,7 @@ def trace_passes(generator: Generator, request: Request, show: Callable[[PassTra
         return chosen
 
     with Hooks() as hooks:
+        hooks.skip_rereading(generator.runner)
         watcher.attach(hooks)
         generator.generate(request, finish)
     return watcher.passes
