@@ -76,9 +76,9 @@ def _segment(args: argparse.Namespace, options: RunOptions) -> None:
     checkpoint = Checkpoint.find(args.model_name_or_path, token=args.token)
 
     from gaudi_models.runtime.opening import open_backend
-    from gaudi_models.runtime.segmentation.model import Segmenter
+    from gaudi_models.runtime.segmentation.model import Segmenter, segmenting
 
-    segmenter, prompts = Segmenter(checkpoint, open_backend(options, guest=True)), [*args.prompt, *pictures]
+    segmenter, prompts = Segmenter(checkpoint, open_backend(segmenting(options), guest=True)), [*args.prompt, *pictures]
     for count, label in ((args.warmup, "Warming up"), (args.n_iterations, "Segmenting")):
         started = time.perf_counter()
         for _ in trange(count, desc=label, leave=False):

@@ -12,7 +12,7 @@ from gaudi_models.base.options import RunOptions
 from gaudi_models.errors import first_line
 from gaudi_models.runtime.backends.attention import Scoring
 from gaudi_models.runtime.backends.base import Backend
-from gaudi_models.runtime.backends.cpu import CpuBackend
+from gaudi_models.runtime.backends.cpu.backend import CpuBackend
 from gaudi_models.runtime.backends.experts import ExpertWeights
 from gaudi_models.runtime.backends.fp8 import Scaled
 from gaudi_models.runtime.backends.packed import Codes

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import torch
 from torch.overrides import TorchFunctionMode
 
-from gaudi_models.runtime.backends.cpu import CpuBackend
+from gaudi_models.runtime.backends.cpu.backend import CpuBackend
 from gaudi_models.runtime.models.decoder import Decoder
 
 

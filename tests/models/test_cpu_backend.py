@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gaudi_models.runtime.backends.cpu import widened_linear
+from gaudi_models.runtime.backends.cpu.backend import widened_linear
 
 
 @pytest.mark.parametrize("biased", [False, True])

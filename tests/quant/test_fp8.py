@@ -11,7 +11,7 @@ from gaudi_models.base.request import Request
 from gaudi_models.inputs.measurements import measurements_path
 from gaudi_models.inputs.text import load_tokenizer
 from gaudi_models.runtime.backends.base import Backend
-from gaudi_models.runtime.backends.cpu import CpuBackend
+from gaudi_models.runtime.backends.cpu.backend import CpuBackend
 from gaudi_models.runtime.backends.fp8 import FP8, Scaled, rounded, scaled_mm_linear
 from gaudi_models.runtime.quant.base import held_tensors
 from gaudi_models.suite.cases.case import Case

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from gaudi_models.base.options import RunOptions
 from gaudi_models.base.request import Request
 from gaudi_models.errors import CheckpointError
-from gaudi_models.runtime.backends.cpu import CpuBackend
+from gaudi_models.runtime.backends.cpu.backend import CpuBackend
 from gaudi_models.runtime.backends.int4 import Int4Weight
 from gaudi_models.runtime.backends.packed import Codes
 from gaudi_models.runtime.layers.basic import Linear

@@ -14,7 +14,7 @@ from gaudi_models.engines.workers.timing import repeated
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.runtime.opening import open_backend
 from gaudi_models.runtime.segmentation.images import COLOURS, read_image
-from gaudi_models.runtime.segmentation.model import Prompt, Segmenter
+from gaudi_models.runtime.segmentation.model import Prompt, Segmenter, segmenting
 
 _TEXTS = ("a cat", "the remote control on a pink blanket", "a circle")
 
@@ -42,7 +42,7 @@ def _drawn(turn: int) -> Image.Image:
 @functools.lru_cache(maxsize=1)
 def _segmenter(setup: Setup) -> Segmenter:
     loaded.drop()
-    return Segmenter(Checkpoint(Path(setup.folder)), open_backend(setup.options, guest=True))
+    return Segmenter(Checkpoint(Path(setup.folder)), open_backend(segmenting(setup.options), guest=True))
 
 
 def segment(setup: Setup, scene: Scene, path: str) -> tuple[str, int]:

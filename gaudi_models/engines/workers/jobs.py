@@ -74,7 +74,8 @@ class _Loaded:
         def weights(setup: Setup) -> tuple[object, ...]:
             options = setup.options
             fp8 = options.quantizes and options  # many options shape it
-            return setup.engine, setup.folder, options.dtype, options.adapter, setup.fault, fp8
+            path = options.device == "cpu" and (options.graphs, options.compile)  # It decides how weights are packed.
+            return setup.engine, setup.folder, options.dtype, options.adapter, setup.fault, fp8, path
 
         same = self.setup and weights(self.setup) == weights(setup)
         model = self.engine.spare_model() if same and self.engine else None

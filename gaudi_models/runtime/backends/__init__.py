@@ -7,9 +7,10 @@ from gaudi_models.runtime.backends.base import Backend
 
 def create_backend(options: RunOptions) -> Backend:
     if options.device == "cpu":
-        from gaudi_models.runtime.backends.cpu import CpuBackend
+        from gaudi_models.runtime.backends.cpu.backend import CpuBackend
+        from gaudi_models.runtime.backends.cpu.graphed import GraphedCpuBackend
 
-        return CpuBackend(options)
+        return (GraphedCpuBackend if options.graphs and not options.compile else CpuBackend)(options)
     if options.device == "cuda":
         from gaudi_models.runtime.backends.cuda import CudaBackend
 

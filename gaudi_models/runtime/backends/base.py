@@ -22,6 +22,7 @@ from gaudi_models.runtime.backends.attention import (
     masked_softmax,
 )
 from gaudi_models.runtime.backends.compiler import RegionCompiler
+from gaudi_models.runtime.backends.cpu.slabs import SlabWeight
 from gaudi_models.runtime.backends.experts import ExpertWeights, dense_experts, gathered_experts, looped_experts
 from gaudi_models.runtime.backends.floats import Fp4Weight, Fp8Weight
 from gaudi_models.runtime.backends.fp8 import Scaled, rounded
@@ -29,7 +30,7 @@ from gaudi_models.runtime.backends.int4 import Int4Weight
 from gaudi_models.runtime.backends.packed import Codes, PackedWeight
 
 StepFunction = Callable[..., tuple[Tensor, ...]]
-Packed = PackedWeight | Int4Weight | Fp8Weight | Fp4Weight
+Packed = PackedWeight | Int4Weight | SlabWeight | Fp8Weight | Fp4Weight
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Backend(ABC):
     collective_library: str
     emulated = False  # whether a CPU stands in for the device, so that timings say nothing of it
     records_graphs = False  # whether `record` is how this run honours --use_hpu_graphs
+    records_quickly = False  # If so, a shape costs too little to be worth keeping, and a prefill gains nothing.
     stop_check_interval = 8  # steps between looks at the new tokens, since a look stalls the device
     scores_at_once = 2**28  # in one tile of a long prefill
     has_inductor = True
@@ -151,6 +153,14 @@ class Backend(ABC):
     def record(self, step: StepFunction, inputs: Sequence[Tensor]) -> StepFunction:
         """`step` as a graph that replays on new inputs of these shapes. Each replay reuses the same outputs."""
         raise NotImplementedError(f"{type(self).__name__} records no graphs")
+
+    def unrecorded(self, work: Callable[[], Tensor]) -> Tensor:
+        """A graph that can call back into Python runs `work` anew at each replay, with no need of static shapes."""
+        return work()
+
+    @property
+    def compiles_prefill(self) -> bool:
+        return self.compiles_shapes and not self.records_quickly
 
     @property
     def compiles_shapes(self) -> bool:

@@ -57,12 +57,12 @@ class PackedWeight:
     @classmethod
     def of(cls, weight: Codes, dtype: torch.dtype, device: torch.device) -> "PackedWeight":
         *unpacked, scales = weight.widened(8)
-        codes, zeros = (_words(each, weight.bits).to(device) for each in unpacked)
+        codes, zeros = (words(each, weight.bits).to(device) for each in unpacked)
         return cls(codes, zeros, scales.to(dtype).contiguous().to(device), weight.bits)
 
     def dequantized(self) -> Tensor:
         """[in, out]."""
-        codes, zeros = (_fields(each, self.bits).to(self.scales.dtype) for each in (self.codes, self.zeros))
+        codes, zeros = (fields(each, self.bits).to(self.scales.dtype) for each in (self.codes, self.zeros))
         return ((codes.view(len(zeros), -1, codes.shape[1]) - zeros[:, None]) * self.scales[:, None]).flatten(0, 1)
 
     def multiply(self, x: Tensor, linear: Callable[..., Tensor]) -> Tensor:
@@ -72,11 +72,13 @@ class PackedWeight:
         return {"qweight": self.codes, "qzeros": self.zeros, "scales": self.scales}
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
+def words(codes: Tensor, bits: int) -> Tensor:
+    """Packs each row's neighbours into int32, the first in the lowest bits."""
     pairs = codes[:, ::2] | (codes[:, 1::2] << 4) if bits == 4 else codes
     return pairs.contiguous().view(torch.int32)
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
-    return ((words[..., None] >> shifts) & (2**bits - 1)).flatten(1)
+def fields(packed: Tensor, bits: int) -> Tensor:
+    """Undoes `words`."""
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=packed.device)
+    return ((packed[..., None] >> shifts) & (2**bits - 1)).flatten(1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from gaudi_models.runtime.backends.attention import LONGEST_UNTILED
 from gaudi_models.runtime.backends.base import Backend, StepFunction
 from gaudi_models.runtime.cache import KVCache
-from gaudi_models.runtime.layers.step import StepInputs
+from gaudi_models.runtime.layers.step import Branches, StepInputs
 from gaudi_models.runtime.models.decoder import Decoder, RunRegion, run_directly
 
 Outputs = tuple[Tensor, ...]
@@ -23,6 +23,9 @@ class StepRunner:
         self.rehearsed: set[int] | None = None  # during a warm-up: the capacities at which a row was read anew
         self._kept: dict[tuple[int, int], KVCache] = {}
         self._graphs: dict[Hashable, StepFunction] = {}
+        self._captures_prefill = backend.compiles_prefill and not self.options.limit_graphs
+        # With no buckets, each length of request is a shape, and keeping them all would fill the memory.
+        self._keeps_one_shape = backend.records_quickly and not self.options.bucket_size
 
     @property
     def kept_caches(self) -> list[KVCache]:
@@ -39,7 +42,7 @@ class StepRunner:
             if rows == batch_size and (slots == capacity or (reuse and slots > capacity)):
                 cache.clear()
                 return cache
-        if reuse:
+        if reuse or self._keeps_one_shape:
             self._kept.clear()
             self._graphs.clear()
         cache = self.model.allocate_cache(batch_size, capacity, self.backend)
@@ -64,7 +67,7 @@ class StepRunner:
                 logits = self.model.logits(hidden, self.backend, run).index_select(1, inputs.last)
             return self._outputs(logits, hidden if with_hidden else None)
 
-        return self._run(step, inputs, ("prefill", cache, with_hidden), capture=not self.options.limit_graphs)
+        return self._run(step, inputs, ("prefill", cache, with_hidden), capture=self._captures_prefill)
 
     def decode(self, inputs: StepInputs, cache: KVCache, span: int, with_hidden: bool = False) -> Outputs:
         """As `prefill`, after one more token per row."""
@@ -84,16 +87,16 @@ class StepRunner:
         self.model(inputs, backend, single, None, run_directly)
         cache.replace_row(index, backend.upload(range(padding, padding + length)).long(), single)
 
-    def score(self, inputs: StepInputs, positions: int) -> Tensor:
+    def score(self, inputs: StepInputs, positions: int, branches: Branches | None = None) -> Tensor:
         """Log-probabilities [B, positions, V] after the last tokens of left-padded rows, with no cache."""
 
         def step(inputs: StepInputs, run: RunRegion) -> Outputs:
             if virtual := self.model.virtual_tokens:  # any tokens serve as their stand-ins
                 inputs = StepInputs(F.pad(inputs.tokens, (virtual, 0)), inputs.padding, inputs.last + virtual)
-            hidden = self.model(inputs, self.backend, None, None, run)
+            hidden = self.model(inputs, self.backend, None, None, run, branches)
             return (self.model.logits(hidden[:, -positions:].contiguous(), self.backend, run).log_softmax(-1),)
 
-        return self._run(step, inputs, ("score", positions), capture=not self.options.limit_graphs)[0]
+        return self._run(step, inputs, ("score", positions), capture=self._captures_prefill)[0]
 
     def _outputs(self, logits: Tensor, hidden: Tensor | None) -> Outputs:
         return logits.squeeze(1), *([] if hidden is None else [self.model.norm(hidden, self.backend)])
@@ -109,6 +112,8 @@ class StepRunner:
         if short and capture and backend.records_graphs:
             key = (key, tuple(inputs.tokens.shape))
             if key not in self._graphs:
+                if self._keeps_one_shape:
+                    self._graphs.clear()
                 self._graphs[key] = backend.record(lambda *tensors: step(StepInputs(*tensors), run), inputs)
             return tuple(each.clone() for each in self._graphs[key](*inputs))  # the next replay overwrites them
         result = step(inputs, run)

@@ -1,6 +1,5 @@
 """Log-likelihoods of continuations, in batches. Only where a new shape is compiled are they padded to buckets."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +7,13 @@ import torch
 
 from gaudi_models.base.buckets import round_up
 from gaudi_models.base.progress import progress
+from gaudi_models.runtime.backends.attention import LONGEST_UNTILED
 from gaudi_models.runtime.generation.runner import StepRunner
-from gaudi_models.runtime.layers.step import StepInputs
+from gaudi_models.runtime.generation.sharing import Pair, ScoringRow, rows_of
+from gaudi_models.runtime.layers.step import Branches, StepInputs
 
 _EXTRA_BUCKET = 128  # the step of the buckets added beyond the last one given
 _FEWEST_POSITIONS = 4
-
-Pair = tuple[list[int], list[int]]  # context and continuation
 
 
 def bucket_for(length: int, buckets: Sequence[int]) -> int:
@@ -26,21 +25,16 @@ def score_pairs(
     runner: StepRunner, pairs: Sequence[Pair], batch_size: int, buckets: Sequence[int], quiet: bool
 ) -> list[tuple[float, bool]]:
     """For each pair: the continuation's log-likelihood, and whether greedy decoding would produce it."""
-    sharing = defaultdict(list)  # choices that differ in their last token alone need one row between them
-    for index, (context, continuation) in enumerate(pairs):
-        sharing[(*context, *continuation)[:-1]].append(index)
-    rows = [sharing[text] for text in sorted(sharing, key=len, reverse=True)]
-    choices = max(map(len, rows), default=0)
+    rows = sorted(rows_of(pairs, _widest_tree(runner)), key=lambda row: len(row.tokens), reverse=True)
+    choices = max((len(row.choices) for row in rows), default=0)
+    size = max(1, batch_size // max((row.branch_count for row in rows), default=1))  # A batch counts texts.
     results: dict[int, tuple[float, bool]] = {}
     with progress(None, "Scoring", quiet, total=len(pairs)) as bar:
-        for start in range(0, len(rows), batch_size):
-            batch = rows[start : start + batch_size]
-            batch = _filled(batch, batch_size) if runner.backend.compiles_shapes else batch
-            indices = [index for row in batch for index in _filled(row, choices)]
-            results.update(
-                zip(indices, _score_batch(runner, [pairs[i] for i in indices], choices, buckets), strict=True)
-            )
-            bar.update(len(set(indices)))
+        for start in range(0, len(rows), size):
+            batch = rows[start : start + size]
+            batch = _filled(batch, size) if runner.backend.compiles_prefill else batch
+            results |= (scored := _score_batch(runner, batch, choices, buckets))
+            bar.update(len(scored))
     return [results[index] for index in range(len(pairs))]
 
 
@@ -55,27 +49,39 @@ def _filled(items: list[Any], count: int) -> list[Any]:
     return items + items[-1:] * (count - len(items))
 
 
+def _widest_tree(runner: StepRunner) -> int:
+    """A tree needs a mask, a shape of its own, and angles that do not depend on the length of a text."""
+    backend, model = runner.backend, runner.model
+    if backend.compiles_prefill or backend.attention_path == "flash_causal" or model.virtual_tokens:
+        return 0
+    rope = model.config.rope
+    return min(LONGEST_UNTILED, rope.trained_positions) if rope.kind in ("dynamic", "longrope") else LONGEST_UNTILED
+
+
 def _score_batch(
-    runner: StepRunner, pairs: list[Pair], choices: int, buckets: Sequence[int]
-) -> list[tuple[float, bool]]:
-    """Each run of `choices` pairs shares a row."""
-    texts = [(context + continuation)[:-1] for context, continuation in pairs[::choices]]
+    runner: StepRunner, rows: list[ScoringRow], choices: int, buckets: Sequence[int]
+) -> dict[int, tuple[float, bool]]:
     # Left padding lines the continuations up at the end, so only a few positions need logits.
-    width, positions = max(map(len, texts)), max(1, *(len(continuation) for _, continuation in pairs))
-    if runner.backend.compiles_shapes:
+    width, positions = max(len(row.tokens) for row in rows), max(1, *(row.scored_slots for row in rows))
+    if runner.backend.compiles_prefill:
         width = bucket_for(width, buckets)
         positions = min(width, max(_FEWEST_POSITIONS, 1 << (positions - 1).bit_length()))
-    upload = runner.backend.upload
-    inputs = StepInputs(
-        tokens=upload([[0] * (width - len(text)) + text for text in texts]),
-        padding=upload([width - len(text) for text in texts]),
-        last=upload([width - 1]),
-    )
-    targets = upload([[0] * (positions - len(target)) + target for _, target in pairs]).long()
-    targets, logprobs = targets.view(-1, choices, positions).mT, runner.score(inputs, positions)
-    found = logprobs.gather(2, targets), logprobs.argmax(-1, keepdim=True) == targets  # [B, positions, choices]
-    likelihoods, greedy = (each.mT.flatten(0, 1).tolist() for each in found)
-    return [
-        (sum(row[positions - len(target) :]), all(matches[positions - len(target) :]))
-        for row, matches, (_, target) in zip(likelihoods, greedy, pairs, strict=True)
+    upload, padded = runner.backend.upload, [(width - len(row.tokens), row) for row in rows]
+    tokens, branches = upload([[0] * padding + row.tokens for padding, row in padded]), None
+    if any(row.branch_count > 1 for row in rows):
+        branches = Branches(
+            upload([[0] * padding + row.positions for padding, row in padded]),
+            upload([[*range(1, padding + 1), *(padding + end for end in row.ends)] for padding, row in padded]),
+        )
+    inputs = StepInputs(tokens, upload([padding for padding, _ in padded]), upload([width - 1]))
+    wanted = [
+        [[choice.targets.get(slot, 0) for slot in range(-positions, 0)] for choice in _filled(row.choices, choices)]
+        for row in rows
     ]
+    targets, logprobs = upload(wanted).long().mT, runner.score(inputs, positions, branches)
+    found = logprobs.gather(2, targets), logprobs.argmax(-1, keepdim=True) == targets  # [B, positions, choices]
+    return {
+        choice.pair: (sum(likelihoods[slot] for slot in choice.targets), all(greedy[slot] for slot in choice.targets))
+        for row, *of_row in zip(rows, *(each.mT.tolist() for each in found), strict=True)
+        for choice, likelihoods, greedy in zip(row.choices, *of_row, strict=False)
+    }

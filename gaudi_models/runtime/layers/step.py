@@ -19,6 +19,20 @@ class StepInputs(NamedTuple):
     last: Tensor  # [1], the slot of the newest real token; a prefill has filler after it
 
 
+class Branches(NamedTuple):
+    """Each row is a tree of texts that share their start. It is laid out depth first. Both are int32 [B, T]."""
+
+    positions: Tensor
+    ends: Tensor  # the slot after each token's last descendant
+
+    def visibility(self, slots: Tensor, padding: Tensor, window: int | None) -> Visibility:
+        """A token sees itself and its ancestors."""
+        seen = (slots <= slots[:, None]) & (slots[:, None] < self.ends[:, None])
+        if window is not None:
+            seen &= self.positions[:, :, None] - window < self.positions[:, None]
+        return Visibility(slots, padding, seen[:, None])
+
+
 @dataclass(frozen=True)
 class Step:
     backend: Backend

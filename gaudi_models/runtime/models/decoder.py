@@ -16,7 +16,7 @@ from gaudi_models.runtime.layers.latent_attention import LatentAttention
 from gaudi_models.runtime.layers.mlp import FusedMLP, GatedMLP
 from gaudi_models.runtime.layers.moe import ClampedMixture, GroupedMixture, MixtureOfExperts
 from gaudi_models.runtime.layers.rope import Rotary
-from gaudi_models.runtime.layers.step import Step, StepInputs, visible_keys
+from gaudi_models.runtime.layers.step import Branches, Step, StepInputs, visible_keys
 from gaudi_models.runtime.models.config import ModelConfig
 
 # Runs `region(*args)`, a layer or the head: as it is, or compiled.
@@ -110,9 +110,10 @@ class Decoder(nn.Module):
         cache: KVCache | None = None,
         span: int | None = None,
         run: RunRegion = run_directly,
+        branches: Branches | None = None,
     ) -> Tensor:
         """Hidden states [B, T, H]. With a `span`, one token per row attends to that many cached slots."""
-        steps = self._steps(inputs, backend, span)
+        steps = self._branching_steps(inputs, backend, branches) if branches else self._steps(inputs, backend, span)
         x = self.first_hidden(inputs.tokens if inputs.tokens.is_floating_point() else self.embed_tokens(inputs.tokens))
         for index, (layer, window) in enumerate(zip(self.layers, self.config.windows, strict=True)):
             if backend.compiler:
@@ -150,3 +151,10 @@ class Decoder(nn.Module):
             if backend.compiler:
                 steps[window].mark_lengths(backend.compiler)
         return steps
+
+    def _branching_steps(self, inputs: StepInputs, backend: Backend, branches: Branches) -> dict[int | None, Step]:
+        slots, parts = torch.arange(inputs.tokens.shape[1], device=backend.device), backend.options.batch_split
+        return {
+            window: Step(backend, True, slots, cos, sin, branches.visibility(slots, inputs.padding, window), parts)
+            for window, (cos, sin) in self.angles(branches.positions, branches.positions.amax(1) + 1).items()
+        }

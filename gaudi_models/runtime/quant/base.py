@@ -49,6 +49,9 @@ class ListedExperts(nn.Module):
         self.gate_proj, self.up_proj, self.down_proj = nn.ModuleList(gate), nn.ModuleList(up), nn.ModuleList(down)
 
     def forward(self, tokens: Tensor, chosen: Tensor, weights: Tensor, backend: Backend) -> Tensor:
+        return backend.unrecorded(lambda: self._mix(tokens, chosen, weights, backend))
+
+    def _mix(self, tokens: Tensor, chosen: Tensor, weights: Tensor, backend: Backend) -> Tensor:
         out = torch.zeros_like(tokens, dtype=weights.dtype)
         if backend.needs_static_shapes():  # every expert on every token
             shares = weights.new_zeros(len(tokens), len(self.gate_proj)).scatter(1, chosen, weights)

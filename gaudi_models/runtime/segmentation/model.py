@@ -1,12 +1,14 @@
 """Loading CLIPSeg, and running it on static shapes."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from gaudi_models.base.options import RunOptions
 from gaudi_models.errors import CheckpointError, OptionError, first_line
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.settings import Settings
@@ -35,6 +37,11 @@ def load_clipseg(folder: Checkpoint, dtype: torch.dtype) -> tuple[Any, Any]:
     if missing := sorted(report["missing_keys"]):  # it would be filled with random numbers
         raise CheckpointError(f"{folder.folder}: the weight {missing[0]} is missing")
     return model.eval().requires_grad_(False), processor
+
+
+def segmenting(options: RunOptions) -> RunOptions:
+    """A CPU's graphs have kernels for a decoder alone, so there the fast path of CLIPSeg is to compile it."""
+    return replace(options, compile=True) if options.device == "cpu" and options.graphs else options
 
 
 class Segmenter:

@@ -1,10 +1,7 @@
-"""The CPU: graphs are compiled layers."""
+"""The CPU with no graphs: each op runs by itself, or is compiled."""
 
-import functools
-import platform
 import resource
 import sys
-from pathlib import Path
 
 import psutil
 import torch
@@ -13,16 +10,19 @@ from torch import Tensor
 
 from gaudi_models.base.options import RunOptions
 from gaudi_models.devices.choosing import NO_CXX, find_cxx
+from gaudi_models.devices.processor import lacks_a_bf16_library, prefers_onednn, processor_name
 from gaudi_models.errors import DeviceError
 from gaudi_models.runtime.backends.attention import Scoring, Visibility, unpadded_causal_sdpa
 from gaudi_models.runtime.backends.base import Backend, Memory, Packed
 from gaudi_models.runtime.backends.compiler import RegionCompiler
+from gaudi_models.runtime.backends.cpu import kernels
+from gaudi_models.runtime.backends.cpu.library import can_build
 from gaudi_models.runtime.backends.experts import ExpertWeights, looped_experts
 from gaudi_models.runtime.backends.floats import Fp4Weight, Fp8Weight
 from gaudi_models.runtime.backends.fp8 import Scaled
 
 _ROWS_WORTH_WIDENING = 8
-_WEIGHTS_WORTH_ONEDNN = 2**16
+_WEIGHTS_WORTH_A_CHOICE = 2**16  # of another library than the usual one
 _WIDENED_AT_ONCE = 2**21  # weights
 _FP8_WIDENED_AT_ONCE = 2**18  # so that they stay in the processor's cache
 _FP16_OVER_FP8 = 2**8  # their exponents' biases are 15 and 7
@@ -37,9 +37,8 @@ class CpuBackend(Backend):
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)
-        self.slow_bf16 = _lacks_a_bf16_library()
-        self.slow_fp32 = "AMD" in processor_name() and torch.backends.mkldnn.is_available()  # MKL is, and oneDNN is not
-        if options.graphs or options.compile:
+        self.slow_bf16, self.slow_fp32 = lacks_a_bf16_library(), prefers_onednn()
+        if options.compile:
             if not find_cxx():
                 raise DeviceError(NO_CXX)
             self.compiler = RegionCompiler("inductor", options.static_compile)
@@ -50,12 +49,16 @@ class CpuBackend(Backend):
             # On one row, a compiled multiply and sum reads the weights faster than the matmul library.
             out = (x.float()[..., None, :] * weight.float()).sum(-1)
             return (out if bias is None else out + bias).to(x.dtype)
-        slow = x.dtype == torch.float16 or (self.slow_bf16 and x.dtype == torch.bfloat16)
-        if not compiling and slow and rows >= _ROWS_WORTH_WIDENING:
+        if compiling:
+            return super().linear(x, weight, bias)
+        slow_bf16 = self.slow_bf16 and x.dtype == torch.bfloat16
+        if weight.numel() >= _WEIGHTS_WORTH_A_CHOICE and weight.is_contiguous() and not torch.is_grad_enabled():
+            if self.slow_fp32 and x.dtype == torch.float32:
+                return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            if slow_bf16 and can_build() and (call := kernels.linear(x, weight, bias)):
+                return call()
+        if (slow_bf16 or x.dtype == torch.float16) and rows >= _ROWS_WORTH_WIDENING:
             return widened_linear(x, weight, bias)
-        large = weight.numel() >= _WEIGHTS_WORTH_ONEDNN and weight.is_contiguous()
-        if self.slow_fp32 and large and x.dtype == torch.float32 and not (compiling or torch.is_grad_enabled()):
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return super().linear(x, weight, bias)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
@@ -109,16 +112,3 @@ def _as_fp16(weight: Tensor) -> Tensor:
     """Finite FP8 values, 256 times too small. Moving the bits is vectorised, and torch's own cast is not."""
     sign_and_seven_bits = -0x4080
     return weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(sign_and_seven_bits).view(torch.float16)
-
-
-def _lacks_a_bf16_library() -> bool:
-    """As on x86 before AVX-512, where torch falls back on a plain loop."""
-    return torch.backends.mkldnn.is_available() and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-@functools.cache
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
