@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gaudi_models.devices.processor import lacks_a_bf16_library, prefers_onednn
+
 PARTS = 8
+_WEIGHTS_WORTH_ONEDNN = 2**16
 
 
 def is_slow(dtype: torch.dtype) -> bool:
-    """Without a library for 16 bits, a product in one part is the same sum, and several times faster."""
-    has_bf16 = not torch.backends.mkldnn.is_available() or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return dtype == torch.float16 or (dtype == torch.bfloat16 and not has_bf16)
+    """Whether a product in one part, which is the same sum, is faster than torch's own."""
+    return {torch.float16: True, torch.bfloat16: lacks_a_bf16_library(), torch.float32: prefers_onednn()}[dtype]
 
 
 class SplitProducts(TorchFunctionMode):
@@ -35,5 +37,13 @@ def _in_parts(count: int, x: Tensor, weight: Tensor, bias: Tensor | None = None)
     """The bias joins the first part."""
     biases = [None if bias is None else bias.float(), *[None] * count]
     triples = zip(x.chunk(count, -1), weight.chunk(count, -1), biases, strict=False)
-    parts = (F.linear(inputs.float(), weights.float(), added).to(x.dtype) for inputs, weights, added in triples)
+    parts = (_linear(inputs.float(), weights.float(), added).to(x.dtype) for inputs, weights, added in triples)
     return sum(parts, next(parts))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In fp32. oneDNN's product has no gradient."""
+    is_large = weight.numel() >= _WEIGHTS_WORTH_ONEDNN and x.numel() and weight.is_contiguous()
+    if is_large and prefers_onednn() and not torch.is_grad_enabled():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)

@@ -19,9 +19,10 @@ from gaudi_models.suite.cases.chosen import spec_words
 from gaudi_models.suite.cases.selection import recorded_rows
 from gaudi_models.suite.cases.workloads import WORKLOADS
 from gaudi_models.suite.reference import blamed_on_the_reference
+from gaudi_models.suite.reference.cached import cached, is_worth_caching
 from gaudi_models.suite.results import NotRun, Outcome, Status
-from gaudi_models.suite.samples.specs import ModelSpec
-from gaudi_models.suite.store.folder import Baseline, BaselineStore, Reference, fingerprint_of
+from gaudi_models.suite.samples.specs import SMALL, SMALL_MODEL, ModelSpec
+from gaudi_models.suite.store.folder import SHIPPED, Baseline, BaselineStore, Reference, fingerprint_of
 from gaudi_models.suite.store.formats import (
     OutputBaseline,
     ReferenceRow,
@@ -193,6 +194,9 @@ class StoredReferences:
             found = self._read(key, checkpoint)
             if found and key.kind is not Measurements and key.spec.source and is_partial(fingerprint_of(found)):
                 self._unconfirmed[key] = Unconfirmed(found, checkpoint, **how)
+            if not found and self._may_cache(key, checkpoint):
+                asked = key.spec.tier, key.name.removeprefix(key.spec.name), self._workloads
+                record = partial(cached, key.kind, checkpoint, asked, record)
             self._known[key] = found or self._twin(key, checkpoint) or self._make(key.kind, key.name, record)
         return self._known[key]
 
@@ -227,11 +231,19 @@ class StoredReferences:
             raise NotRun("its reference is not stored, and may take hours; run it once with --update-baselines")
         return None
 
+    def _may_cache(self, key: _Key, checkpoint: Checkpoint) -> bool:
+        """Scores depend on a data set too, which no fingerprint covers."""
+        return key.kind in (OutputBaseline, VariantBaseline) and not self._update and is_worth_caching(checkpoint)
+
     def _twin(self, key: _Key, checkpoint: Checkpoint) -> Any:
-        """Returns the outputs that this run has computed for the same checkpoint under another name."""
+        """Returns the outputs of the same checkpoint under another name: this run's, or those that we ship."""
         if key.kind is not OutputBaseline or key.spec.tier != "custom" or self._update:
             return None
         found = self._fresh.find(OutputBaseline, checkpoint)
+        if not found and key.spec.source == SMALL_MODEL:
+            found = BaselineStore(SHIPPED).find(OutputBaseline, checkpoint, SMALL["llama"].name)
+            if not found or is_partial(fingerprint_of(found)) or _has_other_prompts(found, checkpoint):
+                return None
         # A checkpoint that has no chats lacks that workload in every reference.
         return found if found and set(self._workloads or WORKLOADS) <= {*found.workloads, "chat"} else None
 
