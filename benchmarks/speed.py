@@ -1,9 +1,10 @@
-"""This package beside transformers and beside the memory's bandwidth, in one run.
+"""This package beside transformers, llama.cpp and the memory's bandwidth, in one run.
 
 The contenders take turns, round by round, so that a busy spell on the machine hits them all alike.
 """
 
 import argparse
+import contextlib
 import gc
 import os
 import tempfile
@@ -16,7 +17,9 @@ import torch
 import transformers
 from tqdm import tqdm
 
+from benchmarks import llama_cpp
 from benchmarks.contenders import Ours, load_transformers, theirs
+from benchmarks.gguf_file import write_gguf
 from benchmarks.random_weights import RandomCheckpoint
 from benchmarks.works import SHAPES, WORKS
 from gaudi_models.base.fp8_config import Fp8Config
@@ -27,9 +30,12 @@ from gaudi_models.inputs import DATA_VARIABLE
 from gaudi_models.inputs.text import load_tokenizer
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.cases.workloads import prompt_text
+from gaudi_models.suite.samples.gptq import Packing, build_gptq
 from gaudi_models.suite.samples.specs import SMALL_MODEL
 
 _PIQA, _PIQA_ROWS, _PIQA_BATCH_SIZE = "piqa", 48, 8
+_PACKING = Packing(group_size=64, symmetric=True)  # 4.5 bits a weight in memory, as Q4_0 has
+_GGUF_TYPES = {"float32": ["F32"], "bfloat16": ["BF16", "F16"]}  # F16 is its usual type of that size.
 _OVERRIDES = ("batch_size", "prompt_tokens", "new_tokens")
 
 
@@ -54,26 +60,32 @@ def main():
     with tempfile.TemporaryDirectory(prefix="gaudi-models-bench-") as scratch:
         if args.cold:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"
-        bandwidth = measure_bandwidth(args.device)
-        print(f"torch {torch.__version__}, transformers {transformers.__version__}; reads {bandwidth / 1e9:.1f} GB/s")
+        peer = f"llama.cpp {llama_cpp.version()}" if llama_cpp.PROGRAM else llama_cpp.MISSING
+        print(f"torch {torch.__version__} with {torch.backends.cpu.get_cpu_capability()}", end=", ")
+        print(f"transformers {transformers.__version__}; {peer}")
         for name in names:
             if name == _PIQA:
                 for dtype in args.dtype:
                     run_piqa(args, dtype)
             elif works[name].dtype in args.dtype:
-                run_work(replace(works[name], **changes), args, bandwidth, Path(scratch))
+                with contextlib.ExitStack() as servers:
+                    run_work(replace(works[name], **changes), args, Path(scratch), servers)
             gc.collect()
 
 
-def measure_bandwidth(device):
-    """Bytes a second: the best of several sums and products over more than any cache holds."""
+def bandwidth_meter(device):
+    """Returns a function that gives bytes a second: the best of some sums and products over more than a cache holds."""
     matrix = torch.ones(2**16 if device == "cpu" else 2**18, 4096, device=device)
     reads = (lambda: matrix.sum().item(), lambda: (matrix @ matrix[0]).sum().item())
-    return matrix.nbytes / min(_timed(read)[0] for read in reads for _ in range(8))
+    return lambda: matrix.nbytes / min(_timed(read)[0] for read in reads for _ in range(3))
 
 
-def run_work(work, args, bandwidth, scratch):
+def run_work(work, args, scratch, servers):
     def checkpoint_for(label):
+        if not work.shape and label == "gptq":
+            (folder := scratch / work.name).mkdir()
+            build_gptq(checkpoint_for("plain"), folder, _PACKING)
+            return DecoderCheckpoint(folder)
         if not work.shape:
             return DecoderCheckpoint.find(args.model)
         settings = SHAPES[work.shape] | ({"num_hidden_layers": args.layers} if args.layers else {})
@@ -93,6 +105,11 @@ def run_work(work, args, bandwidth, scratch):
         contenders["transformers"] = theirs(checkpoint, args.device, work.dtype, request, compiled=False)
         if not args.no_compiled_peer:
             contenders["transformers, compiled"] = theirs(checkpoint, args.device, work.dtype, request, compiled=True)
+        if llama_cpp.PROGRAM and (args.model, work.shape, work.batch_size) == (SMALL_MODEL, "", 1):
+            for kind in _GGUF_TYPES[work.dtype] + ["Q4_0"] * ("gptq" in work.quantized):
+                write_gguf(checkpoint, path := scratch / f"{kind}.gguf", kind, "F16" if kind == "Q4_0" else kind)
+                url = servers.enter_context(llama_cpp.llama_server(path, "-t", str(torch.get_num_threads())))
+                contenders[f"llama.cpp, {kind}"] = llama_cpp.completing(url, request)
         contenders["gaudi-models"] = Ours(engine := NativeEngine(checkpoint, plain), request)
         contenders["gaudi-models, graphs"] = Ours(NativeEngine(checkpoint, fast, engine.model), request)
     for kind in work.quantized:
@@ -108,13 +125,9 @@ def run_work(work, args, bandwidth, scratch):
     if args.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     decodes = work.new_tokens > 1
-    limits = {
-        name: work.batch_size * bandwidth / each.bytes_a_step
-        for name, each in contenders.items()
-        if isinstance(each, Ours)
-    }
+    read = {name: each.bytes_a_step / work.batch_size for name, each in contenders.items() if isinstance(each, Ours)}
     tokens = work.batch_size * (work.new_tokens if decodes else request.prompt_width)
-    compare(contenders, args.rounds, tokens, "Tokens/s", limits if decodes else {})
+    compare(contenders, args.rounds, tokens, "Tokens/s", read if decodes else {}, args.device)
     peak = last.engine.backend.memory().peak / 1e9
     print(f"Our last contender's first token: {last.last.first_token_seconds:.3f} s. Peak memory of all: {peak:.1f} GB")
 
@@ -142,28 +155,32 @@ def run_piqa(args, dtype):
         return lambda: [each["acc"] for each in simple_evaluate(model, **settings)["samples"][_PIQA]]
 
     print(f"\npiqa: {args.model} in {dtype} on {engine.describe()}; {_PIQA_ROWS} questions, batch {size}")
-    compare({name: scorer(model) for name, model in models.items()}, args.rounds, _PIQA_ROWS, "Questions/s", {})
+    compare(
+        {name: scorer(model) for name, model in models.items()}, args.rounds, _PIQA_ROWS, "Questions/s", {}, args.device
+    )
 
 
-def compare(contenders, rounds, amount, unit, limits):
-    """The first contender's answer is the one that the others are compared with."""
+def compare(contenders, rounds, amount, unit, bytes_a_token, device):
+    """The first contender is the one whose answer and speed the others are compared with.
+
+    The bandwidth is measured in each round, since it moves with the host's other work as the contenders do.
+    """
     first = {name: _timed(each) for name, each in tqdm(contenders.items(), "Warming up", leave=False, disable=None)}
-    rates = {name: [] for name in contenders}
+    rates, bandwidths, meter = {name: [] for name in contenders}, [], bandwidth_meter(device)
     for _ in tqdm(range(rounds), "Timing", leave=False, disable=None):
+        bandwidths.append(meter())
         for name, contender in contenders.items():
             rates[name].append(amount / _timed(contender)[0])
-    peer = max((median(each) for name, each in rates.items() if not name.startswith("gaudi-models")), default=None)
-    print(f"| Contender | {unit} | Range | Times the best peer | Of the limit | First run, s | Same answer |")
+    peer, bandwidth = next(iter(contenders)), median(bandwidths)
+    print(f"The memory reads {bandwidth / 1e9:.1f} GB/s.")
+    print(f"| Contender | {unit} | Range | Times the first | Of the limit | First run, s | Same answer |")
     print("|---|---|---|---|---|---|---|")
     for name, (seconds, answer) in first.items():
-        rate, same = median(rates[name]), answer == next(iter(first.values()))[1]
-        ratio = f"{rate / peer:.2f}" if peer else ""
-        share = f"{rate / limits[name]:.0%} of {limits[name]:.0f}" if name in limits else ""
-        spread = f"{min(rates[name]):.1f} to {max(rates[name]):.1f}"
-        print(
-            f"| {name} | {rate:.1f} | {spread} | {ratio} | {share} | {seconds:.1f} | {'yes' if same else 'no'} |",
-            flush=True,
-        )
+        rate, spread = median(rates[name]), f"{min(rates[name]):.1f} to {max(rates[name]):.1f}"
+        limit = bandwidth / bytes_a_token[name] if name in bytes_a_token else None
+        share, same = f"{rate / limit:.0%} of {limit:.0f}" if limit else "", "yes" if answer == first[peer][1] else "no"
+        ratio = rate / median(rates[peer])
+        print(f"| {name} | {rate:.1f} | {spread} | {ratio:.2f} | {share} | {seconds:.1f} | {same} |", flush=True)
 
 
 def _timed(work):

@@ -42,7 +42,8 @@ class Work:
 
 WORKS = {
     "cpu": (
-        *(Work(f"decode-{dtype}", "", 1, 16, 48, dtype) for dtype in ("float32", "bfloat16")),
+        Work("decode-float32", "", 1, 16, 48, "float32"),
+        Work("decode-bfloat16", "", 1, 16, 48, quantized=("gptq",)),
         *(Work(f"prefill-{dtype}", "", 1, 512, 1, dtype) for dtype in ("float32", "bfloat16")),
     ),
     "cuda": (

@@ -1,21 +1,15 @@
 """--engine openai against llama.cpp's server, on loopback."""
 
 import contextlib
-import os
-import shutil
-import socket
-import subprocess
-import time
 
 import pytest
-import requests
 
+from benchmarks.gguf_file import write_gguf
+from benchmarks.llama_cpp import KEY, llama_server
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.suite.samples.specs import SMALL_MODEL
 from tests.helpers import run_program
-from tests.peers.gguf_file import write_gguf
 
-KEY = "key-for-this-test"
 IN_FP32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 
 
@@ -27,25 +21,8 @@ def model_file(real_weights, tmp_path_factory):
 
 @contextlib.contextmanager
 def server(model_file, *flags):
-    program = shutil.which("llama-server") or pytest.fail("llama-server is not on PATH; conda-forge's llama.cpp has it")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [program, "-m", model_file, "--host", "127.0.0.1", "--port", str(port), "-c", "2048", "-np", "4"]
-    environment = os.environ | {"LLAMA_API_KEY": KEY}
-    with subprocess.Popen([*command, *IN_FP32, *flags], env=environment, stderr=subprocess.DEVNULL) as process:
-        try:
-            while not _ready(port):
-                assert process.poll() is None, "llama-server ended"
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.kill()
-
-
-def _ready(port):
-    with contextlib.suppress(requests.ConnectionError):
-        return requests.get(f"http://127.0.0.1:{port}/health", timeout=10).ok
-    return False
+    with llama_server(model_file, "-np", "4", *IN_FP32, *flags) as url:
+        yield f"{url}/v1"
 
 
 def judge(url, *workloads, key=KEY):

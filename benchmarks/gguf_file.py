@@ -1,11 +1,12 @@
-"""A Llama checkpoint with a byte-level tokenizer as one fp32 GGUF file, for llama.cpp."""
+"""A Llama checkpoint with a byte-level tokenizer as one GGUF file, for llama.cpp."""
 
 import json
 
 import gguf
 
 
-def write_gguf(checkpoint, path):
+def write_gguf(checkpoint, path, of_layers="F32", of_the_head="F32"):
+    """The types are GGUF's. As in llama.cpp's own files, a norm's weights stay in fp32."""
     config, writer = checkpoint.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_layers)
     writer.add_context_length(config.max_positions)
@@ -21,7 +22,9 @@ def write_gguf(checkpoint, path):
         weight = checkpoint.read(name).float()
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp turns neighbours, not halves
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.numpy())
+        kind = gguf.GGMLQuantizationType["F32" if weight.dim() == 1 else of_layers if "layers" in name else of_the_head]
+        stored = gguf.quantize(weight.numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,0 +1,57 @@
+"""llama.cpp's server on this host's loopback."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import time
+
+import requests
+
+PROGRAM = shutil.which("llama-server")
+MISSING = "llama-server is not on PATH; conda-forge's llama.cpp has it"
+KEY = secrets.token_hex()
+
+
+@contextlib.contextmanager
+def llama_server(model_file, *flags):
+    """Yields its address."""
+    assert PROGRAM, MISSING
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [PROGRAM, "-m", model_file, "--host", "127.0.0.1", "--port", str(port), "-c", "2048", *flags]
+    with subprocess.Popen(command, env=os.environ | {"LLAMA_API_KEY": KEY}, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not _is_ready(url := f"http://127.0.0.1:{port}"):
+                assert process.poll() is None, "llama-server ended"
+                time.sleep(0.2)
+            yield url
+        finally:
+            process.kill()
+
+
+def version():
+    done = subprocess.run([PROGRAM, "--version"], capture_output=True, text=True, check=True)
+    return next(line for line in (done.stdout + done.stderr).splitlines() if line.startswith("version"))
+
+
+def completing(url, request):
+    """A contender for a request of one row. No earlier prompt is reused."""
+    [prompt] = request.prompts
+    body = {"prompt": prompt, "n_predict": request.max_new_tokens, "temperature": 0, "top_k": 1}
+    body |= {"ignore_eos": True, "cache_prompt": False, "return_tokens": True}
+
+    def generate():
+        reply = requests.post(f"{url}/completion", json=body, headers={"Authorization": f"Bearer {KEY}"}, timeout=600)
+        reply.raise_for_status()
+        return [reply.json()["tokens"]]
+
+    return generate
+
+
+def _is_ready(url):
+    with contextlib.suppress(requests.ConnectionError):
+        return requests.get(f"{url}/health", timeout=10).ok
+    return False
