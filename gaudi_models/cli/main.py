@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from gaudi_models import __version__
 from gaudi_models.base.files import printable
+from gaudi_models.base.garbage import spare_the_collector
 from gaudi_models.base.progress import keep_bars_out_of_logs
 from gaudi_models.cli import (
     baselines,
@@ -60,6 +61,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        spare_the_collector()
     words = list(sys.argv[1:] if argv is None else argv)
     for before, word in zip(["", *words], words, strict=False):
         keep_secret(word if before == "--token" else word.partition("--token=")[2])

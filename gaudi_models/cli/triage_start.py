@@ -125,7 +125,7 @@ class FromFlags:
         if self._given:
             requests = read_requests(self._given)
         else:
-            tokenizer = load_tokenizer(checkpoint, trusts_remote_code(self._flags))
+            tokenizer = load_tokenizer(checkpoint, trusts_remote_code(self._flags), scenario.options.adapter)
             if (plain := not suite.capabilities(scenario).can_search) and changes_greedy_text(checkpoint):
                 print("The checkpoint's own penalties are left out: this engine is not driven with any")
             job = self._prompts.job(tokenizer, checkpoint, plain=plain)

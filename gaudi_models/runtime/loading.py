@@ -12,6 +12,7 @@ from gaudi_models.runtime.adapters.lora import LoraCheckpoint
 from gaudi_models.runtime.adapters.prefix import attach_prefix
 from gaudi_models.runtime.backends.base import Backend
 from gaudi_models.runtime.layers.attention import Attention
+from gaudi_models.runtime.models import naming_other_engines
 from gaudi_models.runtime.models.checkpoint import DecoderCheckpoint
 from gaudi_models.runtime.models.decoder import Decoder
 from gaudi_models.runtime.parallel.group import RankGroup
@@ -24,6 +25,7 @@ from gaudi_models.runtime.weights import WeightReader, stored_name
 _Read = Callable[[str, Tensor, torch.dtype], Tensor]
 
 
+@naming_other_engines()
 def load_decoder(
     checkpoint: DecoderCheckpoint, backend: Backend, group: RankGroup, see: Callable[[str, Tensor], None] | None = None
 ) -> Decoder:

@@ -152,7 +152,7 @@ def without(part):
         ("ct-fp8-dynamic", without("weight_scale"), "q_proj holds codes, and has no weight_scale"),
         ("ct-fp8-dynamic", changed("weight_scale", lambda scales: scales[1:]), "do not fit a weight"),
         ("ct-fp8-dynamic", changed("weight", lambda codes: (codes.float() * torch.nan).to(FP8)), "holds NaN"),
-        ("ct-fp8-dynamic", changed("weight", lambda codes: codes.float().to(torch.float8_e5m2)), "only E4M3"),
+        ("ct-fp8-dynamic", changed("weight", lambda codes: codes.float().to(torch.float8_e5m2)), "only E4M3.*--engine"),
         ("ct-fp8-dynamic", changed("weight", lambda codes: codes.bfloat16()), "no place .*weight_scale"),
         ("ct-w4a16", changed("weight_packed", lambda words: words[:, 1:]), "packed with the config's num_bits"),
         ("ct-w4a16-asymmetric", without("weight_zero_point"), "weight_zero_point is missing"),

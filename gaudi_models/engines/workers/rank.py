@@ -11,6 +11,7 @@ import traceback
 import typing
 from typing import Any
 
+from gaudi_models.base.garbage import spare_the_collector
 from gaudi_models.base.records import from_plain, to_plain
 from gaudi_models.devices.launch import end_with_parent
 from gaudi_models.engines.workers.pool import REFUSALS
@@ -18,6 +19,7 @@ from gaudi_models.errors import GaudiModelsError, first_line, is_out_of_memory
 
 
 def serve() -> None:
+    spare_the_collector()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     end_with_parent()

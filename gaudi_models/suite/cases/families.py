@@ -6,16 +6,15 @@ A reference that is not stored takes far longer than a case, so plain `pytest` k
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gaudi_models.suite.cases.case import AXES, WORLD_SIZES, Case
-from gaudi_models.suite.cases.lists import FEATURES, fast_paths
+from gaudi_models.suite.cases.case import WORLD_SIZES, Case
+from gaudi_models.suite.cases.lists import FEATURES, FP8_METHODS, ODD_HEADS, fast_paths
 from gaudi_models.suite.cases.matrix import cells, one_each, vary
 from gaudi_models.suite.cases.platform import Platform
 from gaudi_models.suite.cases.workloads import FINETUNE, MEASURE
-from gaudi_models.suite.samples.specs import BARE, CORE, ODD, TINY, TINY_GPTQ, ModelSpec
+from gaudi_models.suite.samples.specs import BARE, CORE, ODD, TINY, TINY_GPTQ
 
 _FAMILIES = [family for family in TINY if family not in CORE]
 _TINY, _ODD, _BARE, _GPTQ = ([specs[family] for family in _FAMILIES] for specs in (TINY, ODD, BARE, TINY_GPTQ))
-_METHODS = [method for method in AXES["fp8"] if method]
 
 
 def output_cases(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list[Case]:
@@ -50,8 +49,7 @@ def _with_stored_references(world_size: int) -> list[Case]:
 
 
 def _thorough(world_size: int, platform: Platform, with_each_feature: bool) -> list[Case]:
-    # The odd checkpoints have too few heads for eight ranks.
-    edged: list[ModelSpec] = _TINY if world_size == WORLD_SIZES[-1] else _ODD
+    edged = _TINY if world_size > ODD_HEADS else _ODD
     cases = fast_paths(_TINY, world_size) + vary(one_each(edged, world_size), dtype=["float32"], workload=["edges"])
     cases += vary(one_each(_BARE, 1), dtype=["float32"]) if world_size == 1 else []
     if platform.on_gaudi:
@@ -71,6 +69,6 @@ def _thorough(world_size: int, platform: Platform, with_each_feature: bool) -> l
 def _in_fp8(world_size: int) -> list[Case]:
     """A family keeps its method on every number of ranks, so that one reference serves."""
     return [
-        Case(spec, "flash_causal", world_size=world_size, fp8=_METHODS[index % len(_METHODS)], flash_fp8=True)
+        Case(spec, "flash_causal", world_size=world_size, fp8=FP8_METHODS[index % len(FP8_METHODS)], flash_fp8=True)
         for index, spec in enumerate(_TINY)
     ]

@@ -35,10 +35,10 @@ _COMPILED_ON_A_CPU = {
     4: ("qwen2",),
     8: ("qwen2_moe",),
 }
-_METHODS = [method for method in AXES["fp8"] if method]
-_USUAL, _PER_CHANNEL = _METHODS[0], _METHODS[-1]
+FP8_METHODS = [method for method in AXES["fp8"] if method]
+_USUAL, _PER_CHANNEL = FP8_METHODS[0], FP8_METHODS[-1]
 _CELLS = 15  # attention paths times cache modes
-_ODD_HEADS = 6
+ODD_HEADS = 6  # No more ranks can share an odd checkpoint.
 _SEVERAL = WORLD_SIZES[1:]
 _FAR_FAMILIES = ("llama", "qwen3", "qwen3_moe", "mistral", "qwen2")  # Between them they run every path and cache mode.
 _ALL_DTYPES = list(AXES["dtype"])
@@ -100,7 +100,7 @@ def edges(world_sizes: Sequence[int], nightly: bool, platform: Platform) -> list
             if nightly and platform.device != EMULATED:
                 cases += vary(one_each([spec for spec in every if spec != ODD["llama"]], 1), workload=[FRESH])
         else:
-            specs = _TINY if size > _ODD_HEADS else _ODD
+            specs = _TINY if size > ODD_HEADS else _ODD
             cases += vary(one_each(specs if world_sizes else specs[size - 2 :: 5], size, size), workload=["edges"])
     return platform.in_turns(cases)
 
@@ -333,7 +333,7 @@ def quantized_tiny(asked: Sequence[int], nightly: bool) -> list[Case]:
         return cases
     cases += [] if asked else quantized_quick()
     first = world_sizes[0]
-    cases += cover(vary(cells(_TINY, [first]), fp8=_METHODS, flash_fp8=[False, True]))
+    cases += cover(vary(cells(_TINY, [first]), fp8=FP8_METHODS, flash_fp8=[False, True]))
     cases += cover(vary(cells(_GPTQ, asked or [1]), dtype=_ALL_DTYPES))
     singles = [
         Case(TINY["qwen2_moe"], fast_path="decode_graphs", fp8=_USUAL, flash_fp8=True),
@@ -381,7 +381,7 @@ def _fp8_in_turns(world_size: int) -> list[Case]:
         replace(
             case,
             dtype="bfloat16",
-            fp8=_METHODS[index % len(_METHODS)],
+            fp8=FP8_METHODS[index % len(FP8_METHODS)],
             flash_fp8=case.attention != "eager" and index % 2 == 1,
         )
         for index, case in enumerate(one_each(_TINY, world_size, turn), turn - 1)
