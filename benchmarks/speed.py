@@ -1,4 +1,4 @@
-"""This package beside transformers, llama.cpp and the memory's bandwidth, in one run.
+"""This package beside transformers, llama.cpp, vLLM and the memory's bandwidth, in one run.
 
 The contenders take turns, round by round, so that a busy spell on the machine hits them all alike.
 """
@@ -21,6 +21,7 @@ from benchmarks import llama_cpp
 from benchmarks.contenders import Ours, load_transformers, theirs
 from benchmarks.gguf_file import write_gguf
 from benchmarks.random_weights import RandomCheckpoint
+from benchmarks.vllm_server import vllm_completing
 from benchmarks.works import SHAPES, WORKS
 from gaudi_models.base.fp8_config import Fp8Config
 from gaudi_models.base.options import RunOptions
@@ -50,6 +51,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cold", action="store_true", help="start with an empty compile cache")
     parser.add_argument("--no-compiled-peer", action="store_true", help="leave out transformers' compiled path")
+    parser.add_argument("--vllm-python", metavar="PYTHON", help="add vLLM, from this environment, to the CPU's works")
     for name in _OVERRIDES:
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="default: the work's")
     args = parser.parse_args()
@@ -110,6 +112,9 @@ def run_work(work, args, scratch, servers):
                 write_gguf(checkpoint, path := scratch / f"{kind}.gguf", kind, "F16" if kind == "Q4_0" else kind)
                 url = servers.enter_context(llama_cpp.llama_server(path, "-t", str(torch.get_num_threads())))
                 contenders[f"llama.cpp, {kind}"] = llama_cpp.completing(url, request)
+        if args.vllm_python and not work.shape:
+            server = vllm_completing(os.path.abspath(args.vllm_python), checkpoint, work.dtype, request, scratch)
+            contenders["vLLM"] = servers.enter_context(server)
         contenders["gaudi-models"] = Ours(engine := NativeEngine(checkpoint, plain), request)
         contenders["gaudi-models, graphs"] = Ours(NativeEngine(checkpoint, fast, engine.model), request)
     for kind in work.quantized:

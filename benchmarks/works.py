@@ -14,6 +14,7 @@ def _sizes(hidden, inner, heads, kv_heads):
 SHAPES = {
     "Llama-2-7B": _LLAMA | _sizes(4096, 11008, 32, 32) | {"num_hidden_layers": 32},
     "Llama-13B": _LLAMA | _sizes(5120, 13824, 40, 40) | {"num_hidden_layers": 40},
+    "Llama-2-70B": _LLAMA | _sizes(8192, 28672, 64, 8) | {"num_hidden_layers": 80},
     "Mistral-7B": _sizes(4096, 14336, 32, 8)
     | {"model_type": "mistral", "vocab_size": 32000, "num_hidden_layers": 32, "max_position_embeddings": 32768}
     | {"sliding_window": None, "rope_theta": 1e6},

@@ -65,7 +65,7 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     add_switch(group, "--reduce_recompile", "prepare inputs on the host, as is always done")
 
     group = parser.add_argument_group("graphs")
-    add_switch(group, "--use_hpu_graphs", "capture steps and replay them (on a CPU: compile them)", "--use_graphs")
+    add_switch(group, "--use_hpu_graphs", "capture steps and replay them", "--use_graphs")
     add_switch(group, "--limit_hpu_graphs", "leave prefill uncaptured")
     add_switch(group, "--torch_compile", "compile each kind of layer")
     add_switch(group, "--regional_compile", "layer by layer, as --torch_compile always does")

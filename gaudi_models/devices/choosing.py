@@ -73,7 +73,7 @@ def require_expected(device: str, cards: int) -> None:
 
 
 def find_cxx() -> str | None:
-    """The compiler that torch.compile would call."""
+    """The compiler that torch.compile would call. It builds our own kernels too."""
     return shutil.which(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
 
 
