@@ -34,9 +34,8 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False, adapter: str = "") -> Any:
-    if not _has_tokenizer(
-        folder := tokenizer_folder(checkpoint, adapter)
-    ):  # transformers 5 would make up an empty one.
+    folder = tokenizer_folder(checkpoint, adapter)
+    if not _has_tokenizer(folder):  # transformers 5 would make up an empty one.
         raise CheckpointError(f"{folder} has no tokenizer (tokenizer.json or tokenizer.model)")
     from transformers import AutoTokenizer
 

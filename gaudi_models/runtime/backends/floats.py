@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gaudi_models.runtime.backends.fp8 import FP8
-from gaudi_models.runtime.backends.packed import E2M1, Codes
+from gaudi_models.runtime.backends.packed import E2M1, Codes, paired
 
 _ALL = slice(None)
 
@@ -48,8 +48,8 @@ class Fp4Weight:
 
     @classmethod
     def of(cls, weight: Codes, device: torch.device) -> "Fp4Weight":
-        codes, values = weight.codes.T, torch.tensor(E2M1, dtype=torch.bfloat16)
-        pairs, scales = codes[:, ::2] | (codes[:, 1::2] << 4), weight.scales.T.bfloat16()
+        values = torch.tensor(E2M1, dtype=torch.bfloat16)
+        pairs, scales = paired(weight.codes.T), weight.scales.T.bfloat16()
         table = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1)
         return cls(*(each.contiguous().to(device) for each in (pairs, scales, table)))
 

@@ -72,10 +72,14 @@ class PackedWeight:
         return {"qweight": self.codes, "qzeros": self.zeros, "scales": self.scales}
 
 
+def paired(codes: Tensor) -> Tensor:
+    """Packs each row's 4-bit neighbours into bytes, the first in the low bits."""
+    return codes[:, ::2] | (codes[:, 1::2] << 4)
+
+
 def words(codes: Tensor, bits: int) -> Tensor:
     """Packs each row's neighbours into int32, the first in the lowest bits."""
-    pairs = codes[:, ::2] | (codes[:, 1::2] << 4) if bits == 4 else codes
-    return pairs.contiguous().view(torch.int32)
+    return (paired(codes) if bits == 4 else codes).contiguous().view(torch.int32)
 
 
 def fields(packed: Tensor, bits: int) -> Tensor:

@@ -124,7 +124,7 @@ class SinkAttention(Attention):
         self.sinks = unloaded(config.num_heads)
 
     def _scoring(self) -> Scoring:
-        return Scoring(self.scale, self.cap, self.dropout if self.training else 0.0, self.sinks)
+        return super()._scoring()._replace(sinks=self.sinks)
 
 
 def _rotated(x: Tensor, step: Step) -> Tensor:
