@@ -67,7 +67,7 @@ def test_a_scale_that_is_off_by_two_goes_red_in_every_place(suite, family):
         else faults.at("twice_on_both_sides", name)
         for name in suite.references.requests(suite.scenario(case))[1]
     ]
-    assert len(plants) > 30
+    assert len(plants) == 24 if family == "phi3" else len(plants) > 30  # Phi fuses five projections into two.
     assert [
         plant for plant in plants if suite.with_fault(plant).check_outputs(case).status is not Status.REGRESSION
     ] == []

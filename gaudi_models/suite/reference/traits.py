@@ -11,7 +11,7 @@ from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.architecture import is_recurrent, quietly
 from gaudi_models.suite.reference.choices import Choice, steered
 from gaudi_models.suite.reference.forward import CachedRun, dithered, has_a_prefix, whole
-from gaudi_models.suite.reference.rope import reset_rope, rope_threshold
+from gaudi_models.suite.reference.rope import is_dynamic, reset_rope, rope_threshold
 
 _LENGTH, _STEPS, _SHIFT = 14, 3, 7
 _SAMPLES = (1, 2, 3, 4)
@@ -42,7 +42,10 @@ def traits_of(model: Any) -> Traits:
 
 def _probe(model: Any) -> Traits:
     reset_rope(model)
-    room = min(filter(None, (getattr(model, "max_positions", None), rope_threshold(model), _LENGTH + _SHIFT)))
+    threshold = rope_threshold(model) or 0
+    if threshold < _STEPS + 2 and not is_dynamic(model):  # No probe fits below it, so all of this one lies above.
+        threshold = 0
+    room = min(filter(None, (getattr(model, "max_positions", None), threshold, _LENGTH + _SHIFT)))
     length = max(_STEPS + 2, min(_LENGTH, room - _SHIFT))
     start = some_tokens(model, length - _STEPS)
     generated = _attempt(lambda: _generated(model, start))
