@@ -13,7 +13,7 @@ from gaudi_models.inputs.architecture import blocks_of, is_recurrent, quietly
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.placement import load_model
 from gaudi_models.inputs.quantization import declared_rounding
-from gaudi_models.inputs.transformers_compat import is_version_4, loading_arguments
+from gaudi_models.inputs.transformers_compat import is_version_4, lay_out_as_linears, loading_arguments
 from gaudi_models.runtime.opening import open_backend
 
 # AutoTP splits every linear of a layer, and knows how only for these.
@@ -49,6 +49,8 @@ class StockEngine(GenerateEngine):
             config.quantization_config = _stated_quantization(checkpoint)
         attention = "eager" if self.options.attention == "eager" else "sdpa"
         model = load_model(checkpoint, config, **loading_arguments(self.backend.dtype, attention))
+        if self.options.device == "cpu" and self.options.dtype != "float32" and self.group.size == 1:
+            lay_out_as_linears(model)
         self.takes_padding = _takes_padding(checkpoint)
         return self.sharded(model) if self.group.size > 1 else model.to(self.backend.device)
 

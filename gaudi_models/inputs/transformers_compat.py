@@ -80,3 +80,12 @@ def loading_arguments(dtype: Any, attention: str | None) -> dict[str, Any]:
     # Version 5's default route through the experts refuses widths that are not multiples of 8.
     experts = {} if is_version_4() else {"experts_implementation": "eager"}
     return dtype_argument(dtype) | ({"attn_implementation": attention} if attention else {}) | experts
+
+
+def lay_out_as_linears(model: Any) -> None:
+    """GPT-2's kind holds its weights as [in, out], which a CPU without 16-bit products multiplies ten times slower."""
+    from transformers.pytorch_utils import Conv1D
+
+    for module in model.modules():
+        if isinstance(module, Conv1D):
+            module.weight.data = module.weight.data.T.contiguous().T

@@ -21,7 +21,7 @@ from gaudi_models.inputs.adapters import CONFIG_FILE, IDLE_COPY, Adapter
 from gaudi_models.inputs.architecture import blocks_of
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.placement import load_model
-from gaudi_models.inputs.transformers_compat import is_version_4, loading_arguments
+from gaudi_models.inputs.transformers_compat import is_version_4, lay_out_as_linears, loading_arguments
 from gaudi_models.suite.reference.formats import decoded
 from gaudi_models.suite.results import NotRun
 from gaudi_models.suite.samples.specs import ModelSpec
@@ -81,19 +81,10 @@ def load_reference(
     if config.model_type == "mixtral":
         _respell(model)
     if dtype != torch.float32 and not by_layer:
-        _lay_out_as_linears(model)
+        lay_out_as_linears(model)
     model.generation_config = transformers.GenerationConfig()
     model.max_positions = plain.max_positions
     return model.eval().requires_grad_(False)
-
-
-def _lay_out_as_linears(model: Any) -> None:
-    """GPT-2's kind holds its weights as [in, out], which a CPU without 16-bit products multiplies ten times slower."""
-    from transformers.pytorch_utils import Conv1D
-
-    for module in model.modules():
-        if isinstance(module, Conv1D):
-            module.weight.data = module.weight.data.T.contiguous().T
 
 
 def _offloaded(checkpoint: Checkpoint, **arguments: Any) -> Any:
