@@ -14,6 +14,7 @@ from torch import Tensor
 from gaudi_models.base.distance import Distances, brief, distances
 from gaudi_models.base.progress import progress
 from gaudi_models.base.traffic import TOP_TOKENS
+from gaudi_models.devices.processor import prefers_onednn
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.suite.reference import blamed_on_the_reference
@@ -22,7 +23,7 @@ from gaudi_models.suite.reference.fp8 import Fp8Rounding
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference
 from gaudi_models.suite.reference.passes import copies_at_once, last_step_through_the_cache, score_in_pieces
 from gaudi_models.suite.reference.precisions import EXACT, PRECISIONS, Precision
-from gaudi_models.suite.reference.products import SplitProducts, is_slow
+from gaudi_models.suite.reference.products import OneDnnProducts, SplitProducts, is_slow
 from gaudi_models.suite.reference.routing import FLIPS, Routing
 from gaudi_models.suite.reference.traits import MOVED_BY_ROUNDING, Traits, traits_of
 from gaudi_models.suite.store.formats import Noise, ReferenceRow, Rerun
@@ -210,7 +211,11 @@ class ReferenceModel:
         with blamed_on_the_reference(f"run {self._checkpoint.folder}"):
             model = self._load(how)
             is_large = self._checkpoint.architecture.weight_count > _WORTH_COLLECTING
-            with SplitProducts(1) if is_large and is_slow(how.dtype) else contextlib.nullcontext():
+            with contextlib.ExitStack() as modes:
+                if is_large and prefers_onednn() and not self._by_layer:  # oneDNN keeps memory for each shape.
+                    modes.enter_context(OneDnnProducts())
+                if is_large and is_slow(how.dtype):
+                    modes.enter_context(SplitProducts(1))
                 return [work(item, model) for item in progress(items, f"{label}: {what}")]
 
     def _load(self, how: Precision) -> Any:
