@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gaudi_models.suite.cases.selection import Selection
 from gaudi_models.suite.cases.workloads import GENERATED
 from gaudi_models.suite.results import Status
+from gaudi_models.suite.samples.specs import CORE
 from gaudi_models.triage.locate.locator import locate
 
 _HERE, _BASIC, _GAUDI = "tests.detection.plants", "tests.faults", "tests.hpu.faults"
@@ -43,6 +44,7 @@ class Fault:
         """The first few of plain `pytest`'s own cases that hold the trigger, in each dtype."""
         found = [case for case in _ordinary_cases() if re.search(self.trigger, case.id)]
         found = [case for case in found if self.of_quantization or not re.search(_QUANTIZED_CASES, case.id)]
+        found.sort(key=lambda case: case.spec.family not in CORE)  # Only in these does triage know each operation.
         by_dtype = ([case for case in found if f"-{dtype}" in case.id] for dtype in ("bf16", "fp32", "fp16"))
         return [case for cases in by_dtype for case in cases[:_CASES_PER_DTYPE]]
 

@@ -63,9 +63,12 @@ def test_check_keeps_its_cases_and_adds_some_that_the_engine_can_run(stock):
 @pytest.mark.parametrize("family", TINY)
 def test_transformers_under_autotp(stock, family):
     case = plain(family, world_size=2, dtype="float32")
-    outcome = stock.check_outputs(replace(case, attention="eager") if family == "gemma2" else case)  # for its soft cap
-    assert outcome.status is Status.PASS, outcome.summary
-    assert "deepspeed" in outcome.summary
+    has_no_sdpa = family in ("gemma2", "gpt_oss")  # for a soft cap, and for sinks
+    outcome = stock.check_outputs(replace(case, attention="eager") if has_no_sdpa else case)
+    if family in ("phi3", "gpt_oss", "deepseek_v2", "deepseek_v3"):  # fused projections, sinks and latents
+        assert (outcome.status, outcome.summary) == (Status.NOT_RUN, "transformers: AutoTP has no plan for this model")
+    else:
+        assert (outcome.status, "deepspeed" in outcome.summary) == (Status.PASS, True), outcome.summary
 
 
 @pytest.mark.nightly

@@ -162,15 +162,21 @@ def test_signoff_on_a_server(command, serve, make_tiny, eval_data, tmp_path):
 
 
 @nightly
-def test_signoff_of_a_family_and_format_that_only_transformers_runs(command, eval_data, tmp_path):
+@pytest.mark.parametrize("engine", ["gaudi-models", "transformers"])
+def test_signoff_of_a_pre_quantised_checkpoint_beside_its_original(engine, command, eval_data, tmp_path):
     packed = copy_of("mxfp4", tmp_path)
     original = shutil.copytree(decoded(Checkpoint(packed)).folder, tmp_path / "original")
     words = ["signoff", "--model", packed, "--unquantized", original, "--windows", 2, "--rows", 0, *eval_data]
-    words += ["--device", "cpu", "--max_kl", 0.001]
+    words += ["--device", "cpu", "--max_kl", 0.001, "--engine", engine]
     status, output = command(*words)
-    assert (status, "--engine transformers" in output) == (2, True), output
-    status, output = command(*words, "--engine", "transformers")
     assert (status, "| KL from bf16" in output) == (0, True), output
     edit_tensors(packed, lambda tensors: tensors["model.layers.0.mlp.experts.down_proj_scales"].add_(1))
-    status, output = command(*words, "--engine", "transformers")
+    status, output = command(*words)
     assert (status, "REGRESSION: KL" in output) == (1, True), output
+
+
+@nightly
+def test_signoff_of_a_family_that_our_models_lack_names_another_engine(command, eval_data, tmp_path):
+    packed = copy_of("ct-llama4-experts", tmp_path)
+    status, output = command("signoff", "--model", packed, "--unquantized", packed, "--device", "cpu", *eval_data)
+    assert (status, "--engine transformers" in output) == (2, True), output
