@@ -42,7 +42,7 @@ class OneDnnProducts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and not torch.is_grad_enabled():
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], (*args, None)[2]
             is_large = weight.numel() >= _WEIGHTS_WORTH_ONEDNN and x.numel()
             if is_large and x.dtype == weight.dtype == torch.float32 and weight.is_contiguous():
                 return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
