@@ -15,6 +15,8 @@ CONFIG_KEYS = ("quantization_config", "compression_config")  # The second is com
 # Each side file implies a format, unless it names another.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 FORMATS = ("awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4")
+_AUTO_ROUND, _FBGEMM, _OLD_SPELLING = ("auto-round", "intel/auto-round"), "fbgemm_fp8", "compressed_tensors"
+METHODS = (*FORMATS, *_AUTO_ROUND, _FBGEMM, _OLD_SPELLING)  # Each is a `quant_method` that may mean one of the formats.
 UNKNOWN = "unknown"
 USUAL_BLOCK = 128  # FP8's, where no config states one
 # These scale what passes through the model, and no weight.
@@ -32,13 +34,13 @@ def quantization_of(checkpoint: "Checkpoint") -> str:
         return _inferred(checkpoint)
     values = declared[0].values
     method = str(values.get("quant_method") or "").lower()
-    if method in ("auto-round", "intel/auto-round") and "int" in str(values.get("data_type", "int")):
+    if method in _AUTO_ROUND and "int" in str(values.get("data_type", "int")):
         return "awq" if "awq" in str(values.get("packing_format") or values.get("backend")) else "gptq"
-    if method == "fbgemm_fp8" or (method == "auto-round" and values.get("data_type") in ("fp", "fp8", "fp8_sym")):
+    if method == _FBGEMM or (method == "auto-round" and values.get("data_type") in ("fp", "fp8", "fp8_sym")):
         return "fp8"
     if not method and "quant_algo" in values:
         return "modelopt"
-    return method.replace("compressed_tensors", "compressed-tensors") or _inferred(checkpoint) or UNKNOWN
+    return method.replace(_OLD_SPELLING, "compressed-tensors") or _inferred(checkpoint) or UNKNOWN
 
 
 def declarations(checkpoint: "Checkpoint") -> list[Settings]:

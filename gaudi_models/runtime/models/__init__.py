@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from gaudi_models.errors import CheckpointError, LackingError
-from gaudi_models.inputs.quantization import FORMATS
+from gaudi_models.inputs.quantization import FORMATS, METHODS
 from gaudi_models.inputs.settings import Settings
 from gaudi_models.runtime.models import (
     deepseek_v2,
@@ -51,8 +51,6 @@ FAMILIES: dict[str, ModuleType] = {
 # Multimodal checkpoints, whose text side is one of the families.
 _READERS = {name: family.read_config for name, family in FAMILIES.items()} | {"gemma3": gemma3.read_multimodal_config}
 
-_METHODS = (*FORMATS, "compressed_tensors", "auto-round", "intel/auto-round", "fbgemm_fp8")
-
 OTHER_ENGINES = (
     "`gaudi-models check` can judge it with --engine transformers, --engine openai, a plug-in engine or --recorded FILE"
 )
@@ -81,6 +79,6 @@ def read_config(values: Any, source: str) -> ModelConfig:
         config = _READERS[settings.choice("model_type", _READERS)](settings)
         if settings.has("quantization_config"):  # It is refused here, before any weights are fetched.
             declared = Settings(settings.values["quantization_config"], f"{source}, quantization_config")
-            if (method := str(declared.values.get("quant_method") or "")) and method.lower() not in _METHODS:
+            if (method := str(declared.values.get("quant_method") or "")) and method.lower() not in METHODS:
                 raise declared.lacking("quant_method", f"is not supported (supported: {', '.join(FORMATS)})")
         return config
