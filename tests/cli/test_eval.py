@@ -44,7 +44,7 @@ def test_loglikelihood_is_lm_evals(models):
 def test_choices_of_one_token_share_a_row(models, monkeypatch):
     runner, rows = models[0].engine.generator.runner, []
     score = runner.score
-    monkeypatch.setattr(runner, "score", lambda inputs, count: rows.append(len(inputs.tokens)) or score(inputs, count))
+    monkeypatch.setattr(runner, "score", lambda inputs, *more: rows.append(len(inputs.tokens)) or score(inputs, *more))
     asked = [(text, letter) for letter in "ABC" for text in TEXTS] + [(TEXTS[0], " again.")]
     ours, theirs = ask(models, "loglikelihood", asked)
     assert [score for score, _ in ours] == pytest.approx([score for score, _ in theirs], abs=1e-3)
