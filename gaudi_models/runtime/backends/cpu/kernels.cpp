@@ -34,6 +34,9 @@ template <class To> To load(const void* from) {
     return static_cast<const Unaligned*>(from)->value;  // GCC would copy a vector in halves for memcpy.
 }
 
+// The line goes to the second cache, which can wait for more lines at once than the first.
+inline void ask_for(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 struct Bf16 {
     uint16_t bits;
 
@@ -96,7 +99,7 @@ template <int R, int C, class T, class Keep> void products(const T* x, const T* 
     for (Size i = 0; i < whole; i += 2 * LANES) {
         // The rows lie one after the other, so this asks for each line once, in the order of memory.
         const char* ahead = reinterpret_cast<const char*>(w + C * (width + i)) + AHEAD;
-        for (unsigned line = 0; line < C * 2 * LANES * sizeof(T); line += 64) __builtin_prefetch(ahead + line);
+        for (unsigned line = 0; line < C * 2 * LANES * sizeof(T); line += 64) ask_for(ahead + line);
         Pair inputs[R];
         for (int r = 0; r < R; ++r) inputs[r] = x + r * width + i;
         for (int c = 0; c < C; ++c) {
@@ -163,9 +166,9 @@ template <class T> struct SlabLinear {
             Floats totals[R][PARTS] = {};
             for (Size b = 0; b < blocks; ++b, grid += SLAB) {
                 Floats sums[R][PARTS][CHAINS] = {};
-                __builtin_prefetch(grid + AHEAD / 8);
+                ask_for(grid + AHEAD / 8);
                 for (Size i = b * block; i < (b + 1) * block; i += 8, word += SLAB) {
-                    __builtin_prefetch(word + AHEAD / 2);
+                    ask_for(word + AHEAD / 2);
 #pragma GCC unroll 8
                     for (int j = 0; j < 8; ++j)
                         for (int p = 0; p < PARTS; ++p) {
@@ -296,7 +299,7 @@ template <class T> struct Attend {
             std::fill_n(sums, width, 0.0f);
             for (slot = first; slot < end; ++slot) {
                 const float weight = weights[slot];
-                __builtin_prefetch(values + slot * width + AHEAD);
+                ask_for(values + slot * width + AHEAD);
 #pragma omp simd
                 for (Size i = 0; i < width; ++i) sums[i] += weight * values[slot * width + i];
             }
