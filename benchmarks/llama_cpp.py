@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -32,9 +33,17 @@ def llama_server(model_file, *flags):
             process.kill()
 
 
-def version():
-    done = subprocess.run([PROGRAM, "--version"], capture_output=True, text=True, check=True)
-    return next(line for line in (done.stdout + done.stderr).splitlines() if line.startswith("version"))
+def describe():
+    """A build for any x86 processor, as conda-forge's is, takes several times as long below 32 bits."""
+    # With no model to read, it prints what it was built for and ends.
+    command = [PROGRAM, "-m", os.devnull, "--host", "127.0.0.1", "--port", "0"]
+    said = [
+        subprocess.run(each, capture_output=True, text=True, check=False) for each in ([PROGRAM, "--version"], command)
+    ]
+    lines = "".join(done.stdout + done.stderr for done in said)
+    vectors = [name for name in ("AVX2", "AVX512", "NEON") if f" {name} = 1" in lines]
+    built_for = " and ".join(vectors) or "NO WIDE VECTORS, so it is no fair peer: build it on this host"
+    return f"llama.cpp {re.search(r'(?m)^version: (.*)', lines)[1]}, built with {built_for}"
 
 
 def completing(url, request):

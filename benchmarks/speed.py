@@ -62,7 +62,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="gaudi-models-bench-") as scratch:
         if args.cold:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"
-        peer = f"llama.cpp {llama_cpp.version()}" if llama_cpp.PROGRAM else llama_cpp.MISSING
+        peer = llama_cpp.describe() if llama_cpp.PROGRAM else llama_cpp.MISSING
         print(f"torch {torch.__version__} with {torch.backends.cpu.get_cpu_capability()}", end=", ")
         print(f"transformers {transformers.__version__}; {peer}")
         for name in names:
