@@ -6,8 +6,11 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-NO_BARS = {"TQDM_DISABLE": "1"}  # for other libraries' bars; tqdm reads it when it is imported
 _SECONDS_BETWEEN_LINES = 30
+_PAUSES, _LINE = ("delay", "mininterval", "maxinterval"), "{desc}: {n_fmt} of {total_fmt} after {elapsed}"
+# For other libraries' bars; tqdm reads these as it is imported. lm-eval overrules the first, and so gets lines.
+NO_BARS = {"TQDM_DISABLE": "1", "TQDM_BAR_FORMAT": f"{_LINE}\n"}
+NO_BARS |= {f"TQDM_{name.upper()}": str(_SECONDS_BETWEEN_LINES) for name in _PAUSES}
 
 
 def keep_bars_out_of_logs() -> None:
@@ -20,9 +23,8 @@ def progress(items: Iterable[Any] | None, label: str, quiet: bool = False, **set
 
     if sys.stderr.isatty():
         return tqdm(items, label, leave=False, disable=quiet, **settings)
-    pause = dict.fromkeys(("delay", "mininterval", "maxinterval"), _SECONDS_BETWEEN_LINES)
-    layout = "{desc}: {n_fmt} of {total_fmt} after {elapsed}"
-    return _lines()(items, label, disable=quiet, position=0, bar_format=layout, **settings | pause)
+    pause = dict.fromkeys(_PAUSES, _SECONDS_BETWEEN_LINES)
+    return _lines()(items, label, disable=quiet, position=0, bar_format=_LINE, **settings | pause)
 
 
 @functools.cache

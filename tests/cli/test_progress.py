@@ -1,5 +1,7 @@
 """Progress in a piped log."""
 
+import subprocess
+import sys
 import threading
 import time
 
@@ -21,3 +23,19 @@ def test_progress_in_a_log_leaves_no_threads_behind(capsys):
     for _ in range(5):
         list(progress.progress([1], "A later one"))
     assert threading.active_count() <= before
+
+
+def test_a_bar_that_a_library_forces_on_becomes_lines_too():
+    # lm-eval passes disable=False, which overrules tqdm's variable.
+    script = """
+from gaudi_models.base.progress import keep_bars_out_of_logs
+keep_bars_out_of_logs()
+import tqdm, tqdm.std
+list(tqdm.tqdm([1, 2], "Short", disable=False))
+now = [0]
+tqdm.std.time = lambda: now[0]
+for _ in tqdm.tqdm([1, 2], "Long", disable=False):
+    now[0] += 40
+"""
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
+    assert set(said.splitlines()) - {""} == {"Long: 1 of 2 after 00:40", "Long: 2 of 2 after 01:20"}
