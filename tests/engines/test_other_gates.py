@@ -178,5 +178,6 @@ def test_signoff_of_a_pre_quantised_checkpoint_beside_its_original(engine, comma
 @nightly
 def test_signoff_of_a_family_that_our_models_lack_names_another_engine(command, eval_data, tmp_path):
     packed = copy_of("ct-llama4-experts", tmp_path)
-    status, output = command("signoff", "--model", packed, "--unquantized", packed, "--device", "cpu", *eval_data)
+    original = decoded(Checkpoint(packed)).folder
+    status, output = command("signoff", "--model", packed, "--unquantized", original, "--device", "cpu", *eval_data)
     assert (status, "--engine transformers" in output) == (2, True), output
