@@ -109,7 +109,7 @@ def test_a_wrong_weight_is_blamed_on_its_module_or_one_around_it(located, kind):
         pytest.param("gpt2", scaled("transformer.ln_f.weight"), None, "final norm", marks=nightly),
         pytest.param("gpt2", changed("lm_head", lambda logits: logits * 1.1), None, "lm_head", marks=nightly),
         pytest.param(
-            "granite",
+            "granitemoe",
             lambda model: setattr(model.model.layers[1], "residual_multiplier", 0.5),
             1,
             LAYER_ITSELF,
