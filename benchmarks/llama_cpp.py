@@ -35,15 +35,12 @@ def llama_server(model_file, *flags):
 
 def describe():
     """A build for any x86 processor, as conda-forge's is, takes several times as long below 32 bits."""
+    version = re.search(r"(?m)^version: (.*)", _output("--version"))[1]
     # With no model to read, it prints what it was built for and ends.
-    command = [PROGRAM, "-m", os.devnull, "--host", "127.0.0.1", "--port", "0"]
-    said = [
-        subprocess.run(each, capture_output=True, text=True, check=False) for each in ([PROGRAM, "--version"], command)
-    ]
-    lines = "".join(done.stdout + done.stderr for done in said)
-    vectors = [name for name in ("AVX2", "AVX512", "NEON") if f" {name} = 1" in lines]
+    log = _output("-m", os.devnull, "--host", "127.0.0.1", "--port", "0")
+    vectors = [name for name in ("AVX2", "AVX512", "NEON") if f" {name} = 1" in log]
     built_for = " and ".join(vectors) or "NO WIDE VECTORS, so it is no fair peer: build it on this host"
-    return f"llama.cpp {re.search(r'(?m)^version: (.*)', lines)[1]}, built with {built_for}"
+    return f"llama.cpp {version}, built with {built_for}"
 
 
 def completing(url, request):
@@ -64,3 +61,8 @@ def _is_ready(url):
     with contextlib.suppress(requests.ConnectionError):
         return requests.get(f"{url}/health", timeout=10).ok
     return False
+
+
+def _output(*flags):
+    done = subprocess.run([PROGRAM, *flags], capture_output=True, text=True, check=False)
+    return done.stdout + done.stderr

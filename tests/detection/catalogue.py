@@ -44,7 +44,7 @@ class Fault:
         """The first few of plain `pytest`'s own cases that hold the trigger, in each dtype."""
         found = [case for case in _ordinary_cases() if re.search(self.trigger, case.id)]
         found = [case for case in found if self.of_quantization or not re.search(_QUANTIZED_CASES, case.id)]
-        found.sort(key=lambda case: case.spec.family not in CORE)  # Only in these does triage know each operation.
+        found.sort(key=lambda case: case.spec.family not in CORE)  # Triage knows each operation of the core's.
         by_dtype = ([case for case in found if f"-{dtype}" in case.id] for dtype in ("bf16", "fp32", "fp16"))
         return [case for cases in by_dtype for case in cases[:_CASES_PER_DTYPE]]
 
