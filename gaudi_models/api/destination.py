@@ -7,17 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gaudi_models.base.files import read_json
+from gaudi_models.base.files import files_matching, read_json
 from gaudi_models.base.records import read_record, write_record
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.adapters import CONFIG_FILE as ADAPTER_CONFIG
+from gaudi_models.inputs.tokenizer_files import TOKENIZER_FILES, VOCABULARIES
 
 GENERATION_CONFIG = "generation_config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "qwen.tiktoken", "tiktoken.model")
-_BESIDE_A_VOCABULARY = (
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("chat_template.jinja", "chat_template.json", "tokenizer.model.v1", "tokenizer.model.v3", "tokenizer.model.v7"),
-)
+_FOR_MISTRAL_COMMON = "tokenizer.model.v*"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 _RECEIPT, _FORMAT, _VERSION = ".gaudi-models-saved.json", "gaudi-models/saved", 1
@@ -50,8 +47,7 @@ class Destination:
 
     def files_to_copy(self, source: Path, tokenizer: Path) -> list[Path]:
         """The user's own tokenizer stays whole, since files of two tokenizers must not be mixed."""
-        names = () if self._has_the_users_tokenizer() else _tokenizer_files(tokenizer)
-        paths = [source / GENERATION_CONFIG, *(tokenizer / name for name in names)]
+        paths = [source / GENERATION_CONFIG, *(() if self._has_the_users_tokenizer() else _tokenizer_files(tokenizer))]
         return [path for path in paths if path.is_file() and not self._is_the_users(path.name)]
 
     def take(self, staged: Path) -> None:
@@ -73,7 +69,7 @@ class Destination:
         return (self.folder / name).exists() and name not in self._ours
 
     def _has_the_users_tokenizer(self) -> bool:
-        return any(map(self._is_the_users, _VOCABULARIES))
+        return any(self._is_the_users(path.name) for path in files_matching(self.folder, VOCABULARIES))
 
     def _old_weights(self) -> set[str]:
         names = {_WEIGHTS, _INDEX}
@@ -82,13 +78,13 @@ class Destination:
         return {name for name in names if (self.folder / name).exists()}
 
 
-def _tokenizer_files(source: Path) -> list[str]:
+def _tokenizer_files(source: Path) -> list[Path]:
     """With the code of a tokenizer of the checkpoint's own, which its config names."""
     path = source / "tokenizer_config.json"
     classes = read_json(path).get("auto_map") or () if path.is_file() else ()
     classes = classes.get("AutoTokenizer") or () if isinstance(classes, dict) else classes
     modules = (match[1] for each in classes if (match := re.fullmatch(r"(\w+)\.\w+", str(each))))
-    return [*_VOCABULARIES, *_BESIDE_A_VOCABULARY, *(f"{module}.py" for module in modules)]
+    return files_matching(source, [*TOKENIZER_FILES, _FOR_MISTRAL_COMMON, *(f"{module}.py" for module in modules)])
 
 
 def _digest(path: Path) -> str:

@@ -68,10 +68,8 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
     prepare_folder(Path(args.output_file).parent)
 
     def work(checkpoint: DecoderCheckpoint, load: Load) -> int:
-        from lm_eval import simple_evaluate
-
         from gaudi_models.engines.evaluation import GaudiModelsLM
-        from gaudi_models.inputs.tasks import load_tasks
+        from gaudi_models.inputs.tasks import evaluate, load_tasks
         from gaudi_models.suite.gates.scores import judge_evaluation
 
         names = [name for word in args.tasks for name in word.split(",")]
@@ -83,10 +81,11 @@ def run(args: argparse.Namespace, words: Sequence[str]) -> int:
         sizes, quiet = (args.batch_size, args.buckets, max_length), engine.group.rank > 0
         model = GaudiModelsLM(engine, checkpoint, tokenizer, *sizes, args.seed, quiet, stored=stored)
         started = time.perf_counter()
-        results = simple_evaluate(
+        results = evaluate(
             model,
-            tasks=tasks,
-            task_manager=manager,
+            tasks,
+            manager,
+            describes_host=True,
             limit=args.limit and (int(args.limit) if args.limit >= 1 else args.limit),
             samples=samples,
             batch_size=args.batch_size,

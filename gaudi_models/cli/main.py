@@ -2,6 +2,8 @@ import argparse
 import contextlib
 import io
 import logging
+import os
+import select
 import sys
 import traceback
 from collections.abc import Sequence
@@ -92,18 +94,34 @@ def _run(args: argparse.Namespace, words: Sequence[str]) -> int:
         check_outputs(args)
         # A launcher's rank may be inside a collective, where Python sees no signal, and it has nothing to clean up.
         with interrupted_by_sigterm() if launched_world_size() == 1 else contextlib.nullcontext():
-            return _COMMANDS[args.command].run(args, words)
+            status = _COMMANDS[args.command].run(args, words)
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         return 130
     except Exception as error:
+        is_unread = _leave_closed_pipes()
         if isinstance(error, GaudiModelsError):
             message = str(error)
+        elif is_unread and isinstance(error, BrokenPipeError):
+            message = "the pipe was closed before the command had written all its output"
         elif is_out_of_memory(error):
             message = f"out of memory; lower the batch size or the lengths, or add ranks ({first_line(error)})"
         else:
             message = f"unexpected\n{traceback.format_exc().rstrip()}"
         print(printable(without_secrets(f"error: {message}")), file=sys.stderr)
         return 2  # Python's own 1 would read as a regression
+
+
+def _leave_closed_pipes() -> bool:
+    """Returns whether the output's reader has gone, as `head` does. Another write would change the exit status."""
+    streams = select.poll()
+    for descriptor in (1, 2):
+        streams.register(descriptor, 0)
+    closed = [descriptor for descriptor, events in streams.poll(0) if events & select.POLLERR]
+    for descriptor in closed:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    return bool(closed)
 
 
 def _show_warnings() -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
-from gaudi_models.base.files import LFS_POINTER, read_json, require_plain_utf8
+from gaudi_models.base.files import LFS_POINTER, files_matching, read_json, require_plain_utf8
 from gaudi_models.errors import CheckpointError, first_line
 from gaudi_models.inputs.architecture import Architecture, blocks_of, largest_setting
 from gaudi_models.inputs.fingerprint import (
@@ -23,6 +23,7 @@ from gaudi_models.inputs.hub import download, local_folder
 from gaudi_models.inputs.placement import require_agreement
 from gaudi_models.inputs.quantization import quantization_of
 from gaudi_models.inputs.settings import Settings
+from gaudi_models.inputs.tokenizer_files import VOCABULARIES
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +34,7 @@ _READ_BY_TRANSFORMERS = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
 )
 _TABLES = ("lm_head.weight", "model.embed_tokens.weight")
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", *VOCABULARIES]
 
 _Folder = TypeVar("_Folder", bound="Checkpoint")
 
@@ -129,7 +130,7 @@ class Checkpoint:
     @property
     def plain_folder(self) -> Path:
         """The folder, once its settings are known to be in the one encoding that transformers opens."""
-        require_plain_utf8(path for pattern in _READ_BY_TRANSFORMERS for path in sorted(self.folder.glob(pattern)))
+        require_plain_utf8(files_matching(self.folder, _READ_BY_TRANSFORMERS))
         return self.folder
 
     @classmethod

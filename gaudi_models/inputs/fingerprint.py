@@ -11,17 +11,14 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from gaudi_models.base.files import read_json, read_with_plain_newlines, write_atomically
+from gaudi_models.base.files import files_matching, read_json, read_with_plain_newlines, write_atomically
 from gaudi_models.base.progress import progress
 from gaudi_models.errors import GaudiModelsError
 from gaudi_models.inputs.hub import cache_folder
+from gaudi_models.inputs.tokenizer_files import TOKENIZER_FILES
 
 _MODEL_FILES = ("quantize_config.json", "hf_quant_config.json", "quant_config.json")
-_TEXT_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.json", "merges.txt", "tokenizer.model", "*.tiktoken", "chat_template.jinja", "chat_template.json"),
-    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
-)
+_TEXT_FILES = (*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json", "processor_config.json")
 _INCIDENTAL = ("_name_or_path", "transformers_version")
 _END_BYTES = 4096
 _PIECE_BYTES = 2**22
@@ -90,8 +87,7 @@ def _canonical(values: Any) -> bytes:
 
 
 def _file_digests(folder: Path, patterns: Iterable[str]) -> Digests:
-    paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    return {path.name: _cached(path, _content_digest)["content"] for path in paths}
+    return {path.name: _cached(path, _content_digest)["content"] for path in files_matching(folder, patterns)}
 
 
 def _content_digest(path: Path) -> Digests:

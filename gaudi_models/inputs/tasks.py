@@ -1,9 +1,13 @@
 """lm-eval's own task definitions. With a data folder, only the source of their rows changes."""
 
+import logging
+import subprocess
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import datasets
+import lm_eval.evaluator
 import lm_eval.tasks
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
@@ -14,11 +18,14 @@ from gaudi_models.inputs import DATA_VARIABLE
 
 _SPLIT_KEYS = ("training_split", "validation_split", "test_split", "fewshot_split")
 
+# lm-eval gives this advice for every task whose rows come from a data folder, and it does not apply to them.
+logging.getLogger("lm_eval.api.task").addFilter(lambda record: "Custom kwargs can be passed" not in str(record.msg))
+
 
 def load_tasks(
     names: list[str], data_folder: str | None, metadata: dict[str, Any] | None = None, needs_examples: bool = False
 ) -> tuple[list[Any], TaskManager]:
-    """Tasks and groups, ready for `simple_evaluate`. A folder holds `<task>/<split>.jsonl`."""
+    """Tasks and groups, ready for `evaluate`. A folder holds `<task>/<split>.jsonl`."""
     if data_folder and not Path(data_folder).is_dir():
         raise OptionError(f"--eval-data (or {DATA_VARIABLE}): {data_folder} is not a folder")
     manager = _task_manager(names, metadata)
@@ -32,6 +39,19 @@ def load_tasks(
         found = _from_files(manager, name, files) if files else _from_hub(manager, name, data_folder)
         loaded += [found["groups"][name]] if name in found["groups"] else found["tasks"].values()
     return loaded, manager
+
+
+def evaluate(model: Any, tasks: list[Any], manager: TaskManager, describes_host: bool = False, **asked: Any) -> Any:
+    """`asked` are keywords of `simple_evaluate`. Describing the host is slow, and only a results file needs it."""
+    asks = {"get_git_commit_hash": _commit, **({} if describes_host else {"add_env_info": lambda results: None})}
+    with patch.multiple(lm_eval.evaluator, create=True, **asks):
+        return lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, **asked)
+
+
+def _commit() -> str | None:
+    """lm-eval's own lets git print "fatal" outside a repository."""
+    status, printed = subprocess.getstatusoutput("git describe --always 2>/dev/null")
+    return None if status else printed
 
 
 def _task_manager(names: list[str], metadata: dict[str, Any] | None) -> TaskManager:

@@ -11,15 +11,15 @@ from typing import Any
 from unittest.mock import patch
 
 from gaudi_models.base import limits
-from gaudi_models.base.files import read_json
+from gaudi_models.base.files import files_matching, read_json
 from gaudi_models.errors import CheckpointError, GaudiModelsError, OptionError, first_line
 from gaudi_models.inputs.checkpoint import Checkpoint
 from gaudi_models.inputs.settings import Settings
+from gaudi_models.inputs.tokenizer_files import VOCABULARIES
 from gaudi_models.inputs.transformers_compat import transformers_config
 
 Conversation = list[dict[str, Any]]
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _USUAL_MOMENT = datetime(2024, 7, 26, 12)
 
@@ -30,7 +30,7 @@ def tokenizer_folder(checkpoint: Checkpoint, adapter: str) -> Path:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+    return bool(files_matching(folder, VOCABULARIES))
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False, adapter: str = "") -> Any:
@@ -43,13 +43,21 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False, adap
         # With the config in hand, transformers does not read config.json again, less forgivingly.
         config = transformers_config(checkpoint)
         source = checkpoint.plain_folder if folder == checkpoint.folder else folder
-        return AutoTokenizer.from_pretrained(
+        tokenizer = AutoTokenizer.from_pretrained(
             source, config=config, trust_remote_code=trust_remote_code or checkpoint.trusts_code
         )
     except Exception as error:  # the tokenizers library raises bare Exceptions
         for path in sorted(folder.glob("*token*.json")):
             read_json(path)  # which names a broken one
         raise CheckpointError(f"{folder}: cannot load the tokenizer ({first_line(error)})") from error
+    # It also makes one up if the tokenizer's class does not read the vocabulary that is there.
+    is_converted = getattr(tokenizer, "is_fast", False) and not (folder / "tokenizer.json").is_file()
+    if is_converted and len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        names = ", ".join(path.name for path in files_matching(folder, VOCABULARIES))
+        raise CheckpointError(
+            f"{folder}: the tokenizer is empty, since {type(tokenizer).__name__} does not read {names}"
+        )
+    return tokenizer
 
 
 def pad_token_id(tokenizer: Any, checkpoint: Checkpoint) -> int:

@@ -95,11 +95,14 @@ def test_the_script_on_two_ranks_is_judged_and_keeps_the_token_out_of_its_file(e
         f"--device cpu --world-size 2 --tasks piqa --limit 16 --buckets 64 256 --token secret -o {tmp_path}/out.json"
     )
     model = TINY["qwen2_moe"].checkpoint().folder
-    done = run_program("python", "examples/run_lm_eval.py", "--model", model, *eval_data, *flags.split())
+    script, outside_a_repository = "examples/run_lm_eval.py", {"GIT_DIR": str(tmp_path)}
+    done = run_program("python", script, "--model", model, *eval_data, *flags.split(), **outside_a_repository)
     assert done.returncode == 0, done.stderr[-3000:]
+    assert ("fatal" in done.stderr, "Custom kwargs" in done.stderr) == (False, False)
     assert "smallest detectable drop" in done.stdout
     text = (tmp_path / "out.json").read_text()
     assert json.loads(text)["n-samples"]["piqa"]["effective"] == 16
+    assert "PyTorch version" in json.loads(text)["pretty_env_info"]
     assert "secret" not in text
 
 

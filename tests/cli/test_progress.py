@@ -1,9 +1,12 @@
 """Progress in a piped log."""
 
+import os
 import subprocess
 import sys
 import threading
 import time
+
+import pytest
 
 from gaudi_models.base import progress
 
@@ -39,3 +42,21 @@ for _ in tqdm.tqdm([1, 2], "Long", disable=False):
 """
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
     assert set(said.splitlines()) - {""} == {"Long: 1 of 2 after 00:40", "Long: 2 of 2 after 01:20"}
+
+
+@pytest.mark.parametrize("errors_too", [False, True])
+@pytest.mark.parametrize("lines", [1, 100_000])
+def test_output_that_nobody_reads_is_no_verdict_and_no_traceback(errors_too, lines):
+    script = f"""
+from gaudi_models.cli import doctor, main
+doctor.run = lambda *_: print("line " * {lines}) or 0
+raise SystemExit(main.main(["doctor"]))
+"""
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        [sys.executable, "-c", script], stdout=writer, stderr=writer if errors_too else subprocess.PIPE
+    )
+    os.close(writer)
+    assert done.returncode == 2
+    assert errors_too or done.stderr == b"error: the pipe was closed before the command had written all its output\n"

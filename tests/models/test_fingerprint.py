@@ -14,6 +14,7 @@ TEXT_CHANGES = {
     "template": lambda folder: edit_json(folder / "tokenizer_config.json", chat_template="{{ messages }}"),
     "template file": lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}"),
     "tokenizer": lambda folder: edit_json(folder / "tokenizer.json", post_processor=None),
+    "tiktoken": lambda folder: (folder / "tiktoken.model").write_text("YQ== 0"),
     "stop tokens": lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7]}'),
 }
 

@@ -201,16 +201,14 @@ def _evaluated(
 ) -> tuple[str, Any]:
     """`asked` is for lm-eval, and `settings` are for its model."""
     require_extra("eval", f"lm-eval in the engine's environment ({sys.executable})")
-    from lm_eval import simple_evaluate
-
     from gaudi_models.engines.evaluation import GaudiModelsLM
-    from gaudi_models.inputs.tasks import load_tasks
+    from gaudi_models.inputs.tasks import evaluate, load_tasks
 
     tasks, manager = load_tasks(names, data_folder, needs_examples=bool(asked["num_fewshot"]))
     engine, checkpoint = loaded.new_engine(setup), setup.checkpoint()
     batch_size = _SERVED_BATCH_SIZE if engine.takes_traffic else _EVAL_BATCH_SIZE
     model = GaudiModelsLM(engine, checkpoint, load_tokenizer(checkpoint), batch_size, **settings)
-    return engine.describe(), simple_evaluate(model, tasks=tasks, task_manager=manager, bootstrap_iters=0, **asked)
+    return engine.describe(), evaluate(model, tasks, manager, bootstrap_iters=0, **asked)
 
 
 def software_of(engine: Engine, setup: Setup) -> dict[str, str]:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 
 from gaudi_models.engines.measures import Answers, answers_from
-from gaudi_models.inputs.tasks import load_tasks
+from gaudi_models.inputs.tasks import evaluate, load_tasks
 from gaudi_models.inputs.text import load_tokenizer
 from gaudi_models.suite.cases.scenario import Scenario
 from gaudi_models.suite.reference import blamed_on_the_reference
@@ -24,7 +23,7 @@ def rounded_answers(scenario: Scenario, references: References) -> Answers:
         tasks, manager = load_tasks([name], references.eval_data)
         scorer = HFLM(model, backend="causal", tokenizer=load_tokenizer(checkpoint), softmax_dtype="float32")
         asked = {"num_fewshot": scenario.spec.shots, "limit": rows}
-        results = simple_evaluate(scorer, tasks=tasks, task_manager=manager, bootstrap_iters=0, **asked)
+        results = evaluate(scorer, tasks, manager, bootstrap_iters=0, **asked)
         return answers_from(results["samples"])
 
     precision = scenario.options.precision

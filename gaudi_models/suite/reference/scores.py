@@ -5,12 +5,11 @@ from dataclasses import replace
 from importlib.metadata import version
 
 import torch
-from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 
 from gaudi_models.engines.measures import Answers, answers_from, drift
 from gaudi_models.inputs.checkpoint import Checkpoint
-from gaudi_models.inputs.tasks import load_tasks
+from gaudi_models.inputs.tasks import evaluate, load_tasks
 from gaudi_models.inputs.text import load_tokenizer
 from gaudi_models.suite.reference.model import fits_in_memory, load_reference, origin
 from gaudi_models.suite.samples.specs import ModelSpec
@@ -54,7 +53,5 @@ def reference_answers(
         batch_size=_BATCH_SIZE,
         softmax_dtype="float32",
     )
-    results = simple_evaluate(
-        model, tasks=tasks, task_manager=manager, num_fewshot=shots, limit=rows, bootstrap_iters=0
-    )
+    results = evaluate(model, tasks, manager, num_fewshot=shots, limit=rows, bootstrap_iters=0)
     return answers_from(results["samples"])
