@@ -81,7 +81,12 @@ def main() -> int:
         def run(label: str, fault: str | None = None, record: bool = False) -> Status:
             """In new rank processes each time, as a nightly would be."""
             settings = SuiteSettings(
-                platform, Path(scratch), Path(scratch), True, update_thresholds=record, fault=fault
+                platform,
+                Path(scratch),
+                baselines=Path(scratch),
+                with_shipped=True,
+                update_thresholds=record,
+                fault=fault,
             )
             started = time.monotonic()
             with contextlib.closing(Suite(settings)) as suite:

@@ -43,8 +43,8 @@ def load_tasks(
 
 def evaluate(model: Any, tasks: list[Any], manager: TaskManager, describes_host: bool = False, **asked: Any) -> Any:
     """`asked` are keywords of `simple_evaluate`. Describing the host is slow, and only a results file needs it."""
-    asks = {"get_git_commit_hash": _commit, **({} if describes_host else {"add_env_info": lambda results: None})}
-    with patch.multiple(lm_eval.evaluator, create=True, **asks):
+    skipped: dict[str, Any] = {} if describes_host else {"add_env_info": lambda results: None}
+    with patch.multiple(lm_eval.evaluator, create=True, get_git_commit_hash=_commit, **skipped):
         return lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, **asked)
 
 

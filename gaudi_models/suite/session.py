@@ -5,7 +5,7 @@ import copy
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ from gaudi_models.suite.store.traffic import RecordedCase
 class SuiteSettings:
     platform: Platform
     scratch: Path  # where new baselines wait until the run is over
+    _: KW_ONLY
     baselines: Path | None = None  # None: compute every reference
     with_shipped: bool = False  # whether the package's own references stand in for those that the folder lacks
     eval_data: str | None = None

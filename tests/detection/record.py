@@ -43,7 +43,8 @@ def main():
     )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gaudi-models-run-") as scratch:
-        settings = SuiteSettings(Platform(), Path(scratch), ROOT / "baselines", os.environ.get(DATA_VARIABLE))
+        data = os.environ.get(DATA_VARIABLE)
+        settings = SuiteSettings(Platform(), Path(scratch), baselines=ROOT / "baselines", eval_data=data)
         with contextlib.closing(Suite(settings)) as suite:
             parts = {
                 "faults": score_faults,

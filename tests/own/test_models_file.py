@@ -102,6 +102,7 @@ def test_every_key_reaches_the_cases(write):
         (f"{SERVER} --bf16", 5, "a server runs as it is configured"),
         (f"{SERVER}\n    ranks: 8", 6, "cannot set a server's ranks"),
         ("name: a b\n  - name: A-b\n    checkpoint: other", 5, "the name a_b is also that of .*line 3"),
+        ("name: \u00e9\n  - name: e\u0301\n    checkpoint: other", 5, "the name \u00e9 is also that of .*line 3"),
         ("name: a\n  - name: b", 5, "has no checkpoint"),
         ("name: a\n\tranks: 2", 5, "not valid YAML"),
     ],

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -110,7 +111,8 @@ def _model(entry: Node, defaults: dict[str, Node], usual: Platform, trusts_code:
 def _label(name: Node | None, source: str, platform: Platform) -> str:
     """Another engine's name joins the folder's, so that two engines on one checkpoint have cases of their own."""
     engine = "" if platform.engine.name == NATIVE else platform.engine.name
-    label = re.sub(r"\W+", "_", name.text() if name else f"{usual_label(source)} {engine}").strip("_").lower()
+    words = unicodedata.normalize("NFC", name.text()) if name else f"{usual_label(source)} {engine}"
+    label = re.sub(r"\W+", "_", words).strip("_").lower()
     if name and not label:
         raise name.error("a name needs a letter or a digit")
     return label

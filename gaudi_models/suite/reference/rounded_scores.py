@@ -22,8 +22,7 @@ def rounded_answers(scenario: Scenario, references: References) -> Answers:
     def answer(name: str, model: Any) -> Answers:
         tasks, manager = load_tasks([name], references.eval_data)
         scorer = HFLM(model, backend="causal", tokenizer=load_tokenizer(checkpoint), softmax_dtype="float32")
-        asked = {"num_fewshot": scenario.spec.shots, "limit": rows}
-        results = evaluate(scorer, tasks, manager, bootstrap_iters=0, **asked)
+        results = evaluate(scorer, tasks, manager, bootstrap_iters=0, num_fewshot=scenario.spec.shots, limit=rows)
         return answers_from(results["samples"])
 
     precision = scenario.options.precision
